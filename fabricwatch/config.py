@@ -1,0 +1,197 @@
+"""Settings: the one source of thresholds for the engine and for the Prometheus rules.
+
+Flags win over ``FABRICWATCH_*`` variables, which win over the file. Durations are seconds.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from datetime import UTC, tzinfo
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from fabricwatch.errors import FabricwatchError
+from fabricwatch.resources import read_toml
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """``HOST:PORT`` or ``[V6]:PORT``. An empty host means every interface."""
+    host, colon, port = address.rpartition(":")
+    if not colon or not (port.isascii() and port.isdigit()) or int(port) > 65535:
+        raise ValueError("should be HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should be an http:// or https:// URL")
+    return url
+
+
+def _zone(name: str) -> tzinfo | None:
+    try:
+        return (
+            {"local": None, "utc": UTC}[name.lower()] if name.lower() in ("local", "utc") else ZoneInfo(name)
+        )
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"unknown time zone {name!r}; use local, UTC or a name like Europe/Paris") from None
+
+
+def _zone_name(name: str) -> str:
+    _zone(name)
+    return name
+
+
+def _pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return pattern
+
+
+Number = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_no_boolean), Field(gt=0, lt=2**63)]
+Seconds = Annotated[Number, Field(ge=0, le=86400)]
+Period = Annotated[Number, Field(gt=0, le=86400)]
+Share = Annotated[Number, Field(gt=0, lt=1)]
+Multiple = Annotated[Number, Field(gt=1, le=1000)]
+Steps = Annotated[Whole, Field(ge=3, le=1000)]
+Url = Annotated[str, AfterValidator(_url)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class PauseConfig(_Section):
+    keep_firing_for: Seconds = 30
+
+
+class EcnConfig(_Section):
+    ratio: Share = 0.001
+    min_packets: Whole = 10_000
+    keep_firing_for: Seconds = 30
+
+
+class StallConfig(_Section):
+    floor: Period = 5
+    gap_multiple: Multiple = 3
+    startup_steps: Steps = 10
+    allowance: Period = 600
+    critical_after: Period = 60
+
+
+class LatencyConfig(_Section):
+    node_departure: Share = 0.15
+    min_wait_share: Share = 0.02
+    baseline_multiple: Multiple = 1.5
+    baseline_steps: Steps = 12
+    persist_steps: Steps = 10
+
+
+class BufferConfig(_Section):
+    share: Share = 0.8
+    bytes: Whole = 4 << 20
+    capacity_bytes: Whole | None = None
+    for_: Seconds = Field(10, alias="for")
+    keep_firing_for: Seconds = 30
+
+
+class PrometheusConfig(_Section):
+    """What only the generated rules need."""
+
+    job: Annotated[str, AfterValidator(_pattern)] = ".*fabricwatch.*"
+    window: Annotated[Whole, Field(le=86400)] = 60
+    down_for: Seconds = 120
+    blind_for: Seconds = 600
+
+
+class RunConfig(_Section):
+    logs: tuple[str, ...] = ()
+    sysfs_root: Path = Path("/sys")
+    exclude_devices: tuple[str, ...] = ()
+    scrape: tuple[Url, ...] = ()
+    alertmanager: tuple[Url, ...] = ()
+    listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
+    state_dir: Path | None = None
+    events: Path | None = None
+    host: str | None = None
+    counter_interval: Annotated[Period, Field(ge=0.1)] = 1
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="FABRICWATCH_", env_nested_delimiter="__", extra="forbid", frozen=True
+    )
+
+    version: Literal[1] = 1
+    timezone: Annotated[str, AfterValidator(_zone_name)] = "local"
+    parser_dirs: tuple[Path, ...] = ()
+    pause: PauseConfig = PauseConfig()
+    ecn: EcnConfig = EcnConfig()
+    stall: StallConfig = StallConfig()
+    latency: LatencyConfig = LatencyConfig()
+    buffer: BufferConfig = BufferConfig()
+    prometheus: PrometheusConfig = PrometheusConfig()
+    run: RunConfig = RunConfig()
+
+    @property
+    def zone(self) -> tzinfo | None:
+        """The zone of stamps that name none. None is the local one."""
+        return _zone(self.timezone)
+
+
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in over.items():
+        below = result.get(key)
+        both = isinstance(value, Mapping) and isinstance(below, Mapping)
+        result[key] = _merged(result[key], value) if both else value
+    return result
+
+
+def _holds(layer: Mapping[str, Any], path: list[str]) -> bool:
+    value = layer.get(path[0])
+    return _holds(value, path[1:]) if path[1:] and isinstance(value, Mapping) else path[0] in layer
+
+
+def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
+    """Raises FabricwatchError with the first wrong setting and where it was given."""
+    path = path or (Path(named) if (named := os.environ.get("FABRICWATCH_CONFIG")) else None)
+    flags = flags or {}
+    stored = read_toml(path) if path else {}
+    try:
+        environment = EnvSettingsSource(Config)()
+        return Config(**_merged(_merged(stored, environment), flags))
+    except SettingsError as error:
+        raise FabricwatchError(f"FABRICWATCH_* variables: {error}; write lists as JSON") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = [part for part in first["loc"] if isinstance(part, str)]
+        problem = "unknown setting" if first["type"] == "extra_forbidden" else first["msg"]
+        if _holds(flags, where):
+            origin = "--" + where[-1].replace("_", "-")
+        elif _holds(environment, where):
+            origin = "FABRICWATCH_" + "__".join(where).upper()
+        else:
+            origin = f"{path}: {'.'.join(where)}"
+        problem = problem.removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
+        raise FabricwatchError(f"{origin}: {problem}") from None

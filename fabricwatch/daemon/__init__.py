@@ -1,0 +1,1 @@
+"""The sidecar: drives the engine with the wall clock."""

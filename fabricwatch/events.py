@@ -1,0 +1,270 @@
+"""The event stream: the one type that sources, the engine and sinks share.
+
+Each event is a JSON object on the wire, told apart by ``kind``. Fields at their default are left out.
+The names are a public format (docs/events.md): add to them, never rename.
+"""
+
+import ipaddress
+from functools import lru_cache
+from typing import Literal
+
+from msgspec import Struct
+
+Outcome = Literal["completed", "cancelled", "failed", "exited"]
+Severity = Literal["info", "warning", "critical"]
+
+
+@lru_cache(maxsize=4096)
+def short_host(name: str) -> str:
+    """A host name cut at its first dot, as NCCL prints it. Addresses stay whole."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name.partition(".")[0]
+    return name
+
+
+class _Observed(Struct, kw_only=True, tag_field="kind", omit_defaults=True, gc=False):
+    # When a live reader saw the line. Timers use it, so a wrong zone or clock in a log is harmless.
+    observed: float | None = None
+
+
+class Event(_Observed):
+    time: float | None
+    host: str | None
+    source: str
+    line: int  # from 1; 0 where the source has no lines
+
+
+class Collective(Event, tag="collective"):
+    """A COLL line: the call was queued, not finished."""
+
+    pid: int | None
+    op: str
+    count: int
+    datatype: str
+    bytes: int | None
+    root: int  # the peer, for Send and Recv
+    comm: str  # an address, which means something within one process only
+    nranks: int | None
+    comm_id: str | None = None
+    rank: int | None = None
+
+
+class Communicator(Event, tag="communicator"):
+    pid: int | None
+    state: Literal["starting", "layout", "ready", "destroyed", "aborted"]
+    comm: str
+    comm_rank: int
+    nranks: int
+    comm_id: str | None = None
+    nnodes: int | None = None
+    gpu: int | None = None
+    bus_id: str | None = None
+    parent: str | None = None
+    split: str | None = None  # split count and colour: with the parent, a split's identity
+
+
+class Setup(Event, tag="setup"):
+    """One fact from NCCL's start-up, such as its version or the network it chose."""
+
+    pid: int | None
+    name: str
+    value: str
+
+
+class Channel(Event, tag="channel"):
+    pid: int | None
+    transport: str  # NET/IB, P2P, SHM...
+    sender: int
+    receiver: int
+    direction: str | None = None
+    device_index: int | None = None
+    gpudirect: bool | None = None
+
+
+class NcclWarning(Event, tag="warning"):
+    pid: int | None
+    text: str
+    location: str | None = None
+
+
+class Fault(Event, tag="fault"):
+    """A line that matches a signature in ``parsers/``."""
+
+    name: str
+    text: str
+    pid: int | None = None
+    rank: int | None = None
+    details: dict[str, str] | None = None
+
+
+class Timeout(Event, tag="timeout"):
+    """PyTorch's watchdog gave up on a collective. The rank that prints it was waiting."""
+
+    rank: int | None
+    group_rank: int | None
+    seq: int | None
+    op: str | None
+    text: str
+    numel_in: int | None = None
+    numel_out: int | None = None
+    waited: float | None = None
+
+
+class GroupStatus(Event, tag="group_status"):
+    """How far one rank had come in one PyTorch process group."""
+
+    rank: int | None
+    group: str
+    group_rank: int | None
+    enqueued: int
+    completed: int
+    text: str
+
+
+class Step(Event, tag="step"):
+    trainer: str
+    step: int | None = None
+    total: int | None = None
+    duration: float | None = None
+
+
+class Pause(Event):
+    """An announced break in training."""
+
+    state: Literal["begin", "end"]
+    text: str
+    step: int | None = None
+    rank: int | None = None
+
+
+class Checkpoint(Pause, tag="checkpoint"):
+    pass
+
+
+class Evaluation(Pause, tag="evaluation"):
+    pass
+
+
+class JobEnd(Event, tag="job_end"):
+    outcome: Outcome
+    text: str
+
+
+class Liveness(Event, tag="process"):
+    """A job's process was found alive on this host, or is gone."""
+
+    pid: int
+    alive: bool
+
+
+class Timing(Event, tag="timing"):
+    """A finished collective, from Inspector. The duration includes waiting for late ranks."""
+
+    pid: int
+    comm_id: str
+    comm_rank: int
+    nranks: int
+    nnodes: int
+    op: str
+    seq: int
+    bytes: int
+    duration: float
+    clock: str
+    rank: int | None = None
+    peer: int | None = None
+
+
+class P2pTiming(Timing, tag="p2p_timing"):
+    pass
+
+
+class SlowCollective(Event, tag="slow_collective"):
+    """One collective whose transfer time was above the limit set by its baseline."""
+
+    comm_id: str
+    op: str
+    seq: int
+    bytes: int
+    duration: float
+    baseline: float
+
+
+class Benchmark(Event, tag="benchmark"):
+    """A row of an nccl-tests table. The results of a row that was cut short are missing."""
+
+    bytes: int
+    count: int
+    datatype: str
+    op: str | None = None
+    nranks: int | None = None
+    duration: float | None = None
+    bus_bandwidth: float | None = None  # bytes per second
+    in_place_duration: float | None = None
+    in_place_bus_bandwidth: float | None = None
+    wrong: int | None = None
+
+
+class Counter(Event, tag="counter"):
+    """A running total of a NIC (``host`` and ``device``) or of a switch (``switch``; no host)."""
+
+    name: str
+    value: int | float
+    device: str | None = None  # the RDMA device; the netdev where only that is known
+    switch: str | None = None
+    port: str | None = None
+    queue: str | None = None
+    direction: Literal["rx", "tx"] | None = None  # pause counters only
+    priority: str | None = None  # "0" to "7"; "link" for 802.3x pause; "all" for a sum of priorities
+    wraps_at: int | None = None  # the modulus, where the counter is known to wrap
+    sticks_at: int | None = None  # the value at which it stops counting
+
+
+class Buffer(Event, tag="buffer"):
+    """A switch queue's occupancy in bytes."""
+
+    # The peak of the last interval, an instant's value, or the peak since a manual clear.
+    name: Literal["queue_peak_bytes", "queue_bytes", "queue_watermark_bytes"]
+    value: int | float
+    switch: str
+    port: str
+    queue: str | None = None
+    capacity: int | None = None
+
+
+class Alert(Event, tag="alert"):
+    """Sent when an alert fires, when its severity rises and when it resolves."""
+
+    name: str
+    severity: Severity
+    labels: dict[str, str]
+    summary: str
+    value: float
+    fired_at: float | None  # None when the input has no times at all
+    resolved_at: float | None
+    state: Literal["firing", "resolved"]
+
+
+AnyEvent = (
+    Collective
+    | Communicator
+    | Setup
+    | Channel
+    | NcclWarning
+    | Fault
+    | Timeout
+    | GroupStatus
+    | Step
+    | Checkpoint
+    | Evaluation
+    | JobEnd
+    | Liveness
+    | Timing
+    | P2pTiming
+    | SlowCollective
+    | Benchmark
+    | Counter
+    | Buffer
+    | Alert
+)

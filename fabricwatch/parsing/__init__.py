@@ -1,0 +1,1 @@
+"""Parsers: bytes in, events out. They touch no file, socket or clock."""

@@ -1,0 +1,1 @@
+"""Rules: pure functions that say what is true of the state now."""

@@ -1,0 +1,1 @@
+"""Outputs: terminal, JSON Lines, metrics, HTTP and Alertmanager."""

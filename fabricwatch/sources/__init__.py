@@ -1,0 +1,1 @@
+"""Inputs: everything that reads a file, a device or a socket."""
