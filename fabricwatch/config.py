@@ -111,7 +111,7 @@ class BufferConfig(_Section):
     share: Share = 0.8
     bytes: Whole = 4 << 20
     capacity_bytes: Whole | None = None
-    for_: Seconds = Field(10, alias="for")
+    for_: Seconds = Field(default=10, alias="for")
     keep_firing_for: Seconds = 30
 
 
