@@ -62,7 +62,7 @@ def _notification_leaves(notification: dict[str, Any]) -> Iterator[_Leaf]:
     prefix, updates = notification.get("prefix", ""), notification.get("updates", [])
     if not isinstance(prefix, str) or not isinstance(updates, list):
         raise ValueError("a gnmic notification needs a text prefix and a list of updates")
-    sender = {name: notification[name] for name in ("source", "target") if name in notification}
+    sender = {name: value for name, value in notification.items() if name in ("source", "target")}
     for update in updates:
         if not isinstance(below := _object(update, "update").get("Path", ""), str):
             raise ValueError("gnmic's Path should be text")
