@@ -1,0 +1,347 @@
+# Written by `fabricwatch rules`. To change a threshold, change the settings and run it again.
+# Needs Prometheus 2.42 or later, and at least four scrapes in every 60 s.
+groups:
+
+  # Needs sidecars that read the job's logs.
+  - name: fabricwatch-jobs
+    rules:
+      # The only alert that should page. It outlasts a failed scrape, which would page twice.
+      - alert: TrainingIncident
+        expr: |-
+          max by (job_id, cause, culprit) (fabricwatch_incident{severity="critical"} == 1)
+        keep_firing_for: 60s
+        labels:
+          severity: critical
+        annotations:
+          summary: "A training job has a critical incident."
+          description: >-
+            Job {{ $labels.job_id }}: {{ $labels.cause }},
+            {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.
+          runbook: fabricwatch rules --runbook TrainingIncident
+
+      # One node going quiet while another goes on is no stall.
+      - alert: SilentStall
+        expr: |-
+          min by (job_id) (fabricwatch_job_silence_seconds)
+          and
+          min by (job_id) (fabricwatch_job_silence_seconds - fabricwatch_job_stall_limit_seconds) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A training job has stopped making progress."
+          description: >-
+            Job {{ $labels.job_id }} has shown no progress on any node for {{ $value | humanizeDuration }}.
+          runbook: fabricwatch rules --runbook SilentStall
+
+      - alert: DeviationRising
+        expr: |-
+          max by (job_id) (fabricwatch_drift_score) > 1
+        labels:
+          severity: info
+        annotations:
+          summary: "A training job is drifting from its baseline."
+          description: >-
+            The drift score of job {{ $labels.job_id }} is {{ $value | printf "%.2f" }} times its threshold.
+          runbook: fabricwatch rules --runbook DeviationRising
+
+  # Needs Inspector records from two or more nodes. Keep the rules in one group, in this order.
+  - name: fabricwatch-latency
+    rules:
+      # Time per call of the host's latest rank. Time includes waiting, so latest is shortest. Sends
+      # and receives do not involve every rank, and cannot be compared.
+      - record: fabricwatch:collective_seconds:host
+        expr: |-
+          min by (job_id, comm, op, host) (
+            rate(fabricwatch_collective_duration_seconds_sum{op!~"Send|Recv"}[60s])
+            / (rate(fabricwatch_collective_duration_seconds_count[60s]) > 0)
+          )
+
+      # The median of all hosts but the shortest: absent for one host, and unmoved by an early one.
+      - record: fabricwatch:collective_seconds:peers
+        expr: |-
+          quantile by (job_id, comm, op) (0.5,
+            fabricwatch:collective_seconds:host
+            unless bottomk by (job_id, comm, op) (1, fabricwatch:collective_seconds:host)
+          )
+
+      # The share of wall time that the others wait for the host.
+      - record: fabricwatch:lateness_share:host
+        expr: |-
+          (fabricwatch:collective_seconds:peers - on (job_id, comm, op) group_right () fabricwatch:collective_seconds:host)
+          * max by (job_id, comm, op, host) (rate(fabricwatch_collective_duration_seconds_count[60s]))
+
+      # The share of wall time in all communicators together. Here `comm` groups replicas.
+      - record: fabricwatch:communication_share:host
+        expr: |-
+          min by (job_id, comm, host) (rate(fabricwatch_rank_communication_seconds_total[60s]))
+
+      # How much less the host communicates than its replicas. Near 0 if it only passes a delay on.
+      - record: fabricwatch:own_delay_share:host
+        expr: |-
+          quantile by (job_id, comm) (0.5,
+            fabricwatch:communication_share:host
+            unless bottomk by (job_id, comm) (1, fabricwatch:communication_share:host)
+          )
+          - on (job_id, comm) group_right () fabricwatch:communication_share:host
+
+      # One late step stays in the range for a whole window, so lateness has to outlast two.
+      - alert: NodeLatencyVariance
+        expr: |-
+          max by (job_id, host) (
+            1 - fabricwatch:collective_seconds:host / on (job_id, comm, op) group_left () fabricwatch:collective_seconds:peers
+              > 0.15
+            and fabricwatch:lateness_share:host > 0.02
+            and fabricwatch:lateness_share:host / 2
+              <= on (job_id, host) group_left () max by (job_id, host) (fabricwatch:own_delay_share:host)
+          )
+        for: 120s
+        labels:
+          severity: warning
+        annotations:
+          summary: "One node keeps the others waiting."
+          description: >-
+            {{ $labels.host }} arrives late in job {{ $labels.job_id }}: its time in a collective is
+            {{ $value | humanizePercentage }} shorter than that of the peers that wait for it.
+          runbook: fabricwatch rules --runbook NodeLatencyVariance
+
+      # The transfer is the minimum over all ranks. A partial view takes waiting for slowness, so
+      # this needs two nodes, and a ratio from every sidecar that times the operation.
+      - alert: CollectiveLatencyHigh
+        expr: |-
+          max by (job_id, op) (
+            min by (job_id, comm, op) (fabricwatch_collective_transfer_ratio) > 1.5
+            and (
+              count by (job_id, comm, op) (fabricwatch_collective_transfer_ratio) > 1
+              or count by (job_id, comm, op) (
+                count by (job_id, comm, op, host) (fabricwatch_collective_duration_seconds_count)
+              ) > 1
+            )
+            unless on (job_id, comm, op) (
+              fabricwatch_collective_duration_seconds_count
+              unless on (instance, job_id, comm, op) fabricwatch_collective_transfer_ratio
+            )
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "A collective is slow on every node."
+          description: >-
+            {{ $labels.op }} in job {{ $labels.job_id }} takes {{ $value | printf "%.2f" }} times
+            its baseline, waiting excluded; the limit is 1.5.
+          runbook: fabricwatch rules --runbook CollectiveLatencyHigh
+
+  # Needs sidecars that read NIC counters or switch telemetry.
+  - name: fabricwatch-fabric
+    rules:
+      # Asking for more changes than resets keeps a counter reset from firing.
+      - alert: PfcPauseFrames
+        expr: |-
+          max by (host, device, port, switch_port, queue, direction, priority) (
+            increase(fabricwatch_pause_frames_total[60s])
+            and changes(fabricwatch_pause_frames_total[60s]) > resets(fabricwatch_pause_frames_total[60s])
+          )
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+        annotations:
+          summary: "Pause frames are rising on a port."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}
+            {{ if eq $labels.direction "tx" }}sent{{ else }}received{{ end }}
+            {{ $value | printf "%.0f" }} pause frames{{ with $labels.priority }} at priority {{ . }}{{ end }}
+            in 60s.
+            {{- $port := printf "host=%q,device=%q,port=%q" $labels.host $labels.device $labels.port }}
+            {{- $port = printf "%s,switch_port=%q,queue=%q" $port $labels.switch_port $labels.queue }}
+            {{- $port = printf "%s,direction=%q,priority=%q" $port $labels.direction $labels.priority }}
+            {{- with printf "max(rate(fabricwatch_pause_seconds_total{%s}[60s]))" $port | query }}
+            Paused {{ . | first | value | humanizePercentage }} of the time.{{ end }}
+          runbook: fabricwatch rules --runbook PfcPauseFrames
+
+      - alert: EcnMarkingHigh
+        expr: |-
+          max by (host, device, port, switch_port, queue) (
+            (
+              increase(fabricwatch_ecn_marked_packets_total[60s])
+              and changes(fabricwatch_ecn_marked_packets_total[60s]) > resets(fabricwatch_ecn_marked_packets_total[60s])
+            )
+            / (increase(fabricwatch_ecn_observed_packets_total[60s]) >= 10000)
+            > 0.001
+          )
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+        annotations:
+          summary: "Too many packets carry an ECN mark."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}:
+            {{ $value | humanizePercentage }} of packets were marked in 60s; the limit is 0.1%.
+          runbook: fabricwatch rules --runbook EcnMarkingHigh
+
+      - alert: SwitchBufferHigh
+        expr: |-
+          max by (switch_port, queue) (
+            fabricwatch_switch_queue_peak_bytes > 0.8 * (fabricwatch_switch_queue_capacity_bytes > 0)
+            or (
+              fabricwatch_switch_queue_peak_bytes > 4194304
+              unless fabricwatch_switch_queue_capacity_bytes > 0
+            )
+          )
+        for: 10s
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A switch queue stays nearly full."
+          description: >-
+            {{ $labels.switch_port }}{{ with $labels.queue }} queue {{ . }}{{ end }}
+            peaks at {{ $value | humanize1024 }}B.
+          runbook: fabricwatch rules --runbook SwitchBufferHigh
+
+  # Watches the sidecars themselves.
+  - name: fabricwatch-sidecar
+    rules:
+      - alert: FabricwatchDown
+        expr: |-
+          up{job=~".*fabricwatch.*"} == 0
+        for: 120s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A fabricwatch sidecar cannot be scraped."
+          description: >-
+            {{ $labels.instance }} does not answer, so faults on its node go unseen.
+          runbook: fabricwatch rules --runbook FabricwatchDown
+
+      # Asks whether the stamp moves, not how old it is, so a node's wrong clock does not fire it.
+      - alert: FabricwatchStuck
+        expr: |-
+          changes(fabricwatch_last_evaluation_timestamp_seconds[60s]) == 0
+          and count_over_time(fabricwatch_last_evaluation_timestamp_seconds[60s]) > 1
+        for: 120s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A fabricwatch sidecar has stopped evaluating."
+          description: >-
+            {{ $labels.instance }} answers scrapes, but its main loop stands still and its metrics are old.
+          runbook: fabricwatch rules --runbook FabricwatchStuck
+
+      # Many healthy sites have no timing, pause or ECN signal, so those do not fire.
+      - alert: FabricwatchBlind
+        expr: |-
+          fabricwatch_blind{signal=~"everything|progress"} == 1 or fabricwatch_source_up == 0
+        for: 600s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A fabricwatch sidecar cannot see."
+          description: >-
+            {{ $labels.instance }} {{ if $labels.source }}cannot read its {{ $labels.source }} source
+            {{- with $labels.target }} {{ . }}{{ end }}.
+            {{- else if eq $labels.signal "progress" }}sees a job but no sign of progress, and would miss a stall.
+            {{- else }}has recognised no job log and no counter.{{ end }}
+          runbook: fabricwatch rules --runbook FabricwatchBlind
+
+  # For nodes with no sidecar. Pauses need --collector.ethtool; ECN needs node_exporter 1.11.
+  - name: fabricwatch-node-exporter
+    rules:
+      # mlx5, bnxt_en, ice and ionic put the direction and the priority in the counter's name.
+      - record: fabricwatch:ethtool_pause_frames:total
+        expr: |-
+          label_replace(
+            label_replace(
+              {__name__=~"node_ethtool_(received|transmitted)_(prio._pause|pfc_ena_frames_pri.|priority_._xoff_nic)|node_ethtool_frames_(received|transmitted)_pripause"},
+              "direction", "${1}x", "__name__", ".*_(r|t)(?:eceived|ransmitted)_.*"
+            ),
+            "priority", "$1", "__name__", ".*_pri(?:o|ority_)?([0-7]).*"
+          )
+
+      - alert: PfcPauseFrames
+        expr: |-
+          fabricwatch:ethtool_pause_frames:total
+          - fabricwatch:ethtool_pause_frames:total offset 60s > 0
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+          exporter: node_exporter
+        annotations:
+          summary: "Pause frames are rising on a port."
+          description: >-
+            {{ $labels.instance }} {{ $labels.device }}{{ with $labels.port }} port {{ . }}{{ end }}
+            {{ if eq $labels.direction "tx" }}sent{{ else }}received{{ end }}
+            {{ $value | printf "%.0f" }} pause frames{{ with $labels.priority }} at priority {{ . }}{{ end }}
+            in 60s.
+          runbook: fabricwatch rules --runbook PfcPauseFrames
+
+      - alert: EcnMarkingHigh
+        expr: |-
+          (
+            increase(node_infiniband_np_ecn_marked_roce_packets_received_total[60s])
+            and changes(node_infiniband_np_ecn_marked_roce_packets_received_total[60s]) > resets(node_infiniband_np_ecn_marked_roce_packets_received_total[60s])
+          )
+          / (increase(node_infiniband_port_packets_received_total[60s]) >= 10000)
+          > 0.001
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+          exporter: node_exporter
+        annotations:
+          summary: "Too many packets carry an ECN mark."
+          description: >-
+            {{ $labels.instance }} {{ $labels.device }}{{ with $labels.port }} port {{ . }}{{ end }}:
+            {{ $value | humanizePercentage }} of packets were marked in 60s; the limit is 0.1%.
+          runbook: fabricwatch rules --runbook EcnMarkingHigh
+
+  # For nodes with no sidecar. The ECN counters are those of mlx5, bnxt_re and ionic.
+  - name: fabricwatch-rdma-exporter
+    rules:
+      - alert: PfcPauseFrames
+        expr: |-
+          increase(rdma_roce_pfc_pause_frames_total[60s])
+          and changes(rdma_roce_pfc_pause_frames_total[60s]) > resets(rdma_roce_pfc_pause_frames_total[60s])
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+          exporter: rdma_exporter
+        annotations:
+          summary: "Pause frames are rising on a port."
+          description: >-
+            {{ $labels.instance }} {{ $labels.device }}{{ with $labels.port }} port {{ . }}{{ end }}
+            {{ if eq $labels.direction "tx" }}sent{{ else }}received{{ end }}
+            {{ $value | printf "%.0f" }} pause frames{{ with $labels.priority }} at priority {{ . }}{{ end }}
+            in 60s.
+          runbook: fabricwatch rules --runbook PfcPauseFrames
+
+      - alert: EcnMarkingHigh
+        expr: |-
+          (
+            increase(rdma_np_ecn_marked_roce_packets_total[60s])
+            and changes(rdma_np_ecn_marked_roce_packets_total[60s]) > resets(rdma_np_ecn_marked_roce_packets_total[60s])
+            or
+            increase(rdma_rx_ecn_marked_pkts_total[60s])
+            and changes(rdma_rx_ecn_marked_pkts_total[60s]) > resets(rdma_rx_ecn_marked_pkts_total[60s])
+            or
+            increase(rdma_rx_rdma_ecn_pkts_total[60s])
+            and changes(rdma_rx_rdma_ecn_pkts_total[60s]) > resets(rdma_rx_rdma_ecn_pkts_total[60s])
+          )
+          / ((
+            increase(rdma_rx_roce_only_pkts_total[60s])
+            or increase(rdma_rx_rdma_ucast_pkts_total[60s])
+            or increase(rdma_port_rcv_packets_total[60s])
+            or increase(rdma_rx_pkts_total[60s])
+          ) >= 10000)
+          > 0.001
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+          exporter: rdma_exporter
+        annotations:
+          summary: "Too many packets carry an ECN mark."
+          description: >-
+            {{ $labels.instance }} {{ $labels.device }}{{ with $labels.port }} port {{ . }}{{ end }}:
+            {{ $value | humanizePercentage }} of packets were marked in 60s; the limit is 0.1%.
+          runbook: fabricwatch rules --runbook EcnMarkingHigh

@@ -1,0 +1,653 @@
+# Run with: promtool test rules alerts/rules_test.yml
+# A case is named "<Alert> fires: ..." or "<Alert> stays quiet: ...". Samples are 15 s apart.
+rule_files: [rules.yml]
+evaluation_interval: 15s
+
+tests:
+  # Jobs
+
+  - name: "TrainingIncident fires: once for several sidecars, and through a failed scrape"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_incident{instance="a", job_id="j", cause="rank_missing", severity="critical", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
+      - {series: 'fabricwatch_incident{instance="b", job_id="j", cause="rank_missing", severity="critical", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
+      - {series: 'fabricwatch_incident{instance="c", job_id="k", cause="unknown", severity="critical"}', values: 1x4}
+    alert_rule_test:
+      - alertname: TrainingIncident
+        eval_time: 45s
+        exp_alerts:
+          - exp_labels: {severity: critical, job_id: j, cause: rank_missing, culprit: rank 13 on gpu-07}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job j: rank_missing, caused by rank 13 on gpu-07."
+              runbook: fabricwatch rules --runbook TrainingIncident
+          - exp_labels: {severity: critical, job_id: k, cause: unknown}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job k: unknown, with no proven culprit."
+              runbook: fabricwatch rules --runbook TrainingIncident
+
+  - name: "TrainingIncident stays quiet: the incident is a warning"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_incident{job_id="j", cause="compute_straggler", severity="warning"}', values: 1x4}
+    alert_rule_test:
+      - {alertname: TrainingIncident, eval_time: 1m, exp_alerts: []}
+
+  - name: "SilentStall fires: every sidecar that can see progress sees none"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_job_silence_seconds{instance="a", job_id="j"}', values: 1 1 12}
+      - {series: 'fabricwatch_job_silence_seconds{instance="b", job_id="j"}', values: 1 1 9}
+      - {series: 'fabricwatch_job_stall_limit_seconds{instance="a", job_id="j"}', values: 6x2}
+      - {series: 'fabricwatch_job_stall_limit_seconds{instance="b", job_id="j"}', values: 6x2}
+      - {series: 'fabricwatch_job_stall_limit_seconds{instance="blind", job_id="j"}', values: 600x2}
+    alert_rule_test:
+      - alertname: SilentStall
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: j}
+            exp_annotations:
+              summary: A training job has stopped making progress.
+              description: Job j has shown no progress on any node for 9s.
+              runbook: fabricwatch rules --runbook SilentStall
+
+  - name: "SilentStall stays quiet: one node goes on, or one knows of a checkpoint"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_job_silence_seconds{instance="a", job_id="going"}', values: 0+15x4}
+      - {series: 'fabricwatch_job_silence_seconds{instance="b", job_id="going"}', values: 6x4}
+      - {series: 'fabricwatch_job_stall_limit_seconds{instance="a", job_id="going"}', values: 6x4}
+      - {series: 'fabricwatch_job_stall_limit_seconds{instance="b", job_id="going"}', values: 6x4}
+      - {series: 'fabricwatch_job_silence_seconds{instance="a", job_id="saving"}', values: 0+15x4}
+      - {series: 'fabricwatch_job_silence_seconds{instance="b", job_id="saving"}', values: 0+15x4}
+      - {series: 'fabricwatch_job_stall_limit_seconds{instance="a", job_id="saving"}', values: 600x4}
+      - {series: 'fabricwatch_job_stall_limit_seconds{instance="b", job_id="saving"}', values: 6x4}
+    alert_rule_test:
+      - {alertname: SilentStall, eval_time: 1m, exp_alerts: []}
+
+  - name: "DeviationRising fires: one sidecar's score passes 1"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_drift_score{instance="a", job_id="j"}', values: 0.2 1.25}
+      - {series: 'fabricwatch_drift_score{instance="b", job_id="j"}', values: 0.2 0.9}
+    alert_rule_test:
+      - alertname: DeviationRising
+        eval_time: 15s
+        exp_alerts:
+          - exp_labels: {severity: info, job_id: j}
+            exp_annotations:
+              summary: A training job is drifting from its baseline.
+              description: The drift score of job j is 1.25 times its threshold.
+              runbook: fabricwatch rules --runbook DeviationRising
+
+  - name: "DeviationRising stays quiet: the score is exactly 1"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_drift_score{job_id="j"}', values: 1x4}
+    alert_rule_test:
+      - {alertname: DeviationRising, eval_time: 1m, exp_alerts: []}
+
+  # Latency. Every rank makes one call a second, so a step of 3 in a sum is 0.2 s a call.
+
+  - name: "NodeLatencyVariance fires: one of a host's two ranks is 16% short"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+4.2x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="1"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="2"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="2"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+4.2x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="1"}', values: 0+5x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="2"}', values: 0+5x20}
+    alert_rule_test:
+      - alertname: NodeLatencyVariance
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: j, host: a}
+            exp_annotations:
+              summary: One node keeps the others waiting.
+              description: "a arrives late in job j: its time in a collective is 16% shorter than that of the peers that wait for it."
+              runbook: fabricwatch rules --runbook NodeLatencyVariance
+
+  - name: "NodeLatencyVariance fires: two of four hosts are late"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="c", comm="dp", op="AllReduce", rank="2"}', values: 0+6x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="c", comm="dp", op="AllReduce", rank="2"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="d", comm="dp", op="AllReduce", rank="3"}', values: 0+6x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="d", comm="dp", op="AllReduce", rank="3"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+3x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="1"}', values: 0+3x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="c", comm="dp", rank="2"}', values: 0+6x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="d", comm="dp", rank="3"}', values: 0+6x20}
+    alert_rule_test:
+      - alertname: NodeLatencyVariance
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: j, host: a}
+            exp_annotations:
+              summary: One node keeps the others waiting.
+              description: "a arrives late in job j: its time in a collective is 50% shorter than that of the peers that wait for it."
+              runbook: fabricwatch rules --runbook NodeLatencyVariance
+          - exp_labels: {severity: warning, job_id: j, host: b}
+            exp_annotations:
+              summary: One node keeps the others waiting.
+              description: "b arrives late in job j: its time in a collective is 50% shorter than that of the peers that wait for it."
+              runbook: fabricwatch rules --runbook NodeLatencyVariance
+
+  # a is late. b waits for it in tp0, and so is just as late in dp1, but b's total equals d's.
+  - name: "NodeLatencyVariance fires: on the culprit, and not on the victim that passes its delay on"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="tp0", op="AllReduce", rank="0"}', values: 0+1x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="tp0", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="tp0", op="AllReduce", rank="1"}', values: 0+4x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="tp0", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp0", op="AllReduce", rank="0"}', values: 0+2x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp0", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="c", comm="dp0", op="AllReduce", rank="1"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="c", comm="dp0", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp1", op="AllReduce", rank="0"}', values: 0+2x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp1", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="d", comm="dp1", op="AllReduce", rank="1"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="d", comm="dp1", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp0", rank="0"}', values: 0+3x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="c", comm="dp0", rank="1"}', values: 0+6x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp1", rank="0"}', values: 0+6x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="d", comm="dp1", rank="1"}', values: 0+6x20}
+    alert_rule_test:
+      - alertname: NodeLatencyVariance
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: j, host: a}
+            exp_annotations:
+              summary: One node keeps the others waiting.
+              description: "a arrives late in job j: its time in a collective is 75% shorter than that of the peers that wait for it."
+              runbook: fabricwatch rules --runbook NodeLatencyVariance
+
+  - name: "NodeLatencyVariance stays quiet: 14% short"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+4.3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+4.3x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="1"}', values: 0+5x20}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 5m, exp_alerts: []}
+
+  - name: "NodeLatencyVariance stays quiet: the wait is 1.9% of wall time"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+0.1x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+0.385x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+0.1x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="1"}', values: 0+0.385x20}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 5m, exp_alerts: []}
+
+  - name: "NodeLatencyVariance stays quiet: all ranks are on one host"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+1x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="1"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+1x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="1"}', values: 0+5x20}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 5m, exp_alerts: []}
+
+  - name: "NodeLatencyVariance stays quiet: one host is early, and the others agree"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="c", comm="dp", op="AllReduce", rank="2"}', values: 0+3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="c", comm="dp", op="AllReduce", rank="2"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="d", comm="dp", op="AllReduce", rank="3"}', values: 0+9x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="d", comm="dp", op="AllReduce", rank="3"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+3x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="1"}', values: 0+3x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="c", comm="dp", rank="2"}', values: 0+3x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="d", comm="dp", rank="3"}', values: 0+9x20}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 5m, exp_alerts: []}
+
+  - name: "NodeLatencyVariance stays quiet: lateness rotates every 30 s"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0 1 2 8 14 20 26 27 28 34 40 46 52 53 54 60 66 72 78 79 80}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0 6 12 13 14 20 26 32 38 39 40 46 52 58 64 65 66 72 78 84 90}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="c", comm="dp", op="AllReduce", rank="2"}', values: 0 6 12 18 24 25 26 32 38 44 50 51 52 58 64 70 76 77 78 84 90}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="c", comm="dp", op="AllReduce", rank="2"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0 1 2 8 14 20 26 27 28 34 40 46 52 53 54 60 66 72 78 79 80}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="1"}', values: 0 6 12 13 14 20 26 32 38 39 40 46 52 58 64 65 66 72 78 84 90}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="c", comm="dp", rank="2"}', values: 0 6 12 18 24 25 26 32 38 44 50 51 52 58 64 70 76 77 78 84 90}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 3m, exp_alerts: []}
+      - {alertname: NodeLatencyVariance, eval_time: 3m30s, exp_alerts: []}
+      - {alertname: NodeLatencyVariance, eval_time: 4m, exp_alerts: []}
+      - {alertname: NodeLatencyVariance, eval_time: 4m30s, exp_alerts: []}
+      - {alertname: NodeLatencyVariance, eval_time: 5m, exp_alerts: []}
+
+  - name: "NodeLatencyVariance stays quiet: one step is very late"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+2x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0 2 4 6 8 22 24 26 28 30 32 34 36 38 40 42 44 46 48 50 52}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+2x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="1"}', values: 0 2 4 6 8 22 24 26 28 30 32 34 36 38 40 42 44 46 48 50 52}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 2m, exp_alerts: []}
+      - {alertname: NodeLatencyVariance, eval_time: 2m15s, exp_alerts: []}
+      - {alertname: NodeLatencyVariance, eval_time: 2m30s, exp_alerts: []}
+      - {alertname: NodeLatencyVariance, eval_time: 3m30s, exp_alerts: []}
+
+  - name: "NodeLatencyVariance stays quiet: a pipeline stage is late in every replica"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="world", op="AllReduce", rank="0"}', values: 0+1x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="world", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="world", op="AllReduce", rank="1"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="world", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="stage0", rank="0"}', values: 0+2x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="c", comm="stage0", rank="1"}', values: 0+2x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="stage1", rank="0"}', values: 0+6x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="d", comm="stage1", rank="1"}', values: 0+6x20}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 5m, exp_alerts: []}
+
+  - name: "NodeLatencyVariance stays quiet: totals differ, and each operation agrees"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+3x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="dp", op="AllReduce", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="extra", op="AllGather", rank="0"}', values: 0+5x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="extra", op="AllGather", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="a", comm="pp", op="Recv", rank="0"}', values: 0+1x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="a", comm="pp", op="Recv", rank="0"}', values: 0+15x20}
+      - {series: 'fabricwatch_collective_duration_seconds_sum{job_id="j", host="b", comm="pp", op="Recv", rank="1"}', values: 0+2x20}
+      - {series: 'fabricwatch_collective_duration_seconds_count{job_id="j", host="b", comm="pp", op="Recv", rank="1"}', values: 0+15x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="a", comm="dp", rank="0"}', values: 0+4x20}
+      - {series: 'fabricwatch_rank_communication_seconds_total{job_id="j", host="b", comm="dp", rank="1"}', values: 0+10x20}
+    alert_rule_test:
+      - {alertname: NodeLatencyVariance, eval_time: 5m, exp_alerts: []}
+
+  - name: "CollectiveLatencyHigh fires: slow on both nodes, seen by two sidecars or by one"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="a", job_id="j", comm="dp", op="AllReduce"}', values: 1 1.6}
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="b", job_id="j", comm="dp", op="AllReduce"}', values: 1 3}
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="a", job_id="j", comm="tp", op="AllReduce"}', values: 1 1}
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="head", job_id="k", comm="dp", op="AllGather"}', values: 1 2}
+      - {series: 'fabricwatch_collective_duration_seconds_count{instance="head", job_id="k", host="c", comm="dp", op="AllGather", rank="0"}', values: 0 15}
+      - {series: 'fabricwatch_collective_duration_seconds_count{instance="head", job_id="k", host="d", comm="dp", op="AllGather", rank="1"}', values: 0 15}
+    alert_rule_test:
+      - alertname: CollectiveLatencyHigh
+        eval_time: 15s
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: j, op: AllReduce}
+            exp_annotations:
+              summary: A collective is slow on every node.
+              description: AllReduce in job j takes 1.60 times its baseline, waiting excluded; the limit is 1.5.
+              runbook: fabricwatch rules --runbook CollectiveLatencyHigh
+          - exp_labels: {severity: warning, job_id: k, op: AllGather}
+            exp_annotations:
+              summary: A collective is slow on every node.
+              description: AllGather in job k takes 2.00 times its baseline, waiting excluded; the limit is 1.5.
+              runbook: fabricwatch rules --runbook CollectiveLatencyHigh
+
+  - name: "CollectiveLatencyHigh stays quiet: one node is at the limit, and the other waits for it"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="a", job_id="j", comm="dp", op="AllReduce"}', values: 1.5x4}
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="b", job_id="j", comm="dp", op="AllReduce"}', values: 4x4}
+    alert_rule_test:
+      - {alertname: CollectiveLatencyHigh, eval_time: 1m, exp_alerts: []}
+
+  - name: "CollectiveLatencyHigh stays quiet: one node is seen alone, or a third has no baseline yet"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="a", job_id="alone", comm="dp", op="AllReduce"}', values: 4x4}
+      - {series: 'fabricwatch_collective_duration_seconds_count{instance="a", job_id="alone", host="a", comm="dp", op="AllReduce", rank="0"}', values: 0+15x4}
+      - {series: 'fabricwatch_collective_duration_seconds_count{instance="a", job_id="alone", host="a", comm="dp", op="AllReduce", rank="1"}', values: 0+15x4}
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="a", job_id="j", comm="dp", op="AllReduce"}', values: 4x4}
+      - {series: 'fabricwatch_collective_transfer_ratio{instance="b", job_id="j", comm="dp", op="AllReduce"}', values: 4x4}
+      - {series: 'fabricwatch_collective_duration_seconds_count{instance="c", job_id="j", host="c", comm="dp", op="AllReduce", rank="2"}', values: 0+15x4}
+    alert_rule_test:
+      - {alertname: CollectiveLatencyHigh, eval_time: 1m, exp_alerts: []}
+
+  # Fabric, from the sidecar
+
+  - name: "PfcPauseFrames fires: one frame on a NIC, and a switch port that two sidecars poll"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_pause_frames_total{instance="a", host="a", device="mlx5_0", port="1", direction="rx", priority="3"}', values: 7 7 7 8 8 8x10}
+      - {series: 'fabricwatch_pause_seconds_total{instance="a", host="a", device="mlx5_0", port="1", direction="rx", priority="3"}', values: 0+0.75x4}
+      - {series: 'fabricwatch_pause_frames_total{instance="a", switch_port="leaf1:Ethernet7/1", direction="tx"}', values: 0+30x4}
+      - {series: 'fabricwatch_pause_frames_total{instance="b", switch_port="leaf1:Ethernet7/1", direction="tx"}', values: 0+30x4}
+    alert_rule_test:
+      - alertname: PfcPauseFrames
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1", direction: rx, priority: "3"}
+            exp_annotations:
+              summary: Pause frames are rising on a port.
+              description: a mlx5_0 port 1 received 1 pause frames at priority 3 in 60s. Paused 5% of the time.
+              runbook: fabricwatch rules --runbook PfcPauseFrames
+          - exp_labels: {severity: warning, switch_port: "leaf1:Ethernet7/1", direction: tx}
+            exp_annotations:
+              summary: Pause frames are rising on a port.
+              description: leaf1:Ethernet7/1 sent 120 pause frames in 60s.
+              runbook: fabricwatch rules --runbook PfcPauseFrames
+      - {alertname: PfcPauseFrames, eval_time: 3m, exp_alerts: []}
+
+  - name: "PfcPauseFrames stays quiet: a counter is flat, is reset, or is first seen above 0"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_pause_frames_total{host="flat", direction="rx"}', values: 100x4}
+      - {series: 'fabricwatch_pause_frames_total{host="reset", direction="rx"}', values: 100 100 3 3 3}
+      - {series: 'fabricwatch_pause_frames_total{host="new", direction="rx"}', values: _ _ 500 500 500}
+    alert_rule_test:
+      - {alertname: PfcPauseFrames, eval_time: 1m, exp_alerts: []}
+
+  - name: "EcnMarkingHigh fires: 0.11% of packets are marked"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_ecn_marked_packets_total{host="a", device="mlx5_0", port="1"}', values: 0+1100x8}
+      - {series: 'fabricwatch_ecn_observed_packets_total{host="a", device="mlx5_0", port="1"}', values: 0+1000000x8}
+    alert_rule_test:
+      - alertname: EcnMarkingHigh
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: Too many packets carry an ECN mark.
+              description: "a mlx5_0 port 1: 0.11% of packets were marked in 60s; the limit is 0.1%."
+              runbook: fabricwatch rules --runbook EcnMarkingHigh
+
+  - name: "EcnMarkingHigh stays quiet: 0.09% are marked, packets are few, or the counter is reset or new"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_ecn_marked_packets_total{host="low"}', values: 0+900x4}
+      - {series: 'fabricwatch_ecn_observed_packets_total{host="low"}', values: 0+1000000x4}
+      - {series: 'fabricwatch_ecn_marked_packets_total{host="few"}', values: 0+1000x4}
+      - {series: 'fabricwatch_ecn_observed_packets_total{host="few"}', values: 0+2400x4}
+      - {series: 'fabricwatch_ecn_marked_packets_total{host="reset"}', values: 90000 90000 50000 50000 50000}
+      - {series: 'fabricwatch_ecn_observed_packets_total{host="reset"}', values: 0+1000000x4}
+      - {series: 'fabricwatch_ecn_marked_packets_total{host="new"}', values: _ _ 50000 50000 50000}
+      - {series: 'fabricwatch_ecn_observed_packets_total{host="new"}', values: 0+1000000x4}
+    alert_rule_test:
+      - {alertname: EcnMarkingHigh, eval_time: 1m, exp_alerts: []}
+
+  - name: "SwitchBufferHigh fires: above 80% of the capacity, or above 4 MiB without one"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_switch_queue_peak_bytes{switch_port="leaf1:Ethernet1", queue="3"}', values: 829440x4}
+      - {series: 'fabricwatch_switch_queue_capacity_bytes{switch_port="leaf1:Ethernet1", queue="3"}', values: 1024000x4}
+      - {series: 'fabricwatch_switch_queue_peak_bytes{switch_port="leaf2:Ethernet1"}', values: 5242880x4}
+    alert_rule_test:
+      - alertname: SwitchBufferHigh
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, switch_port: "leaf1:Ethernet1", queue: "3"}
+            exp_annotations:
+              summary: A switch queue stays nearly full.
+              description: leaf1:Ethernet1 queue 3 peaks at 810kiB.
+              runbook: fabricwatch rules --runbook SwitchBufferHigh
+          - exp_labels: {severity: warning, switch_port: "leaf2:Ethernet1"}
+            exp_annotations:
+              summary: A switch queue stays nearly full.
+              description: leaf2:Ethernet1 peaks at 5MiB.
+              runbook: fabricwatch rules --runbook SwitchBufferHigh
+
+  - name: "SwitchBufferHigh stays quiet: 79% of a large buffer, exactly 4 MiB, or one burst"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_switch_queue_peak_bytes{switch_port="leaf1:large"}', values: 79000000x4}
+      - {series: 'fabricwatch_switch_queue_capacity_bytes{switch_port="leaf1:large"}', values: 100000000x4}
+      - {series: 'fabricwatch_switch_queue_peak_bytes{switch_port="leaf1:unknown"}', values: 4194304x4}
+      - {series: 'fabricwatch_switch_queue_peak_bytes{switch_port="leaf1:burst"}', values: 0 0 9000000 0 9000000}
+    alert_rule_test:
+      - {alertname: SwitchBufferHigh, eval_time: 1m, exp_alerts: []}
+
+  # The sidecar itself
+
+  - name: "FabricwatchDown fires: no answer for two minutes"
+    interval: 15s
+    input_series:
+      - {series: 'up{job="fabricwatch", instance="a:9478"}', values: 1 0x12}
+    alert_rule_test:
+      - alertname: FabricwatchDown
+        eval_time: 2m30s
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fabricwatch, instance: "a:9478"}
+            exp_annotations:
+              summary: A fabricwatch sidecar cannot be scraped.
+              description: a:9478 does not answer, so faults on its node go unseen.
+              runbook: fabricwatch rules --runbook FabricwatchDown
+
+  - name: "FabricwatchDown stays quiet: a short outage, or another program's"
+    interval: 15s
+    input_series:
+      - {series: 'up{job="fabricwatch", instance="a:9478"}', values: 1 1 1 0x7}
+      - {series: 'up{job="node", instance="a:9100"}', values: "0x10"}
+    alert_rule_test:
+      - {alertname: FabricwatchDown, eval_time: 2m30s, exp_alerts: []}
+
+  - name: "FabricwatchStuck fires: scrapes work, and the stamp stands still"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_last_evaluation_timestamp_seconds{instance="a:9478"}', values: 0 15 30x18}
+    alert_rule_test:
+      - alertname: FabricwatchStuck
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:9478"}
+            exp_annotations:
+              summary: A fabricwatch sidecar has stopped evaluating.
+              description: a:9478 answers scrapes, but its main loop stands still and its metrics are old.
+              runbook: fabricwatch rules --runbook FabricwatchStuck
+
+  - name: "FabricwatchStuck stays quiet: the clock is an hour behind, the halt is short, or the sidecar is down"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_last_evaluation_timestamp_seconds{instance="behind"}', values: -3600+15x16}
+      - {series: 'fabricwatch_last_evaluation_timestamp_seconds{instance="short"}', values: 0+15x6 90x9}
+      - {series: 'fabricwatch_last_evaluation_timestamp_seconds{instance="down"}', values: 0 15 stale}
+    alert_rule_test:
+      - {alertname: FabricwatchStuck, eval_time: 4m, exp_alerts: []}
+
+  - name: "FabricwatchBlind fires: nothing is recognised, no progress shows, or a source fails"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_blind{instance="a", signal="everything"}', values: 1x44}
+      - {series: 'fabricwatch_blind{instance="b", signal="progress"}', values: 1x44}
+      - {series: 'fabricwatch_source_up{instance="b", source="scrape", target="leaf1:9100"}', values: "0x44"}
+    alert_rule_test:
+      - alertname: FabricwatchBlind
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, signal: everything}
+            exp_annotations:
+              summary: A fabricwatch sidecar cannot see.
+              description: a has recognised no job log and no counter.
+              runbook: fabricwatch rules --runbook FabricwatchBlind
+          - exp_labels: {severity: warning, instance: b, signal: progress}
+            exp_annotations:
+              summary: A fabricwatch sidecar cannot see.
+              description: b sees a job but no sign of progress, and would miss a stall.
+              runbook: fabricwatch rules --runbook FabricwatchBlind
+          - exp_labels: {severity: warning, instance: b, source: scrape, target: "leaf1:9100"}
+            exp_annotations:
+              summary: A fabricwatch sidecar cannot see.
+              description: b cannot read its scrape source leaf1:9100.
+              runbook: fabricwatch rules --runbook FabricwatchBlind
+
+  - name: "FabricwatchBlind stays quiet: an InfiniBand node without Inspector, or a job starting up"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_blind{instance="a", signal="timing"}', values: 1x44}
+      - {series: 'fabricwatch_blind{instance="a", signal="pause"}', values: 1x44}
+      - {series: 'fabricwatch_blind{instance="a", signal="ecn"}', values: 1x44}
+      - {series: 'fabricwatch_blind{instance="a", signal="progress"}', values: 0x7 1x36}
+      - {series: 'fabricwatch_source_up{instance="a", source="logs"}', values: 1x44}
+    alert_rule_test:
+      - {alertname: FabricwatchBlind, eval_time: 11m, exp_alerts: []}
+
+  # node_exporter
+
+  - name: "PfcPauseFrames fires: node_exporter, with each vendor's names"
+    interval: 15s
+    input_series:
+      - {series: 'node_ethtool_received_prio3_pause{instance="a", device="mlx5"}', values: 7 7 7 9 9}
+      - {series: 'node_ethtool_received_prio4_pause{instance="a", device="mlx5"}', values: 7x4}
+      - {series: 'node_ethtool_transmitted_prio3_pause{instance="a", device="mlx5"}', values: 7x4}
+      - {series: 'node_ethtool_transmitted_pfc_ena_frames_pri5{instance="a", device="bnxt"}', values: 0+1x4}
+      - {series: 'node_ethtool_received_priority_0_xoff_nic{instance="a", device="ice"}', values: 0+1x4}
+      - {series: 'node_ethtool_frames_transmitted_pripause{instance="a", device="ionic"}', values: 0+1x4}
+    alert_rule_test:
+      - alertname: PfcPauseFrames
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, exporter: node_exporter, instance: a, device: mlx5, direction: rx, priority: "3"}
+            exp_annotations:
+              summary: Pause frames are rising on a port.
+              description: a mlx5 received 2 pause frames at priority 3 in 60s.
+              runbook: fabricwatch rules --runbook PfcPauseFrames
+          - exp_labels: {severity: warning, exporter: node_exporter, instance: a, device: bnxt, direction: tx, priority: "5"}
+            exp_annotations:
+              summary: Pause frames are rising on a port.
+              description: a bnxt sent 4 pause frames at priority 5 in 60s.
+              runbook: fabricwatch rules --runbook PfcPauseFrames
+          - exp_labels: {severity: warning, exporter: node_exporter, instance: a, device: ice, direction: rx, priority: "0"}
+            exp_annotations:
+              summary: Pause frames are rising on a port.
+              description: a ice received 4 pause frames at priority 0 in 60s.
+              runbook: fabricwatch rules --runbook PfcPauseFrames
+          - exp_labels: {severity: warning, exporter: node_exporter, instance: a, device: ionic, direction: tx}
+            exp_annotations:
+              summary: Pause frames are rising on a port.
+              description: a ionic sent 4 pause frames in 60s.
+              runbook: fabricwatch rules --runbook PfcPauseFrames
+
+  - name: "PfcPauseFrames stays quiet: node_exporter, with a reset, a new series, and look-alike names"
+    interval: 15s
+    input_series:
+      - {series: 'node_ethtool_received_prio3_pause{device="reset"}', values: 100 100 3 3 3}
+      - {series: 'node_ethtool_received_prio3_pause{device="new"}', values: _ _ 500 500 500}
+      - {series: 'node_ethtool_received_prio3_pause_duration{device="eth0"}', values: 0+9x4}
+      - {series: 'node_ethtool_received_prio3_packets{device="eth0"}', values: 0+9x4}
+      - {series: 'node_ethtool_received_priority_3_xon_nic{device="eth0"}', values: 0+9x4}
+    alert_rule_test:
+      - {alertname: PfcPauseFrames, eval_time: 1m, exp_alerts: []}
+
+  - name: "EcnMarkingHigh fires: node_exporter"
+    interval: 15s
+    input_series:
+      - {series: 'node_infiniband_np_ecn_marked_roce_packets_received_total{instance="a", device="mlx5_0", port="1"}', values: 0+1100x8}
+      - {series: 'node_infiniband_port_packets_received_total{instance="a", device="mlx5_0", port="1"}', values: 0+1000000x8}
+    alert_rule_test:
+      - alertname: EcnMarkingHigh
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, exporter: node_exporter, instance: a, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: Too many packets carry an ECN mark.
+              description: "a mlx5_0 port 1: 0.11% of packets were marked in 60s; the limit is 0.1%."
+              runbook: fabricwatch rules --runbook EcnMarkingHigh
+
+  - name: "EcnMarkingHigh stays quiet: node_exporter, with 0.09% marked, few packets, or a reset"
+    interval: 15s
+    input_series:
+      - {series: 'node_infiniband_np_ecn_marked_roce_packets_received_total{device="low"}', values: 0+900x4}
+      - {series: 'node_infiniband_port_packets_received_total{device="low"}', values: 0+1000000x4}
+      - {series: 'node_infiniband_np_ecn_marked_roce_packets_received_total{device="few"}', values: 0+1000x4}
+      - {series: 'node_infiniband_port_packets_received_total{device="few"}', values: 0+2400x4}
+      - {series: 'node_infiniband_np_ecn_marked_roce_packets_received_total{device="reset"}', values: 90000 90000 50000 50000 50000}
+      - {series: 'node_infiniband_port_packets_received_total{device="reset"}', values: 0+1000000x4}
+    alert_rule_test:
+      - {alertname: EcnMarkingHigh, eval_time: 1m, exp_alerts: []}
+
+  # rdma_exporter
+
+  - name: "PfcPauseFrames fires: rdma_exporter"
+    interval: 15s
+    input_series:
+      - {series: 'rdma_roce_pfc_pause_frames_total{instance="a", device="mlx5_0", port="1", netdev="eth2", direction="tx", priority="3"}', values: 7 7 7 9 9}
+    alert_rule_test:
+      - alertname: PfcPauseFrames
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, exporter: rdma_exporter, instance: a, device: mlx5_0, port: "1", netdev: eth2, direction: tx, priority: "3"}
+            exp_annotations:
+              summary: Pause frames are rising on a port.
+              description: a mlx5_0 port 1 sent 2 pause frames at priority 3 in 60s.
+              runbook: fabricwatch rules --runbook PfcPauseFrames
+
+  - name: "PfcPauseFrames stays quiet: rdma_exporter, with a reset and a new series"
+    interval: 15s
+    input_series:
+      - {series: 'rdma_roce_pfc_pause_frames_total{device="reset", direction="rx"}', values: 100 100 3 3 3}
+      - {series: 'rdma_roce_pfc_pause_frames_total{device="new", direction="rx"}', values: _ _ 500 500 500}
+    alert_rule_test:
+      - {alertname: PfcPauseFrames, eval_time: 1m, exp_alerts: []}
+
+  - name: "EcnMarkingHigh fires: rdma_exporter, with each vendor's names"
+    interval: 15s
+    input_series:
+      - {series: 'rdma_np_ecn_marked_roce_packets_total{instance="a", device="mlx5_0"}', values: 0+1100x8}
+      - {series: 'rdma_port_rcv_packets_total{instance="a", device="mlx5_0"}', values: 0+1000000x8}
+      - {series: 'rdma_rx_ecn_marked_pkts_total{instance="a", device="bnxt_re0"}', values: 0+1100x8}
+      - {series: 'rdma_rx_roce_only_pkts_total{instance="a", device="bnxt_re0"}', values: 0+1000000x8}
+      - {series: 'rdma_rx_pkts_total{instance="a", device="bnxt_re0"}', values: 0+2000000x8}
+      - {series: 'rdma_rx_rdma_ecn_pkts_total{instance="a", device="ionic_0"}', values: 0+1100x8}
+      - {series: 'rdma_rx_rdma_ucast_pkts_total{instance="a", device="ionic_0"}', values: 0+1000000x8}
+    alert_rule_test:
+      - alertname: EcnMarkingHigh
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, exporter: rdma_exporter, instance: a, device: mlx5_0}
+            exp_annotations:
+              summary: Too many packets carry an ECN mark.
+              description: "a mlx5_0: 0.11% of packets were marked in 60s; the limit is 0.1%."
+              runbook: fabricwatch rules --runbook EcnMarkingHigh
+          - exp_labels: {severity: warning, exporter: rdma_exporter, instance: a, device: bnxt_re0}
+            exp_annotations:
+              summary: Too many packets carry an ECN mark.
+              description: "a bnxt_re0: 0.11% of packets were marked in 60s; the limit is 0.1%."
+              runbook: fabricwatch rules --runbook EcnMarkingHigh
+          - exp_labels: {severity: warning, exporter: rdma_exporter, instance: a, device: ionic_0}
+            exp_annotations:
+              summary: Too many packets carry an ECN mark.
+              description: "a ionic_0: 0.11% of packets were marked in 60s; the limit is 0.1%."
+              runbook: fabricwatch rules --runbook EcnMarkingHigh
+
+  - name: "EcnMarkingHigh stays quiet: rdma_exporter, with 0.09% marked, or few packets"
+    interval: 15s
+    input_series:
+      - {series: 'rdma_np_ecn_marked_roce_packets_total{device="low"}', values: 0+900x4}
+      - {series: 'rdma_port_rcv_packets_total{device="low"}', values: 0+1000000x4}
+      - {series: 'rdma_np_ecn_marked_roce_packets_total{device="few"}', values: 0+1000x4}
+      - {series: 'rdma_port_rcv_packets_total{device="few"}', values: 0+2400x4}
+    alert_rule_test:
+      - {alertname: EcnMarkingHigh, eval_time: 1m, exp_alerts: []}
