@@ -112,15 +112,43 @@ class Timeout(Event, tag="timeout"):
     waited: float | None = None
 
 
+class Call(Struct, frozen=True, array_like=True):
+    """One collective in a Flight Recorder dump."""
+
+    seq: int
+    op: str
+    size: str  # shapes and types, or "" where ranks may rightly differ
+    done: bool
+
+
 class GroupStatus(Event, tag="group_status"):
-    """How far one rank had come in one PyTorch process group."""
+    """How far one rank had come in one group, by a PyTorch message, a dump or a RAS report."""
 
     rank: int | None
-    group: str
+    group: str  # PyTorch's name for it; for RAS the communicator's id
     group_rank: int | None
-    enqueued: int
-    completed: int
+    enqueued: int | None  # None where the source has no count for this rank
+    completed: int | None
     text: str
+    origin: Literal["pytorch", "dump", "ras"] = "pytorch"
+    nranks: int | None = None
+    pid: int | None = None
+    calls: list[Call] | None = None
+    unfinished: int = 0  # entries of a dump, Send and Recv included
+    counts: dict[str, int] | None = None  # RAS: by operation
+    condition: Literal["unresponsive", "dead", "error"] | None = None
+
+
+class Loss(Event, tag="loss"):
+    """Input that could not be used, so counts from this source prove less."""
+
+    reason: Literal["torn", "folded", "unreadable"]
+    text: str
+
+
+class AllocatorRetries(Event, tag="allocator_retries"):
+    count: int
+    cumulative: bool = False
 
 
 class Step(Event, tag="step"):
@@ -255,6 +283,8 @@ AnyEvent = (
     | Fault
     | Timeout
     | GroupStatus
+    | Loss
+    | AllocatorRetries
     | Step
     | Checkpoint
     | Evaluation
