@@ -47,13 +47,18 @@ def _unescaped(text: str) -> str:
 
 
 class PromText:
-    """Reads one source. ``host`` owns the samples whose labels name no other."""
+    """Reads one source, which is ``certain`` if it can be nothing but Prometheus text.
 
-    def __init__(self, names: CounterNames, source: str, host: str | None = None) -> None:
+    ``host`` owns the samples whose labels name no other.
+    """
+
+    def __init__(
+        self, names: CounterNames, source: str, host: str | None = None, *, certain: bool = False
+    ) -> None:
         self._metrics = names.metrics
         self._source = source
         self._host = host
-        self._certain = False
+        self._certain = certain
         self._first_metric: dict[tuple[str | None, ...], str] = {}
 
     def parse(self, line: str, number: int) -> list[Event] | None:

@@ -143,7 +143,7 @@ class Scraper:
     def poll(self, now: float) -> list[Event]:
         """Blocks for up to the deadline. Raises FabricwatchError if the scrape fails."""
         body = self._download()
-        parser = PromText(self._names, self.target, self._host)
+        parser = PromText(self._names, self.target, self._host, certain=True)
         events: list[Event] = []
         good = bad = 0
         for number, data in enumerate(io.BytesIO(body), 1):
