@@ -1,0 +1,190 @@
+"""The drift score: is the job getting steadily more erratic?
+
+Three signals are watched: step-time jitter, arrival skew and allocator retries. Each keeps a short window
+of samples, whose oldest part is its baseline, and two more of coarser blocks for slower drifts. A window
+scores the weakest of three tests, each divided by its threshold:
+
+- Size: the latest samples are well above the baseline. Medians ignore spikes and periodic slow steps.
+- Order: the samples' ranks follow a ramp. Shuffled data and noise of any distribution fail here.
+- Shape: a ramp fits them better than one jump. Healthy jobs do jump to a noisier level and stay there.
+
+The measured leads, the controls and the limits are in docs/drift.md.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from statistics import fmean, median
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+_WINDOW = 52
+_BASELINE = 20
+_LATEST = 10
+_SHORTEST_RAMP = 12
+_BLOCK = 6  # samples of one window that make a sample of the next
+_SCALES = 3
+
+_ORDER = 4.5  # standard deviations of the rank correlation under random order
+_SHAPE = 1.1  # squared error of the best jump over that of the best ramp
+_SUSPECT = 0.7  # above this score a window keeps its baseline
+_FADE = 0.98  # per sample, so that the alert does not flap
+_LARGEST = 1e9  # keeps sums finite whatever a log claims
+
+
+class _Limit(NamedTuple):
+    """A rise counts from ``factor`` times the baseline's upper quartile, and from ``floor`` above it."""
+
+    factor: float
+    floor: float
+
+
+_JITTER = _Limit(factor=2.0, floor=0.02)
+_SKEW = _Limit(factor=2.0, floor=0.04)
+_RETRIES = _Limit(factor=2.0, floor=0.1)
+
+
+class _Fit(NamedTuple):
+    order: float
+    shape: float
+
+
+def _upper_quartile(samples: list[float]) -> float:
+    return sorted(samples)[len(samples) * 3 // 4]
+
+
+def _fit(samples: list[float]) -> _Fit:
+    """Fit the ranks with the best flat-then-rising ramp and the best jump, by least squares."""
+    # Order among ordinary samples is noise, so they all tie.
+    ordinary = _upper_quartile(samples[:_BASELINE])
+    values = [max(sample, ordinary) for sample in samples]
+    ordered = sorted(values)
+    n = len(values)
+    ranks = [bisect_left(ordered, value) + bisect_right(ordered, value) - n for value in values]
+    total = sum(rank * rank for rank in ranks)
+    if not total:
+        return _Fit(0.0, 0.0)
+
+    # Ranks sum to zero, so running sums from the end give each candidate's covariance.
+    ramp = jump = 0.0
+    tail = weighted = 0
+    for length in range(1, n):
+        tail += ranks[-length]
+        weighted += tail
+        if tail > 0:
+            jump = max(jump, tail**2 / (length * (1 - length / n)) / total)
+        if weighted > 0 and length >= _SHORTEST_RAMP:
+            heights = length * (length + 1) / 2
+            spread = heights * (2 * length + 1) / 3 - heights**2 / n
+            ramp = max(ramp, weighted**2 / spread / total)
+    return _Fit(math.sqrt(ramp * (n - 1)) / _ORDER, (1 - jump) / max(1 - ramp, 0.01) / _SHAPE)
+
+
+class _Window(Struct):
+    samples: list[float] = []
+    block: list[float] = []  # on its way to the next window
+    score: float = 0.0
+
+    def push(self, sample: float, keep_baseline: bool) -> None:
+        if len(self.samples) >= _WINDOW:
+            del self.samples[_BASELINE if keep_baseline else 0]
+        self.samples.append(sample)
+
+    def judge(self, limit: _Limit, witness: list[float] | None) -> float:
+        if len(self.samples) < _BASELINE + _SHORTEST_RAMP:
+            return 0.0
+        usual = _upper_quartile(self.samples[:_BASELINE])
+        size = (median(self.samples[-_LATEST:]) - usual) / max(usual * (limit.factor - 1), limit.floor)
+        if size < 0.5:  # nearly every call ends here
+            return 0.0
+        order, shape = _fit(self.samples)
+        if witness:
+            shape = max(shape, min(_fit(witness)))
+        return min(size, order, shape)
+
+
+class _Signal(Struct):
+    windows: list[_Window] = field(default_factory=lambda: [_Window() for _ in range(_SCALES)])
+    score: float = 0.0
+    # What the window that set the score saw.
+    usual: float = 0.0
+    latest: float = 0.0
+
+    def add(self, sample: float, limit: _Limit, witness: list[float] | None = None) -> None:
+        self.score *= _FADE
+        for window in self.windows:
+            window.push(sample, keep_baseline=window.score > _SUSPECT)
+            window.score = window.judge(limit, witness)
+            window.block.append(sample)
+            if len(window.block) < _BLOCK:
+                break
+            # Retries are rare events, whose median would be zero.
+            sample = fmean(window.block) if limit is _RETRIES else median(window.block)
+            window.block.clear()
+            witness = None
+        worst = max(self.windows, key=lambda window: window.score)
+        if worst.score > self.score:
+            self.score = worst.score
+            self.usual = median(worst.samples[:_BASELINE])
+            self.latest = median(worst.samples[-_LATEST:])
+
+
+class Drift(Struct):
+    """One job's drift score. Samples that cannot be right, such as NaN or negative ones, are ignored."""
+
+    jitter: _Signal = field(default_factory=_Signal)
+    skew: _Signal = field(default_factory=_Signal)
+    retries: _Signal = field(default_factory=_Signal)
+    steps: _Window = field(default_factory=_Window)
+    new_retries: float = 0.0
+
+    def add_step(self, seconds: float) -> None:
+        """Take one step time, or the mean over a log interval."""
+        if not 0 < seconds < _LARGEST:
+            return
+        previous = self.steps.samples[-1] if self.steps.samples else None
+        self.steps.push(seconds, keep_baseline=self.jitter.windows[0].score > _SUSPECT)
+        if previous is not None:
+            # Relative and step to step, so a smooth slowdown or a growing batch is no jitter.
+            change = abs(seconds - previous) / max(seconds, previous)
+            self.jitter.add(change, _JITTER, witness=self.steps.samples)
+        self._count_retries()
+
+    def add_skew(self, share: float) -> None:
+        """Take the share of one step that ranks spent waiting for the last to arrive."""
+        if 0 <= share < _LARGEST:
+            self.skew.add(share, _SKEW)
+
+    def add_retries(self, count: int) -> None:
+        """Take new allocator retries. They count towards the next step."""
+        if not 0 <= count < _LARGEST:
+            return
+        self.new_retries += count
+        if not self.steps.samples:  # without step lines, the reports are the only clock
+            self._count_retries()
+
+    def _count_retries(self) -> None:
+        self.retries.add(self.new_retries, _RETRIES)
+        self.new_retries = 0.0
+
+    @property
+    def score(self) -> float:
+        """Above 1 when a signal is drifting; 0 while there is no baseline."""
+        return max(self.jitter.score, self.skew.score, self.retries.score)
+
+    def reason(self) -> str:
+        """One sentence on the signals above their threshold, or else on the closest one."""
+        if not self.score:
+            return "Step-time jitter, arrival skew and allocator retries show no rise."
+        per = "step" if self.steps.samples else "report"
+        wording = (
+            (self.jitter, "step-to-step jitter rose from {:.1%} to {:.1%} of the step time"),
+            (self.skew, "arrival skew rose from {:.1%} to {:.1%} of the step time"),
+            (self.retries, "allocator retries rose from {:.3g} to {:.3g} per " + per),
+        )
+        sentence = ", and ".join(
+            text.format(signal.usual, signal.latest)
+            for signal, text in wording
+            if signal.score >= min(self.score, 1)
+        )
+        return f"{sentence.capitalize()}."
