@@ -1,0 +1,7 @@
+"""Every scenario by name."""
+
+from fabricwatch.simulate.scenarios import hangs, healthy, setup, slowdowns
+from fabricwatch.simulate.scene import Scenario
+
+SCENARIOS: dict[str, Scenario] = healthy.SCENARIOS | hangs.SCENARIOS | setup.SCENARIOS | slowdowns.SCENARIOS
+ALIASES = {"hang_default_logs": "unknown"}
