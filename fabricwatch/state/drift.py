@@ -6,13 +6,14 @@ scores the weakest of three tests, each divided by its threshold:
 
 - Size: the latest samples are well above the baseline. Medians ignore spikes and periodic slow steps.
 - Order: the samples' ranks follow a ramp. Shuffled data and noise of any distribution fail here.
-- Shape: a ramp fits them better than one jump. Healthy jobs do jump to a noisier level and stay there.
+- Shape: a ramp fits the samples better than one jump. Healthy jobs do jump to a noisier level and stay there.
 
 The measured leads, the controls and the limits are in docs/drift.md.
 """
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ _BLOCK = 6  # samples of one window that make a sample of the next
 _SCALES = 3
 
 _ORDER = 4.5  # standard deviations of the rank correlation under random order
-_SHAPE = 1.1  # squared error of the best jump over that of the best ramp
+_WITNESSED = 4 / 3  # the credit that jitter's order gets when step times rise too
+_SHAPE = 1.05  # squared error of the best jump over that of the best ramp
 _SUSPECT = 0.7  # above this score a window keeps its baseline
 _FADE = 0.98  # per sample, so that the alert does not flap
 _LARGEST = 1e9  # keeps sums finite whatever a log claims
@@ -38,46 +40,56 @@ class _Limit(NamedTuple):
     factor: float
     floor: float
 
+    def size(self, latest: float, usual: float) -> float:
+        return (latest - usual) / max(usual * (self.factor - 1), self.floor)
 
-_JITTER = _Limit(factor=2.0, floor=0.02)
-_SKEW = _Limit(factor=2.0, floor=0.04)
+
+_JITTER = _Limit(factor=2.0, floor=0.035)
+_SKEW = _Limit(factor=3.0, floor=0.04)
 _RETRIES = _Limit(factor=2.0, floor=0.1)
-
-
-class _Fit(NamedTuple):
-    order: float
-    shape: float
 
 
 def _upper_quartile(samples: list[float]) -> float:
     return sorted(samples)[len(samples) * 3 // 4]
 
 
-def _fit(samples: list[float]) -> _Fit:
-    """Fit the ranks with the best flat-then-rising ramp and the best jump, by least squares."""
+def _explained(values: Sequence[float]) -> tuple[float, float]:
+    """The shares of variance that the best flat-then-rising ramp and the best upward jump explain."""
+    n = len(values)
+    mean = fmean(values)
+    total = sum((value - mean) ** 2 for value in values)
+    if total < 1e-12:
+        return 0.0, 0.0
+    # Running sums from the end give every candidate's covariance in one pass.
+    ramp = jump = tail = weighted = 0.0
+    for length in range(1, n):
+        tail += values[-length] - mean
+        weighted += tail
+        if tail > 0:
+            jump = max(jump, tail**2 / (length * (1 - length / n)))
+        if weighted > 0 and length >= _SHORTEST_RAMP:
+            heights = length * (length + 1) / 2
+            ramp = max(ramp, weighted**2 / (heights * (2 * length + 1) / 3 - heights**2 / n))
+    return ramp / total, jump / total
+
+
+def _order(samples: list[float]) -> float:
     # Order among ordinary samples is noise, so they all tie.
     ordinary = _upper_quartile(samples[:_BASELINE])
     values = [max(sample, ordinary) for sample in samples]
     ordered = sorted(values)
-    n = len(values)
-    ranks = [bisect_left(ordered, value) + bisect_right(ordered, value) - n for value in values]
-    total = sum(rank * rank for rank in ranks)
-    if not total:
-        return _Fit(0.0, 0.0)
+    ramp, _ = _explained([bisect_left(ordered, value) + bisect_right(ordered, value) for value in values])
+    return math.sqrt(ramp * (len(samples) - 1)) / _ORDER
 
-    # Ranks sum to zero, so running sums from the end give each candidate's covariance.
-    ramp = jump = 0.0
-    tail = weighted = 0
-    for length in range(1, n):
-        tail += ranks[-length]
-        weighted += tail
-        if tail > 0:
-            jump = max(jump, tail**2 / (length * (1 - length / n)) / total)
-        if weighted > 0 and length >= _SHORTEST_RAMP:
-            heights = length * (length + 1) / 2
-            spread = heights * (2 * length + 1) / 3 - heights**2 / n
-            ramp = max(ramp, weighted**2 / spread / total)
-    return _Fit(math.sqrt(ramp * (n - 1)) / _ORDER, (1 - jump) / max(1 - ramp, 0.01) / _SHAPE)
+
+def _shape(samples: list[float]) -> float:
+    low, high = median(samples[:_BASELINE]), sorted(samples)[-3]
+    if high <= low:
+        return 0.0
+    # Clipping drops spikes, and the logarithm evens out scatter that grows with the level.
+    heights = (min(max(sample - low, 0) / (high - low), 1) for sample in samples)
+    ramp, jump = _explained([math.log1p(3 * height) for height in heights])
+    return (1 - jump) / max(1 - ramp, 0.01) / _SHAPE
 
 
 class _Window(Struct):
@@ -90,17 +102,25 @@ class _Window(Struct):
             del self.samples[_BASELINE if keep_baseline else 0]
         self.samples.append(sample)
 
-    def judge(self, limit: _Limit, witness: list[float] | None) -> float:
+    def judge(self, limit: _Limit, coarser: list["_Window"], witness: list[float] | None) -> float:
         if len(self.samples) < _BASELINE + _SHORTEST_RAMP:
             return 0.0
-        usual = _upper_quartile(self.samples[:_BASELINE])
-        size = (median(self.samples[-_LATEST:]) - usual) / max(usual * (limit.factor - 1), limit.floor)
-        if size < 0.5:  # nearly every call ends here
+        latest = median(self.samples[-_LATEST:])
+        if latest < limit.floor / 2:
             return 0.0
-        order, shape = _fit(self.samples)
-        if witness:
-            shape = max(shape, min(_fit(witness)))
-        return min(size, order, shape)
+        size = limit.size(latest, _upper_quartile(self.samples[:_BASELINE]))
+        if size < 0.5:  # nearly every call has ended by here
+            return 0.0
+        # A signal that wanders by nature must also leave the range that it has had before.
+        for depth, window in enumerate(coarser, 1):
+            earlier = window.samples[: -math.ceil((_WINDOW - _BASELINE) / _BLOCK**depth)]
+            if earlier:
+                size = min(size, limit.size(latest, _upper_quartile(earlier)))
+        order = _order(self.samples)
+        if witness and (witnessed := _order(witness)) > 1:
+            # Jitter is too noisy to show a short ramp well. Step times that rise with it are clearer.
+            return max(0.0, min(size, max(order, min(witnessed, order * _WITNESSED)), _shape(witness)))
+        return max(0.0, min(size, order, _shape(self.samples)))
 
 
 class _Signal(Struct):
@@ -112,9 +132,9 @@ class _Signal(Struct):
 
     def add(self, sample: float, limit: _Limit, witness: list[float] | None = None) -> None:
         self.score *= _FADE
-        for window in self.windows:
+        for scale, window in enumerate(self.windows):
             window.push(sample, keep_baseline=window.score > _SUSPECT)
-            window.score = window.judge(limit, witness)
+            window.score = window.judge(limit, self.windows[scale + 1 :], witness)
             window.block.append(sample)
             if len(window.block) < _BLOCK:
                 break
