@@ -16,6 +16,7 @@ from fabricwatch.simulate.output import Output
 
 NICS, SWITCHES = "nics.prom", "switches.json"
 _PACKET = 4096
+_BUSY_PACKETS = 100_000
 _PAUSE_MICROS = 80
 _QUEUE = "/qos/interfaces/interface/output/queues/queue/state/"
 _NEIGHBOUR = "/lldp/interfaces/interface/neighbors/neighbor/state/"
@@ -39,6 +40,7 @@ class Fabric:
     pressures: list[Pressure] = field(default_factory=list)
     resets: dict[int, float] = field(default_factory=dict)  # rank: when its NIC's counters restart
     downs: dict[int, float] = field(default_factory=dict)  # rank: when its link goes down
+    peak_marked: float = 0.0  # the highest share of marked packets between two written samples
 
 
 @dataclass(slots=True)
@@ -103,6 +105,8 @@ def _nic(output: Output, fabric: Fabric, rank: Rank, intervals: Sequence[_Interv
         if interval.end >= reset:
             packets = marked = paused_rx = paused_tx = downed = 0
             reset = NEVER
+        elif interval.packets > _BUSY_PACKETS:
+            fabric.peak_marked = max(fabric.peak_marked, interval.marked / interval.packets)
         packets += interval.packets
         marked += interval.marked
         paused_rx += interval.pause_rx

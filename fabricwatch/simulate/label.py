@@ -52,7 +52,7 @@ def _counter_alerts(scene: Scene) -> tuple[set[str], set[str]]:
     held = seen(10 + 2 * period)
     fire = {
         "PfcPauseFrames": options.nics and any(p.pause_rx or p.pause_tx for p in sampled),
-        "EcnMarkingHigh": options.nics and any(p.marked for p in sampled),
+        "EcnMarkingHigh": scene.fabric.peak_marked > 0.002,
         "PfcStorm": options.nics and any(p.pause_tx > 0.55 for p in held),
         "SwitchBufferHigh": options.switches and any(p.queue_bytes > _FULL_QUEUE for p in held),
     }
