@@ -50,7 +50,7 @@ class _Entry(Struct):
     profiling_name: _Name
     record_id: _Count | None = None
     pg_id: _Count | None = None
-    # A name, or a name and a description. As a constrained union this crashes msgspec: see _label.
+    # A name, or a name and a description. _label checks it: msgspec 0.23 crashes on that union.
     process_group: Any = None
     collective_seq_id: _Count | None = None
     p2p_seq_id: _Count = 0
