@@ -27,10 +27,11 @@ _BLOCK = 6  # samples of one window that make a sample of the next
 _SCALES = 3
 
 _ORDER = 4.5  # standard deviations of the rank correlation under random order
-_WITNESSED = 4 / 3  # the credit that jitter's order gets when step times rise too
+_ALONE, _WITNESSED = 0.85, 1.33  # weights of jitter's order, without and with rising step times
 _SHAPE = 1.05  # squared error of the best jump over that of the best ramp
 _SUSPECT = 0.7  # above this score a window keeps its baseline
-_FADE = 0.98  # per sample, so that the alert does not flap
+_HOLD = 50  # samples for which an alarm outlasts the signal's last new high
+_FADE = 0.98  # per sample
 _LARGEST = 1e9  # keeps sums finite whatever a log claims
 
 
@@ -45,7 +46,7 @@ class _Limit(NamedTuple):
 
 
 _JITTER = _Limit(factor=2.0, floor=0.035)
-_SKEW = _Limit(factor=3.0, floor=0.04)
+_SKEW = _Limit(factor=2.5, floor=0.04)
 _RETRIES = _Limit(factor=2.0, floor=0.1)
 
 
@@ -115,23 +116,27 @@ class _Window(Struct):
         for depth, window in enumerate(coarser, 1):
             earlier = window.samples[: -math.ceil((_WINDOW - _BASELINE) / _BLOCK**depth)]
             if earlier:
-                size = min(size, limit.size(latest, _upper_quartile(earlier)))
+                size = min(size, limit.size(latest, max(earlier)))
         order = _order(self.samples)
-        if witness and (witnessed := _order(witness)) > 1:
-            # Jitter is too noisy to show a short ramp well. Step times that rise with it are clearer.
-            return max(0.0, min(size, max(order, min(witnessed, order * _WITNESSED)), _shape(witness)))
-        return max(0.0, min(size, order, _shape(self.samples)))
+        clearest = self.samples
+        if witness:
+            # Neighbouring jitter samples share a step, so their order alone proves less. Step times that
+            # rise with them are further evidence, and show the shape with less noise.
+            witnessed = _order(witness)
+            order = max(order * _ALONE, min(order * _WITNESSED, witnessed))
+            if witnessed > 1:
+                clearest = witness
+        return max(0.0, min(size, order, _shape(clearest)))
 
 
 class _Signal(Struct):
     windows: list[_Window] = field(default_factory=lambda: [_Window() for _ in range(_SCALES)])
     score: float = 0.0
-    # What the window that set the score saw.
-    usual: float = 0.0
-    latest: float = 0.0
+    usual: float = 0.0  # the level before the rise
+    latest: float = 0.0  # the level that it has reached
+    hold: int = 0
 
     def add(self, sample: float, limit: _Limit, witness: list[float] | None = None) -> None:
-        self.score *= _FADE
         for scale, window in enumerate(self.windows):
             window.push(sample, keep_baseline=window.score > _SUSPECT)
             window.score = window.judge(limit, self.windows[scale + 1 :], witness)
@@ -142,11 +147,26 @@ class _Signal(Struct):
             sample = fmean(window.block) if limit is _RETRIES else median(window.block)
             window.block.clear()
             witness = None
+        self._update_score()
+
+    def _update_score(self) -> None:
+        alarmed = self.score > 1
+        if self.hold:
+            self.hold -= 1
+        else:
+            self.score *= _FADE
         worst = max(self.windows, key=lambda window: window.score)
         if worst.score > self.score:
             self.score = worst.score
-            self.usual = median(worst.samples[:_BASELINE])
-            self.latest = median(worst.samples[-_LATEST:])
+            if not alarmed:
+                self.usual = median(worst.samples[:_BASELINE])
+                self.latest = median(worst.samples[-_LATEST:])
+        # A long drift outgrows the window that found it, so the alarm lasts while the signal climbs.
+        if self.score > 1:
+            latest = median(self.windows[0].samples[-_LATEST:])
+            if not alarmed or latest > self.latest:
+                self.latest = max(self.latest, latest)
+                self.hold = _HOLD
 
 
 class Drift(Struct):
