@@ -39,8 +39,12 @@ def _address(address: str) -> str:
 
 
 def _url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # its message can quote part of a password
+        valid = False
+    if not valid:
         raise ValueError("should be an http:// or https:// URL")
     return url
 
@@ -102,6 +106,9 @@ class StallConfig(_Section):
 class LatencyConfig(_Section):
     node_departure: Share = 0.15
     min_wait_share: Share = 0.02
+    incident_share: Share = 0.05
+    critical_share: Share = 0.25
+    critical_after: Period = 60
     baseline_multiple: Multiple = 1.5
     baseline_steps: Steps = 12
     persist_steps: Steps = 10
@@ -129,6 +136,7 @@ class RunConfig(_Section):
     sysfs_root: Path = Path("/sys")
     exclude_devices: tuple[str, ...] = ()
     scrape: tuple[Url, ...] = ()
+    ras: Annotated[str, AfterValidator(_address)] | None = None
     alertmanager: tuple[Url, ...] = ()
     listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
     state_dir: Path | None = None

@@ -1,1 +1,57 @@
-"""The command line."""
+"""The command line. Commands import what they need when they run, so that --help stays quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from fabricwatch import __version__
+from fabricwatch.cli.analyse import diagnose, parse
+from fabricwatch.cli.exits import complain, run_quietly, until_output_closes
+from fabricwatch.cli.serve import rules, run
+from fabricwatch.cli.simulate import simulate
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (parse, diagnose, run, rules, simulate):
+    app.command()(until_output_closes()(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fabricwatch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Finds the rank, NIC or switch port behind a hung or slow GPU job, from NCCL logs and fabric counters."""
+
+
+def _dispatch() -> int:
+    try:
+        return int(app(sys.argv[1:] or ["--help"], prog_name="fabricwatch", standalone_mode=False) or 0)
+    except typer.Abort:
+        return 130
+    except Exception as error:
+        # Typer has changed where its usage errors live, but not what they offer.
+        if not hasattr(error, "format_message"):
+            raise
+        complain(f"{error.format_message()} (see --help)")
+        return 2
+
+
+def main() -> None:
+    status = run_quietly(_dispatch)
+    # Output that could not be written must not fail a second time at exit.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status)

@@ -1,0 +1,3 @@
+from fabricwatch.cli import main
+
+main()

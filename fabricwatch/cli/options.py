@@ -1,0 +1,35 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from fabricwatch.config import Config
+
+Paths = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[PATH... | -]",
+        readable=False,
+        help="Files, folders or gzip files. Standard input by default.",
+    ),
+]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", readable=False, help="Settings, as TOML.")
+]
+Timezone = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ZONE", help="The zone of stamps that name none: local (default), UTC, Europe/Paris..."
+    ),
+]
+
+
+def settings(path: Path | None, timezone: str | None = None, **run: Any) -> "Config":
+    from fabricwatch.config import load_config
+
+    flags: dict[str, Any] = {"timezone": timezone} if timezone is not None else {}
+    given = {name: value for name, value in run.items() if value not in (None, [])}
+    return load_config(path, flags | ({"run": given} if given else {}))

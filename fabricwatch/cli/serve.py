@@ -1,0 +1,66 @@
+"""``fabricwatch run`` and ``fabricwatch rules``."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fabricwatch.cli.options import ConfigFile, Timezone, settings
+
+
+def run(
+    config: ConfigFile = None,
+    logs: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Files to follow. Quote it; repeat for more.")
+    ] = None,
+    sysfs_root: Annotated[Path | None, typer.Option(metavar="DIR", help="Stands for /sys.")] = None,
+    scrape: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="An exporter to read counters from.")
+    ] = None,
+    ras: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The job's NCCL RAS port, usually localhost:28028."),
+    ] = None,
+    alertmanager: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Where to send alerts. Repeat for each peer.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="127.0.0.1:9478 by default.")
+    ] = None,
+    state_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to keep state. Under ~/.local/state by default.")
+    ] = None,
+    events: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Append every event to this file, as JSON Lines.")
+    ] = None,
+    timezone: Timezone = None,
+) -> None:
+    """Watch a node: follow logs, poll counters, serve metrics and send alerts."""
+    import logging
+
+    from fabricwatch.daemon.service import Service
+
+    loaded = settings(
+        config, timezone, logs=logs, sysfs_root=sysfs_root, scrape=scrape, ras=ras, alertmanager=alertmanager,
+        listen=listen, state_dir=state_dir, events=events,
+    )  # fmt: skip
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("fabricwatch").setLevel(logging.INFO)
+    service = Service(loaded)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: service.stop.set())
+    service.run()
+
+
+def rules(
+    config: ConfigFile = None,
+    runbook: Annotated[
+        str | None, typer.Option(metavar="ALERT", help="Print this alert's runbook instead.")
+    ] = None,
+) -> None:
+    """Print the Prometheus rules, with the configured thresholds."""
+    from fabricwatch.sinks import prometheus_rules
+
+    text = prometheus_rules.runbook(runbook) if runbook else prometheus_rules.render_rules(settings(config))
+    print(text, end="")

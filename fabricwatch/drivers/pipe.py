@@ -1,0 +1,99 @@
+"""Standard input as a stream that may be live.
+
+Stamps drive the clock, as in a replay, and time spent waiting for input is added to it. So a saved log
+that is piped in gives the result of a replay, and a silent pipe still raises its stall.
+"""
+
+import os
+import select
+import time
+
+from fabricwatch.config import Config
+from fabricwatch.drivers.replay import STDIN
+from fabricwatch.drivers.timeline import JUMP, Emit, Slicer, Timeline
+from fabricwatch.engine import Engine
+from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.events import Event, Loss
+from fabricwatch.parsing.parser import Parser, Tally
+from fabricwatch.parsing.stamps import Calendar
+from fabricwatch.parsing.tables import Tables
+from fabricwatch.sources.files import Damaged, Inflater
+
+BLOCK = 1 << 18
+TICK = 0.25
+LIVE_AFTER = 0.5  # seconds of waiting, after the first event
+
+
+class Stream:
+    """The pipe's logic, without the pipe."""
+
+    def __init__(self, config: Config, tables: Tables, engine: Engine, tally: Tally, emit: Emit, wall: float):
+        self._engine, self._emit, self._wall = engine, emit, wall
+        self._parser = Parser(tables, Calendar(config.zone, wall), STDIN, tally)
+        self._timeline, self._slicer = Timeline(engine, emit), Slicer()
+        self._inflater: Inflater | None = Inflater()
+        self._waited: float | None = None
+        self._now = self._tidied = 0.0  # 0 until the stream has shown itself to be live
+
+    def wait(self, seconds: float, wall: float) -> None:
+        if self._waited is None:
+            return
+        self._waited += seconds
+        if self._now:
+            self._now = max(self._now, self._slicer.latest) + seconds
+        elif self._waited >= LIVE_AFTER:
+            self._now = self._tidied = self._slicer.latest + seconds if self._slicer.latest else wall
+            self._engine.date(STDIN, self._now - seconds)
+        if self._now >= self._engine.state.now + TICK:
+            self._emit(self._engine.tick(self._now))
+        if self._now > self._tidied + 3600:
+            self._tidied = self._now
+            self._engine.tidy()
+
+    def feed(self, data: bytes) -> None:
+        """Empty at the end."""
+        if self._inflater:
+            self._inflater.put(data)
+            try:
+                while block := self._inflater.take(BLOCK, final=not data):
+                    self._play(self._parser.feed(block))
+            except Damaged as error:
+                self._inflater = None
+                self._play([Loss(None, None, STDIN, 0, "unreadable", f"the rest, since {error}")])
+        if not data:
+            self._play(self._parser.feed(b"", final=True))
+            self._timeline.finish(max(self._now, self._slicer.latest))
+
+    def _play(self, events: list[Event]) -> None:
+        if events and self._waited is None:
+            self._waited = 0.0
+        if now := self._now:
+            for event in events:
+                if event.time and now <= event.time < now + JUMP:
+                    now = event.time
+                elif event.observed is None and not (event.time and now - 2 < event.time < now):
+                    event.observed = now
+        for run in self._slicer.runs(events):
+            self._timeline.play(run)
+
+
+def follow(stream: Stream, descriptor: int) -> None:
+    while True:
+        began = time.monotonic()
+        try:
+            ready = select.select([descriptor], [], [], TICK)[0]
+            # Being suspended is no silence of the job's.
+            stream.wait(min(time.monotonic() - began, 2 * TICK), time.time())
+            data = os.read(descriptor, BLOCK) if ready else None
+        except BlockingIOError:
+            continue
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise FabricwatchError(f"cannot read standard input: {reason(error)}") from None
+        except KeyboardInterrupt:
+            data = b""  # the verdict so far is still wanted
+        if data is not None:
+            stream.feed(data)
+            if not data:
+                return

@@ -1,0 +1,52 @@
+"""Swaps evidence that was put into words for the line itself, where the file is still at hand.
+
+Frequent events keep no text, which would double their cost for the sake of the two that get quoted.
+"""
+
+from collections.abc import Mapping
+
+from fabricwatch.errors import FabricwatchError
+from fabricwatch.parsing.framing import Framer
+from fabricwatch.report import Evidence, Report
+from fabricwatch.sources.files import Damaged, FileReader
+
+MAX_QUOTE = 1000
+
+
+def requote(report: Report, paths: Mapping[str, str]) -> None:
+    wanted: dict[str, list[Evidence]] = {}
+    for incident in report.incidents[:20]:
+        for evidence in incident.evidence:
+            if evidence.line and evidence.source in paths:
+                wanted.setdefault(evidence.source, []).append(evidence)
+    for source, items in wanted.items():
+        lines = _lines(paths[source], {evidence.line for evidence in items})
+        for evidence in items:
+            line = lines.get(evidence.line, "").strip()
+            whole = 40 < len(line) <= MAX_QUOTE and "\r" not in line and not line.endswith(",")
+            if (
+                whole
+                and evidence.text not in line
+                and line[-20:] not in evidence.text
+                and line[:7] != '{"log":'
+            ):
+                evidence.text = line
+
+
+def _lines(path: str, numbers: set[int]) -> dict[int, str]:
+    reader, framer, first = FileReader(path), Framer(lambda _: None), 1
+    found: dict[int, str] = {}
+    try:
+        while first <= max(numbers):
+            data = reader.read(1 << 20)
+            text = framer.feed(data, final=not data)
+            last = first + text.count("\n")
+            if here := [number for number in numbers if first <= number <= last]:
+                lines = text.split("\n")
+                found |= {n: (found.get(n, "") + lines[n - first])[: 2 * MAX_QUOTE] for n in here}
+            first = last
+            if not data:
+                break
+    except (Damaged, FabricwatchError):
+        pass  # the words will do
+    return found

@@ -1,0 +1,111 @@
+"""``--tee``: passes the input on in a process that does nothing else.
+
+The analysis runs in a child. If it falls behind it loses lines, and if it dies the job never notices.
+"""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import stat
+import sys
+from collections import deque
+from collections.abc import Callable
+
+BLOCK = 1 << 20
+MAX_BEHIND = 32 << 20
+_DROPPED = (
+    b'\n{"kind":"loss","time":null,"host":null,"source":"<stdin>","line":0,"reason":"torn",'
+    b'"text":"the analysis fell behind, and lines were passed on unread"}\n'
+)
+
+
+def tee(analyse: Callable[[int], int]) -> int:
+    """``analyse`` reads the descriptor it is given, and returns the exit status."""
+    reader, writer = os.pipe()
+    for descriptor in (0, writer):
+        with contextlib.suppress(OSError, AttributeError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, BLOCK)
+    if not os.isatty(0):
+        # The job gets these too, and may have a checkpoint to log before it stops.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+    if not (child := os.fork()):
+        os.close(writer)
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        os.nice(10)
+        status = analyse(reader)
+        sys.stderr.flush()
+        os._exit(status)
+    os.close(reader)
+    signal.signal(signal.SIGTERM, _hand_over)
+    _forward(writer)
+    try:
+        return 2 if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2 else 0
+    except ChildProcessError:
+        return 0
+
+
+def _hand_over(*_: object) -> None:
+    """This process ends, as asked. A copy keeps the pipe drained until the job closes it."""
+    if os.fork():
+        os._exit(0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _forward(analysis: int) -> None:
+    from_file = stat.S_ISREG(os.fstat(0).st_mode)
+    os.set_blocking(analysis, False)
+    queue: deque[bytes] = deque()
+    queued, passing, analysing, reading = 0, True, True, True
+    while reading or queue:
+        wanted = [0] if reading and not (from_file and queue) else []
+        readable, writable, _ = select.select(wanted, [analysis] if queue else [], [])
+        if readable:
+            try:
+                data = os.read(0, BLOCK)
+            except BlockingIOError:
+                continue
+            except OSError:
+                data = b""
+            reading = bool(data)
+            passing = passing and _write(data)
+            if not reading:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            elif analysing and queued < MAX_BEHIND:
+                queue.append(data)
+                queued += len(data)
+            elif analysing and queue[-1] is not _DROPPED:
+                queue.append(_DROPPED)
+                queued += len(_DROPPED)
+        if writable:
+            try:
+                sent = os.write(analysis, queue[0])
+            except BlockingIOError:
+                continue
+            except OSError:
+                analysing, queue = False, deque()
+                continue
+            queued -= sent
+            if rest := queue.popleft()[sent:]:
+                queue.appendleft(rest)
+    os.close(analysis)
+
+
+def _write(data: bytes) -> bool:
+    """False once nothing more can be written. The input is then drained all the same."""
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(1, view) :]
+        except BlockingIOError:
+            select.select([], [1], [])
+        except OSError as error:
+            if not isinstance(error, BrokenPipeError):
+                with contextlib.suppress(OSError):
+                    os.write(2, f"fabricwatch: cannot write the output: {error.strerror}\n".encode())
+            return False
+    return True

@@ -1,0 +1,85 @@
+"""Event time as the engine's clock.
+
+The rules run on whole seconds of event time, so where the input was cut into blocks changes nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from fabricwatch import events as e
+from fabricwatch.engine import Engine
+
+Emit = Callable[[Sequence[e.Event]], None]
+
+JUMP = 900  # the smallest difference between time zones
+MAX_HELD = 200_000
+# NCCL stamps its warnings in local time, even amid lines in UTC. A jump there is no time passing.
+_INCIDENTAL = (e.NcclWarning, e.Fault, e.Setup, e.Channel, e.Communicator)
+
+
+class Run(NamedTuple):
+    second: float  # 0 before any time is known
+    events: list[e.Event]
+
+
+class Slicer:
+    """Cuts one source's events into runs by second. Those with no time, or an earlier one, stay in place."""
+
+    def __init__(self) -> None:
+        self.first = self.second = self.latest = 0.0
+
+    def runs(self, events: list[e.Event]) -> list[Run]:
+        runs, start, latest = [], 0, self.latest
+        for at, event in enumerate(events):
+            if (time := event.observed or event.time) and time > latest:
+                if time >= self.second + 1:
+                    if latest and time - latest > JUMP and isinstance(event, _INCIDENTAL):
+                        continue
+                    if at > start:
+                        runs.append(Run(self.second, events[start:at]))
+                    start, self.second, self.first = at, time // 1, self.first or time
+                latest = time
+        self.latest = latest
+        return [*runs, Run(self.second, events[start:])] if events else []
+
+
+class Timeline:
+    def __init__(self, engine: Engine, emit: Emit) -> None:
+        self._engine, self._emit = engine, emit
+        self._second = 0.0
+        self._timings: list[e.Event] = []
+
+    def play(self, run: Run, merged: bool = False) -> None:
+        """``merged`` says that the run is Inspector's, whose ranks must be seen side by side."""
+        self.advance(run.second)
+        if not merged:
+            self._feed(run.events)
+            return
+        self._timings += run.events
+        if len(self._timings) > MAX_HELD:
+            self.flush()
+
+    def advance(self, second: float, unseen: bool = False) -> None:
+        if second <= self._second:
+            return
+        self.flush()
+        if self._second and second > self._second + 1:
+            self._emit(self._engine.tick(self._second + 1))
+        if unseen:
+            self._engine.lose_sight()
+        self._second = second
+        self._emit(self._engine.tick(second))
+
+    def flush(self) -> None:
+        timings, self._timings = self._timings, []
+        self._feed(sorted(timings, key=attrgetter("time")))
+
+    def _feed(self, events: list[e.Event]) -> None:
+        if events:
+            self._engine.feed(events)
+            self._emit(events)
+
+    def finish(self, latest: float) -> None:
+        self.flush()
+        self._emit(self._engine.finish(latest))

@@ -1,0 +1,254 @@
+"""The one engine: batches of events and the time go in; alerts and the diagnosis come out.
+
+It touches no file, socket or clock, so a replay gives the alerts that the live run gave.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from fabricwatch.config import Config
+from fabricwatch.diagnosis import coverage, slowdown
+from fabricwatch.diagnosis.case import Case
+from fabricwatch.diagnosis.failure import failure, timed_out
+from fabricwatch.diagnosis.setup import quiet_faults
+from fabricwatch.events import Event
+from fabricwatch.parsing.tables import Tables
+from fabricwatch.report import SEVERITIES, Incident, Report
+from fabricwatch.rules.fabric import fabric_conditions
+from fabricwatch.rules.latency import Findings, late_ranks, latency_conditions, slow_transfers
+from fabricwatch.state.adoption import adopt
+from fabricwatch.state.alerts import Condition
+from fabricwatch.state.job import Job
+from fabricwatch.state.progress import Silence
+from fabricwatch.state.recorder import Recorder, State
+
+SETTLE = 3  # seconds that a verdict must stand before it pages, since ranks report one by one
+AFTERMATH = 300  # for which an ended job's alerts go on, and beyond which an old log is history
+RETENTION = 3600  # for which a live view keeps ended jobs and resolved alerts
+ABANDONED = 86400
+
+
+class Engine:
+    def __init__(self, config: Config, tables: Tables, state: State | None = None) -> None:
+        self.config, self.state = config, state or State()
+        # A live driver sets these. Silence proves nothing before the watch, or while lines lie unread.
+        self.watching_since = self.blind_until = 0.0
+        self._signatures = tables.signature
+        host_level = {row.name for row in self._signatures.values() if row.role in ("gpu", "host_link_down")}
+        self._recorder = Recorder(self.state, config, host_level.__contains__)
+        self._finished = False
+        self._judged: dict[int, tuple[object, bool]] = {}
+        self._findings: dict[int, tuple[int, Findings]] = {}
+
+    def feed(self, events: Iterable[Event]) -> None:
+        """Also fills in what the events could not know by themselves, such as a global rank."""
+        self._recorder.record(events)
+
+    def tick(self, now: float) -> list[Event]:
+        """Runs the rules. Returns flagged collectives, and alerts that changed."""
+        state = self.state
+        now = state.now = max(state.now, now)
+        adopt(self._recorder.jobs)
+        conditions = list(fabric_conditions(state.ports, self.config))
+        for job in state.jobs.values():
+            conditions += self._judge(job, now)
+        flagged, self._recorder.flagged = self._recorder.flagged, []
+        return [*flagged, *state.alerts.update(conditions, now)]
+
+    def finish(self, now: float) -> list[Event]:
+        """The input is over, so no error will be outlived and no more evidence will come."""
+        self._finished = self._recorder.jobs.unadopted = True
+        return self.tick(now)
+
+    def lose_sight(self) -> None:
+        """Time is about to pass that says nothing about the jobs seen so far."""
+        for job in self.state.jobs.values():
+            job.out_of_sight = not job.stalled_at
+
+    def shift(self, delta: float) -> None:
+        """The clock has jumped. Timers carry on as if it had not."""
+        self.state.now += delta
+        self.watching_since += delta
+        self.blind_until += delta
+        for firing in self.state.alerts.firing.values():
+            firing.true_at += delta
+        for port in self.state.ports.ports.values():
+            port.seen, port.full_since = port.seen + delta, None
+        for job in self.state.jobs.values():
+            job.progress.shift(delta)
+            job.last_seen += delta
+            job.discovered += delta
+            job.failure_since += delta
+            for noted in (*job.faults.values(), *job.timeouts.values(), *filter(None, [job.end])):
+                noted.time += delta
+
+    def tidy(self) -> None:
+        """Forgets what is long over. For live use: a postmortem wants all of it."""
+        state, now = self.state, self.state.now
+        for job in list(state.jobs.values()):
+            idle = now - max(job.last_active, job.discovered)
+            if (idle > (RETENTION if job.failure else AFTERMATH) and job.end) or (
+                idle > ABANDONED and not job.is_alive
+            ):
+                self._recorder.jobs.remove(job)
+            for group in job.groups.values():
+                group.forget_before(min((m.calls for m in group.members.values()), default=0) - 8)
+        self._judged = {key: value for key, value in self._judged.items() if key in state.jobs}
+        self._findings = {key: value for key, value in self._findings.items() if key in state.jobs}
+        state.alerts.resolved = [a for a in state.alerts.resolved if (a.resolved_at or 0) > now - RETENTION]
+        state.ports.expire(now)
+
+    def silence(self, job: Job) -> Silence | None:
+        blind_until = 0 if job.stalled_at else self.blind_until
+        return None if job.end else job.progress.silence(self.state.now, self.config.stall, blind_until)
+
+    def date(self, source: str, time: float) -> None:
+        """What was read from this source without a time happened no later than this."""
+        job = self._recorder.jobs.find(source)
+        if job and job.progress.undated:
+            job.progress.beat("step" if job.progress.last_step else "collective", time)
+        if job and not job.last_active:
+            job.first_seen = job.last_seen = time
+        if job and job.end and not job.end.time:
+            job.end.time = job.last_active
+
+    def is_history(self, job: Job) -> bool:
+        """Over long before the watch began: it is shown, and pages nobody."""
+        return (
+            job.last_active < max(self.watching_since, job.discovered) - AFTERMATH
+            and not job.is_alive
+            and not job.stalled_at
+        )
+
+    def _judge(self, job: Job, now: float) -> Iterator[Condition]:
+        job.discovered = job.discovered or (now if self.watching_since else 0.0)
+        if self.blind_until >= now and now - job.failure_since < SETTLE + 1:
+            job.failure_since = now
+        silence, history = self.silence(job), self.is_history(job)
+        if not job.end:
+            job.stalled_at = None if history or job.out_of_sight else self._overdue(job, silence, now)
+        since = silence.since if silence else job.progress.last or job.last_seen
+        silent_for = (job.end.time if job.end and job.end.time else now) - since if since else 0.0
+        hung = self._diagnose(job, now, silence, silent_for, history)
+        if history or (job.end and 0 < job.end.time < now - AFTERMATH):
+            return
+        labels = {"job_id": job.id}
+        if hung or (job.stalled_at and not job.end):
+            summary = (
+                f"no progress for {silent_for:,.0f} s"
+                if job.stalled_at
+                else "ranks timed out in a collective"
+            )
+            summary += f" (limit {silence.limit:.3g} s)" if silence and job.stalled_at else ""
+            severity = job.failure.severity if job.failure else "warning"
+            yield Condition("SilentStall", labels, summary, max(silent_for, 0), severity, job.stalled_at)
+        if not job.end and not job.stalled_at:
+            yield from self._judge_speed(job, now)
+        for incident in self.open_incidents(job):
+            if incident.severity == "critical":
+                paged = labels | {"cause": incident.cause, "culprit": str(incident.culprit)}
+                paged = {name: value for name, value in paged.items() if value}
+                yield Condition(
+                    "TrainingIncident", paged, f"{incident.summary}. {incident.next_step}", 1, "critical"
+                )
+
+    def open_incidents(self, job: Job) -> list[Incident]:
+        """Those that alert now."""
+        now = self.state.now
+        if job.end and 0 < job.end.time < now - AFTERMATH:
+            return []
+        if job.failure and (self._finished or now - job.failure_since >= SETTLE):
+            return [job.failure]
+        return [s.incident for s in job.slowdowns.values() if s.incident.resolved_at is None and not job.end]
+
+    def _overdue(self, job: Job, silence: Silence | None, now: float) -> float | None:
+        if silence:
+            return None if job.progress.finishing and not job.is_alive else silence.overdue_at
+        # With no progress signal, only a communicator that never forms shows a hang.
+        world = job.groups[job.world].members.values() if job.world else ()
+        deadline = max(job.last_seen, self.blind_until) + self.config.stall.allowance
+        if job.last_seen and now >= deadline and world and all(m.state == "starting" for m in world):
+            return deadline
+        return None
+
+    def _diagnose(
+        self, job: Job, now: float, silence: Silence | None, silent_for: float, history: bool
+    ) -> bool:
+        """Updates the job's failure. Returns whether the job itself said that it hung."""
+        evidence = job.faults or job.timeouts or job.statuses or self.state.host_faults
+        if not (evidence or job.stalled_at or job.end):
+            job.failure = None
+            return False
+        patience = silence.limit if silence and silence.limit < self.config.stall.allowance else 10
+        settled = self._finished or history
+        long = silent_for >= self.config.stall.critical_after
+        moving = job.progress.last // 5 if not job.stalled_at else 0
+        waiting = now // 1 if now - job.last_seen <= patience + 2 or not job.last_seen else 0
+        inputs = (
+            job.revision,
+            bool(job.stalled_at),
+            long,
+            settled,
+            moving,
+            waiting,
+            self.state.ports.link_failures,
+        )
+        if job.key in self._judged and self._judged[job.key][0] == inputs:
+            return self._judged[job.key][1]
+        case = Case(job, self.state, self._signatures)
+        before = job.failure
+        found = failure(case, self.config.stall, silent_for, float("inf") if settled else now - patience)
+        if found and before and before.severity == "critical":
+            found.severity = "critical"
+        if found and not (before and (before.cause, before.culprit) == (found.cause, found.culprit)):
+            job.failure_since = now
+        job.failure = found
+        self._judged[job.key] = inputs, timed_out(case)
+        return self._judged[job.key][1]
+
+    def _judge_speed(self, job: Job, now: float) -> Iterator[Condition]:
+        config = self.config.latency
+        rounds, findings = self._findings.get(job.key, (0, Findings([], [])))
+        if job.latency.rounds != rounds:
+            known = {late.process for late in findings.late}
+            findings = Findings(late_ranks(job.latency, config, known), slow_transfers(job.latency, config))
+            self._findings[job.key] = job.latency.rounds, findings
+            slowdown.track(job, findings, now, config)
+        yield from latency_conditions(job, findings)
+        if (score := job.drift.score) > 1:
+            yield Condition("DeviationRising", {"job_id": job.id}, job.drift.reason(), score, "info")
+
+    def report(self, blind_spots: Iterable[str] = ()) -> Report:
+        report = Report(alerts=self.state.alerts.listed(), events=dict(sorted(self.state.seen.items())))
+        jobs = sorted(
+            self.state.jobs.values(), key=lambda job: (job.first_seen, min(job.sources, default=""))
+        )
+        for job in jobs:
+            case = Case(job, self.state, self._signatures)
+            summary = coverage.summary(case)
+            report.jobs.append(summary)
+            for incident in self._incidents(job, case):
+                incident.job_id = job.id
+                incident.ranks_seen, incident.ranks_expected = summary.ranks_seen, summary.ranks_expected
+                report.incidents.append(incident)
+            if self._finished or not job.end or job.failure:
+                prefix = f"job {job.id}: " if len(jobs) > 1 else ""
+                report.blind_spots += [
+                    prefix + spot for spot in coverage.job_blind_spots(case, self._finished)
+                ]
+        report.blind_spots = [*blind_spots, *report.blind_spots, *coverage.fabric_blind_spots(self.state)]
+        report.incidents.sort(
+            key=lambda i: (-SEVERITIES.index(i.severity), i.resolved_at is not None, i.cause in _BACKGROUND)
+        )
+        return report
+
+    def _incidents(self, job: Job, case: Case) -> Iterator[Incident]:
+        if job.failure:
+            yield job.failure
+        for incident in (slow.incident for slow in job.slowdowns.values()):
+            if self._finished or (incident.resolved_at is None and not job.end):
+                yield incident
+        if self._finished or not job.end:
+            yield from (q for q in quiet_faults(case) if not job.failure or q.summary != job.failure.summary)
+
+
+_BACKGROUND = ("misconfiguration", "workload_imbalance")

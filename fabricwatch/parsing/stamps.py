@@ -1,0 +1,118 @@
+"""Time stamps as NCCL, PyTorch, trainers, launchers and the kernel write them."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from typing import NamedTuple
+
+_MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
+_CLOCK = r"(?P<clock>\d\d:\d\d:\d\d)"
+FULL = (
+    rf"(?P<year>\d{{4}})[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T _]{_CLOCK}(?:[.,](?P<fraction>\d{{1,9}}))?"
+    r"(?P<zone>Z| ?[+-]\d\d:?\d\d(?!\d)| UTC)?"
+)
+_FULL = re.compile(rf"(?<![\w/.=-]){FULL}", re.ASCII)
+_EPOCH = re.compile(r"(?:^|\[)([12]\d{9})(?:\.(?P<fraction>\d{1,9}))?(?:[\] ]|$)", re.ASCII)
+# PyTorch's fraction comes from the monotonic clock, so it is left out.
+_GLOG = re.compile(rf"(?:^|\[|\s)[IWEF](?P<month>\d\d?)(?P<day>\d\d) {_CLOCK}", re.ASCII)
+_SYSLOG = re.compile(
+    rf"\[?(?:\w{{3}} )?(?P<month>{_MONTHS}) +(?P<day>\d\d?) {_CLOCK}(?: (?P<year>\d{{4}})\])?", re.ASCII
+)
+_LEAD = 48  # how far into a line its own stamp may start; later ones belong to the message
+_SAYS_WHEN = ("AT ", "datetime: ")
+
+
+class Stamp(NamedTuple):
+    time: float
+    zoned: bool
+    start: int
+    end: int
+    fraction: tuple[int, int]  # its span, or (-1, -1)
+
+
+@dataclass
+class Calendar:
+    """What a stamp may leave out."""
+
+    zone: tzinfo | None  # None is the local one
+    reference: float  # a stamp without a year takes the one that puts it just before this time
+
+
+class Stamps:
+    """Reads one source's stamps. A full one lends its year to those that follow."""
+
+    def __init__(self, calendar: Calendar) -> None:
+        self._calendar = calendar
+        self._latest: float | None = None
+
+    def find(self, text: str) -> Stamp | None:
+        text = text[:256]
+        try:
+            return self._full(text) or self._epoch(text) or self._yearless(text)
+        except (ValueError, OverflowError, OSError):
+            return None
+
+    def _full(self, text: str) -> Stamp | None:
+        match = _FULL.search(text)
+        if not match or (match.start() > _LEAD and not text[: match.start()].endswith(_SAYS_WHEN)):
+            return None
+        zone = _zone(match["zone"]) if match["zone"] else self._calendar.zone
+        self._latest = seconds = _seconds(int(match["year"]), int(match["month"]), match, zone)
+        return Stamp(seconds + _fraction(match), bool(match["zone"]), *match.span(), match.span("fraction"))
+
+    def _epoch(self, text: str) -> Stamp | None:
+        if not (match := _EPOCH.search(text, 0, _LEAD)) or not ("[" in match[0] or match["fraction"]):
+            return None
+        self._latest = seconds = float(match[1])
+        return Stamp(seconds + _fraction(match), True, *match.span(), match.span("fraction"))
+
+    def _yearless(self, text: str) -> Stamp | None:
+        zone = self._calendar.zone
+        if match := _SYSLOG.match(text):
+            month = _MONTHS.index(match["month"]) // 4 + 1
+            if match["year"]:
+                return Stamp(_seconds(int(match["year"]), month, match, zone), False, *match.span(), (-1, -1))
+        elif match := _GLOG.search(text, 0, _LEAD):
+            month = int(match["month"])
+        else:
+            return None
+        # A job can run on for months after its last full stamp.
+        limit = self._latest + 300 * 86400 if self._latest else self._calendar.reference + 2 * 86400
+        last_year = datetime.fromtimestamp(limit, UTC).year
+        for year in range(last_year, last_year - 5, -1):
+            try:
+                if (time := _seconds(year, month, match, zone)) <= limit:
+                    return Stamp(time, False, *match.span(), (-1, -1))
+            except ValueError:
+                continue  # 29 February
+        return None
+
+
+def first_full_stamp(text: str, zone: tzinfo | None) -> float | None:
+    """The first time in the text that has a year, to date other files that have none."""
+    try:
+        if match := _FULL.search(text):
+            return _seconds(int(match["year"]), int(match["month"]), match, zone)
+    except (ValueError, OverflowError, OSError):
+        return None
+    match = re.search(r'(?:^\[|"dump_timestamp_us":|"time_ms": )([12]\d{9})', text, re.ASCII | re.MULTILINE)
+    return float(match[1]) if match else None
+
+
+def _zone(text: str) -> tzinfo:
+    digits = text.strip().replace(":", "")
+    if digits in ("Z", "UTC"):
+        return UTC
+    offset = timedelta(hours=int(digits[1:3]), minutes=int(digits[3:]))
+    return timezone(-offset if digits[0] == "-" else offset)
+
+
+def _seconds(year: int, month: int, match: re.Match[str], zone: tzinfo | None) -> float:
+    if not 1990 <= year <= 2200:
+        raise ValueError("not a plausible year")
+    hour, minute, second = map(int, match["clock"].split(":"))
+    return datetime(year, month, int(match["day"]), hour, minute, second, tzinfo=zone).timestamp()
+
+
+def _fraction(match: re.Match[str]) -> float:
+    return float("." + match["fraction"]) if match["fraction"] else 0.0

@@ -1,0 +1,100 @@
+"""The diagnosis document. Its JSON is a public format (docs/diagnosis.md): add to it, never rename."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from fabricwatch.events import Alert, Severity
+
+Cause = Literal[
+    "rank_missing", "rank_crashed", "collective_mismatch", "link_fault", "transport_error",
+    "misconfiguration", "checkpoint", "unknown", "compute_straggler", "workload_imbalance",
+    "network_congestion", "pfc_storm", "checkpoint_contention",
+]  # fmt: skip
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+
+def ranges(numbers: list[int], limit: int = 8) -> str:
+    """Such as ``0-3, 7``."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return listed([str(a) if a == b else f"{a}-{b}" for a, b in runs], limit)
+
+
+def listed(names: list[str], limit: int = 4) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
+
+
+class Suspects(Struct):
+    ranks: list[int] = []
+    hosts: list[str] = []
+    devices: list[str] = []
+    switch_ports: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.ranks or self.hosts or self.devices or self.switch_ports)
+
+    def __str__(self) -> str:
+        ranks = f"rank{'s' * (len(self.ranks) > 1)} {ranges(self.ranks)}" if self.ranks else ""
+        owner = ranks or listed(self.devices)
+        text = " on ".join(filter(None, (owner, listed(self.hosts))))
+        rest = (listed(self.devices) if ranks else "", listed(self.switch_ports))
+        return ", ".join(filter(None, (text, *rest)))
+
+
+class Evidence(Struct):
+    source: str
+    line: int
+    text: str
+    note: str = ""  # what it shows, where the text doesn't say
+
+
+class Harm(Struct):
+    step_share: float  # of the step time, lost
+    seconds: float
+    gpu_hours: float
+
+
+class Incident(Struct):
+    cause: Cause
+    confidence: Literal["proved", "likely", "unproven"]
+    summary: str
+    next_step: str
+    evidence: list[Evidence]
+    culprit: Suspects = field(default_factory=Suspects)
+    victims: Suspects = field(default_factory=Suspects)
+    severity: Severity = "critical"
+    owner: Literal["job", "operator"] = "job"
+    job_id: str = ""
+    started_at: float | None = None
+    resolved_at: float | None = None
+    ranks_seen: int = 0
+    ranks_expected: int | None = None
+    harm: Harm | None = None
+
+
+class JobSummary(Struct):
+    job_id: str
+    state: str
+    hosts: list[str]
+    ranks_seen: int
+    ranks_expected: int | None
+    versions: list[str]
+    networks: list[str]
+    signals: list[str]
+    step: int | None
+    step_seconds: float | None
+    last_progress: float | None
+
+
+class Report(Struct):
+    schema: int = 1
+    incidents: list[Incident] = []
+    alerts: list[Alert] = []
+    blind_spots: list[str] = []
+    jobs: list[JobSummary] = []
+    events: dict[str, int] = {}

@@ -1,0 +1,162 @@
+"""Text for people: what matters as it happens, then the verdict."""
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import datetime, tzinfo
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+from fabricwatch import events as e
+from fabricwatch.errors import plain
+from fabricwatch.report import Incident, JobSummary, Report, listed
+
+MAX_NOTABLE = 30
+MAX_ALERTS_OF_A_KIND = 20
+MAX_DETAILED = 5
+_STYLES = {"critical": "bold red", "warning": "yellow", "info": "cyan"}
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+class Terminal:
+    def __init__(self, stream: TextIO, zone: tzinfo | None) -> None:
+        self._stream, self._zone = stream, zone
+        self._console = Console(file=stream, soft_wrap=True, highlight=False)
+        self._shown: dict[str, int] = {}
+        self._alerts: dict[str, int] = {}
+
+    def _print(self, *parts: str | tuple[str, str]) -> None:
+        safe = [plain(part) if isinstance(part, str) else (plain(part[0]), part[1]) for part in parts]
+        with self._console.capture() as capture:
+            self._console.print(Text.assemble(*safe))
+        self._stream.write(capture.get())
+        self._stream.flush()
+
+    def _when(self, time: float | None) -> str:
+        try:
+            return datetime.fromtimestamp(time, self._zone).strftime("%Y-%m-%d %H:%M:%S") if time else ""
+        except (ValueError, OverflowError, OSError):
+            return ""
+
+    def _line(self, time: float | None, tag: str, style: str, text: str) -> None:
+        self._print((f"{self._when(time)} ".lstrip(), "dim"), (f"{tag:<9}", style), text)
+
+    def alerts(self, events: Sequence[e.Event]) -> None:
+        for alert in events:
+            if not isinstance(alert, e.Alert):
+                continue
+            # A storm raises the same alert on every port at once.
+            burst = f"{alert.name} {alert.state} {(alert.time or 0) // 60}"
+            if len(self._alerts) > 1000:
+                self._alerts.clear()
+            count = self._alerts[burst] = self._alerts.get(burst, 0) + 1
+            if count == MAX_ALERTS_OF_A_KIND + 1:
+                self._line(alert.time, "...", "dim", f"more {alert.name} alerts: --format jsonl lists all")
+            elif count <= MAX_ALERTS_OF_A_KIND and alert.state == "resolved":
+                self._line(
+                    alert.time, "resolved", "green", f"{alert.name}: {' '.join(alert.labels.values())}"
+                )
+            elif count <= MAX_ALERTS_OF_A_KIND:
+                self._line(
+                    alert.fired_at,
+                    alert.severity.upper(),
+                    _STYLES[alert.severity],
+                    f"{alert.name}: {alert.summary}",
+                )
+
+    def events(self, events: Sequence[e.Event]) -> None:
+        """Alerts, and the first of each kind of trouble."""
+        for event in events:
+            if isinstance(event, e.Alert):
+                self.alerts([event])
+            elif isinstance(event, (e.NcclWarning, e.Fault, e.Timeout, e.JobEnd)):
+                kind = re.sub(r"\w*\d\w*", "", event.text)[:80]
+                if kind not in self._shown and len(self._shown) < MAX_NOTABLE:
+                    self._shown[kind] = 1
+                    tag = {"warning": "nccl", "job_end": "end"}.get(
+                        tag := str(event.__struct_config__.tag), tag
+                    )
+                    host = f"{event.host}: " if event.host else ""
+                    self._line(event.time or event.observed, tag, "dim", _cut(host + event.text, 200))
+
+    def verdict(self, report: Report, recognised: bool = True) -> None:
+        if self._shown or self._alerts:
+            self._print("")
+        if not recognised:
+            self._print(("NOTHING RECOGNISED", "bold yellow"), ": this says nothing about any job's health")
+        elif not report.incidents:
+            spots = len(report.blind_spots)
+            self._print(
+                ("No incident", "bold green"),
+                f" in what could be seen ({spots} blind spot{'s' * (spots != 1)})",
+            )
+        for number, incident in enumerate(report.incidents[:50]):
+            self._incident(incident, detailed=number < MAX_DETAILED)
+        self._section("Alerts", list(_alert_lines(report.alerts)))
+        self._section("Jobs", [_job_line(job) for job in report.jobs])
+        self._section("Read", [", ".join(f"{n:,} {kind}" for kind, n in report.events.items())] * recognised)
+        self._section("Blind spots", report.blind_spots)
+
+    def _section(self, title: str, lines: list[str]) -> None:
+        if lines:
+            self._print((f"{title}:", "bold"))
+        for line in lines[:20]:
+            self._print(f"  {line}")
+        if lines[20:]:
+            self._print(f"  and {len(lines) - 20} more: --json lists all")
+
+    def _incident(self, incident: Incident, detailed: bool) -> None:
+        heading = f" ({incident.confidence}), job {incident.job_id}"
+        heading += f", since {self._when(incident.started_at)}" if incident.started_at else ""
+        heading += f", until {self._when(incident.resolved_at)}" if incident.resolved_at else ""
+        self._print((f"{incident.severity.upper()} {incident.cause}", _STYLES[incident.severity]), heading)
+        self._print(("Culprit: ", "bold"), str(incident.culprit) or "none proved")
+        if detailed:
+            self._print(("Why: ", "bold"), incident.summary)
+            if harm := incident.harm:
+                cost = f"{harm.step_share:.0%} of the step time; {harm.seconds:,.0f} s and {harm.gpu_hours:,.2f} GPU-hours so far"
+                self._print(("Harm: ", "bold"), cost)
+            self._print(("Next: ", "bold"), incident.next_step)
+            self._print(("Evidence:", "bold"))
+            for evidence in incident.evidence:
+                place = f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
+                self._print("  ", (place, "cyan"), f"  {evidence.note}".rstrip())
+                self._print(("    " + _cut(evidence.text, 400), "dim"))
+            if incident.victims:
+                self._print(("Victims: ", "bold"), str(incident.victims))
+            self._print(
+                ("Ranks seen: ", "bold"),
+                f"{incident.ranks_seen} of {incident.ranks_expected or 'an unknown number'}",
+            )
+        self._print("")
+
+
+def _alert_lines(alerts: list[e.Alert]) -> Iterator[str]:
+    by_name: dict[str, list[e.Alert]] = {}
+    for alert in alerts:
+        by_name.setdefault(alert.name, []).append(alert)
+    for name, alike in by_name.items():
+        firing = [alert for alert in alike if alert.state == "firing"]
+        counts = [f"{len(firing)} firing"] * bool(firing) + [f"{len(alike) - len(firing)} resolved"] * (
+            firing != alike
+        )
+        worst = max(firing or alike, key=lambda alert: alert.value)
+        yield f"{name} ({', '.join(counts)})" + ("" if name == "TrainingIncident" else f": {worst.summary}")
+
+
+def _job_line(job: JobSummary) -> str:
+    ranks = f"{job.ranks_seen} of {job.ranks_expected}" if job.ranks_expected else str(job.ranks_seen)
+    parts = [
+        f"{ranks} ranks" if job.ranks_seen else "",
+        f"{len(job.hosts)} host{'s' * (len(job.hosts) > 1)} ({listed(job.hosts)})" if job.hosts else "",
+        f"NCCL {listed(job.versions)}" if job.versions else "",
+        f"network {listed(job.networks)}" if job.networks else "",
+        f"step {job.step:,}" if job.step is not None else "",
+        f"{job.step_seconds:.3g} s a step" if job.step_seconds else "",
+        "no end seen" if job.state == "running" else job.state,
+    ]
+    return f"{job.job_id}: {'; '.join(filter(None, parts))}"

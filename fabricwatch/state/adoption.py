@@ -1,0 +1,95 @@
+"""Finds the job of a source that names no process: a trainer's log, a rank's stderr, a dump.
+
+Nothing but circumstance ties them, so the nearest path wins among the jobs that it could be part of.
+"""
+
+import os
+import re
+
+from fabricwatch.events import GroupStatus, Timeout
+from fabricwatch.state.job import Job
+from fabricwatch.state.jobs import Jobs
+
+NEIGHBOURS = 32  # jobs tried on each side, in the order of their paths
+APART = 60  # seconds between one job's end and another's start
+SILENT = 4 * 3600  # longer than any watchdog waits
+
+_ATTEMPT = re.compile(r"attempt[_-]?(\d+)")
+
+
+def _is_orphan(job: Job) -> bool:
+    return not any(group.members for group in job.groups.values())
+
+
+def adopt(jobs: Jobs) -> None:
+    if not jobs.unadopted:
+        return
+    jobs.unadopted = False
+    paths = sorted((source, job.key) for job in jobs.all.values() for source in job.sources)
+    orphans = {job.key for job in jobs.all.values() if _is_orphan(job)}
+    pairs = []
+    for at, (path, key) in enumerate(paths):
+        if key in orphans:
+            for near, other_key in paths[max(0, at - NEIGHBOURS) : at + NEIGHBOURS + 1]:
+                if other_key != key and near != path:
+                    shared = os.path.commonprefix([path, near])  # noqa: RUF071 (similar names count too)
+                    if _ATTEMPT.findall(path) == _ATTEMPT.findall(near) or "attempt" not in path + near:
+                        newest = -other_key
+                        pairs.append((-shared.count("/"), other_key in orphans, -len(shared), newest, key))
+    merged_into: dict[int, int] = {}
+    refused: set[tuple[int, int]] = set()
+
+    def current(key: int) -> Job:
+        while key in merged_into:
+            key = merged_into[key]
+        return jobs.all[key]
+
+    for *_, other_key, key in sorted(pairs):
+        one, other = current(key), current(-other_key)
+        if one is other or (one.key, other.key) in refused:
+            continue
+        if (_is_orphan(one) or _is_orphan(other)) and _could_be_one(one, other):
+            kept = jobs.merge(one, other)
+            merged_into[other.key if kept is one else one.key] = kept.key
+        else:
+            refused.add((one.key, other.key))
+
+
+def _could_be_one(one: Job, other: Job) -> bool:
+    if one.sources.keys() & other.sources.keys():
+        return False  # attempts in one stream
+    for early, late in ((one, other), (other, one)):
+        ended = early.end.time if early.end else 0
+        if late.first_seen and ended and late.first_seen > max(ended, early.last_active) + APART:
+            return False
+        if late.first_seen and early.last_active and late.first_seen > early.last_active + SILENT:
+            return False
+    if {one.outcome, other.outcome} == {"completed", "failed"}:
+        return False
+    for done, stuck in ((one, other), (other, one)):
+        if done.outcome == "completed" and stuck.timeouts and not _same_stem(done, stuck):
+            return False
+    steps = one.progress.last_step, other.progress.last_step
+    if steps[0] and steps[1]:
+        alike = (
+            steps[0].trainer == steps[1].trainer and abs((steps[0].step or 0) - (steps[1].step or 0)) <= 20
+        )
+        if not (alike or _same_stem(one, other)):
+            return False
+    small, large = sorted((one, other), key=lambda job: len(job.timeouts) + len(job.statuses))
+    for key, noted in small.timeouts.items():
+        if key in large.timeouts and isinstance(noted.event, Timeout) and noted.event.rank is not None:
+            return False
+    return not any(
+        key in large.statuses and isinstance(noted.event, GroupStatus) and noted.event.origin == "dump"
+        for key, noted in small.statuses.items()
+    )
+
+
+def _same_stem(one: Job, other: Job) -> bool:
+    """Such as job.out and job.err."""
+
+    def stems(job: Job) -> set[str]:
+        return {re.sub(r"(?:std)?(?:out|err)(?:\.\w+)*$", "", source) for source in job.sources}
+
+    return not stems(one).isdisjoint(stems(other))

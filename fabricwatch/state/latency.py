@@ -1,0 +1,287 @@
+"""Inspector's timings, split into transfer and waiting.
+
+A collective's time includes waiting for the last rank, so the minimum over ranks is the transfer and a
+rank's shortfall against its peers is its lateness. Neither needs clocks to agree. Records may be sampled,
+so lateness compares each rank's mean over a round (about one step) and needs no common sequence numbers.
+"""
+
+from functools import lru_cache
+from statistics import median
+
+from msgspec import Struct, field
+
+from fabricwatch.config import LatencyConfig
+from fabricwatch.events import SlowCollective, Timing
+from fabricwatch.state.progress import Pace
+
+# In the others the root can finish without waiting, so times don't compare.
+SYMMETRIC = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AlltoAll"})
+WARM_UP_ROUNDS = 3
+SHORTEST_ROUND = 0.5
+LONGEST_GUESSED_ROUND = 60
+MAX_SERIES = 65_536
+MAX_JOINING = 4096
+DECAY = 0.85
+
+
+class Join(Struct, array_like=True, gc=False):
+    fastest: Timing
+    longest: float
+    ranks: int
+
+
+class Series(Struct):
+    """One communicator, operation, size and clock."""
+
+    first: Timing
+    members: dict[int, str] = {}  # the process of each rank seen
+    latest: dict[int, Timing] = {}
+    joining: dict[int, Join] = {}
+    pace: Pace = field(default_factory=Pace)
+    # The open sample. It closes with the first round in which every member has reported.
+    sums: dict[int, list[float]] = {}  # seconds, records, calls
+    transfers: list[float] = []
+    fastest: float | None = None
+    skew: float = 0.0
+    opened: float = 0.0
+    # The latest samples.
+    samples: int = 0
+    times: list[float] = []
+    transfer: list[float] = []
+    typical: list[float] = []
+    waiting: list[float] = []
+    lateness: dict[int, list[float]] = {}
+    calls: float = 0.0  # decayed like Latency.elapsed
+    baseline: float | None = None
+
+    @property
+    def complete(self) -> bool:
+        return len(self.members) >= self.first.nranks
+
+
+class Spent(Struct, array_like=True):
+    """A rank's time in one class of operations."""
+
+    seconds: float = 0.0
+    records: int = 0
+    mean: float = 0.0  # of the latest round that had any
+    calls: float = 0.0  # decayed like Latency.elapsed
+
+
+class RankTimes(Struct):
+    spent: dict[str, Spent] = {}
+    moved: dict[str, float] = {}  # bytes by communicator
+    seqs: dict[str, int] = {}
+    totals: dict[str, tuple[float, int]] = {}  # seconds and calls by communicator and operation
+    communication: float = 0.0  # seconds in all
+    replicas: str | None = None  # the communicator whose other ranks do the same work
+    busy_share: float = 0.0
+    excess: list[float] = []  # own time above the replicas', as a share of wall time, by round
+
+
+@lru_cache(maxsize=16384)
+def _keys(
+    comm: str, op: str, size: int, clock: str, nranks: int, nnodes: int, peer: int
+) -> tuple[str, str, str]:
+    # Four size classes to a doubling, since shapes can vary from step to step.
+    shift = max(0, size.bit_length() - 3)
+    sizes = size >> shift << shift
+    return (
+        f"{comm}/{op}/{sizes}/{clock}",
+        f"{op}/{nranks}/{nnodes > 1}/{peer}/{size.bit_length()}",
+        f"{comm}/{op}",
+    )
+
+
+def peers_median(values: dict[int, float]) -> dict[int, float]:
+    """For each key, the median of the other keys' values."""
+    order = sorted(values, key=values.__getitem__)
+    low, high = (len(order) - 2) // 2, (len(order) - 1) // 2
+    return {
+        key: (values[order[low + (low >= at)]] + values[order[high + (high >= at)]]) / 2
+        for at, key in enumerate(order)
+    }
+
+
+class Latency(Struct):
+    series: dict[str, Series] = {}
+    ranks: dict[str, RankTimes] = {}
+    shapes: dict[str, tuple[int, int]] = {}  # ranks and nodes by communicator
+    round_started: float = 0.0
+    round_length: float = SHORTEST_ROUND
+    rounds: int = 0
+    elapsed: float = 0.0  # decayed by round, so calls / elapsed is a recent rate
+    skew_share: float | None = None  # of the latest round
+    pipelined: bool = False
+    slow: int = 0
+
+    def add(self, event: Timing, process: str, time: float, config: LatencyConfig) -> SlowCollective | None:
+        side = 0 if event.peer is None else 1 if event.peer > event.comm_rank else -1
+        key, kind, stream = _keys(
+            event.comm_id, event.op, event.bytes, event.clock, event.nranks, event.nnodes, side
+        )
+        rank = self.ranks.get(process) or self.ranks.setdefault(process, RankTimes())
+        calls = 1
+        if event.peer is None:
+            # A gap in the sequence is calls that were not recorded, and probably took as long.
+            calls = min(max(event.seq - rank.seqs.get(stream, event.seq), 1), 1000)
+            rank.seqs[stream] = event.seq
+            rank.moved[event.comm_id] = rank.moved.get(event.comm_id, 0) + calls * event.bytes
+        spent = rank.spent.get(kind) or rank.spent.setdefault(kind, Spent())
+        spent.seconds += event.duration
+        spent.records += 1
+        spent.calls += calls
+        rank.communication += calls * event.duration
+        seconds, count = rank.totals.get(stream, (0.0, 0))
+        rank.totals[stream] = seconds + calls * event.duration, count + calls
+        if event.peer is not None:
+            self.pipelined = True
+            return None
+        if (series := self.series.get(key)) is None:
+            if len(self.series) >= MAX_SERIES:
+                return None
+            series = self.series[key] = Series(event, opened=time)
+            self.shapes[event.comm_id] = event.nranks, event.nnodes
+        return self._join(series, event, process, calls, time, config)
+
+    def _join(
+        self, series: Series, event: Timing, process: str, calls: int, time: float, config: LatencyConfig
+    ) -> SlowCollective | None:
+        duration = event.duration
+        series.members[event.comm_rank], series.latest[event.comm_rank] = process, event
+        if time - series.pace.last >= SHORTEST_ROUND:
+            series.pace.beat(time)
+        if sums := series.sums.get(event.comm_rank):
+            sums[0] += duration
+            sums[1] += 1
+            sums[2] += calls
+        else:
+            series.sums[event.comm_rank] = [duration, 1, calls]
+        if series.fastest is None or duration < series.fastest:
+            series.fastest = duration
+        if (join := series.joining.get(event.seq)) is None:
+            if len(series.joining) >= MAX_JOINING:
+                del series.joining[next(iter(series.joining))]
+            join = series.joining[event.seq] = Join(event, duration, 0)
+        join.ranks += 1
+        if duration < join.fastest.duration:
+            join.fastest = event
+        elif duration > join.longest:
+            join.longest = duration
+        # Until a first sample has closed, more members may yet turn up.
+        if join.ranks < (len(series.members) if series.samples else event.nranks):
+            return None
+        del series.joining[event.seq]
+        best = join.fastest
+        if len(series.transfers) < MAX_JOINING:
+            series.transfers.append(best.duration)
+        series.skew += join.longest - best.duration
+        if not series.baseline or best.duration <= config.baseline_multiple * series.baseline:
+            return None
+        self.slow += 1
+        return SlowCollective(
+            event.time, best.host, best.source, best.line,
+            best.comm_id, best.op, best.seq, best.bytes, best.duration, series.baseline,
+        )  # fmt: skip
+
+    def close_round(self, time: float, step_seconds: float | None, config: LatencyConfig) -> None:
+        # A pause is no part of a step.
+        elapsed = min(time - self.round_started, 3 * self.round_length) if self.round_started else 0
+        self.round_started = time
+        self.elapsed = self.elapsed * DECAY + elapsed * DECAY
+        skews: dict[str, float] = {}
+        for key, series in list(self.series.items()):
+            if series.first.op in SYMMETRIC and series.transfers and len(series.members) > 1:
+                skews[series.first.comm_id] = skews.get(series.first.comm_id, 0) + series.skew
+            series.skew = 0.0
+            self._close_sample(series, time, config)
+            series.calls *= DECAY
+            if time - series.pace.last > max(3600, 100 * self.round_length):
+                del self.series[key]
+        self.skew_share = max(skews.values()) / elapsed if skews and elapsed else None
+        self._compare_own_time(config)
+        self.rounds += 1
+        gaps = (series.pace.normal or 0 for series in self.series.values())
+        guess = max((gap for gap in gaps if gap <= LONGEST_GUESSED_ROUND), default=0)
+        self.round_length = 0.9 * (step_seconds or max(SHORTEST_ROUND, guess))
+
+    def _close_sample(self, series: Series, time: float, config: LatencyConfig) -> None:
+        if not series.sums:
+            series.opened = time
+            return
+        if len(series.sums) < len(series.members):
+            if time - series.opened < max(120, 20 * self.round_length):
+                return
+            series.members = {rank: series.members[rank] for rank in series.sums}
+        keep = max(3 * config.persist_steps, config.baseline_steps)
+        means = {rank: seconds / records for rank, (seconds, records, _) in series.sums.items()}
+        transfer = median(series.transfers) if series.transfers else series.fastest or 0.0
+        series.samples += 1
+        series.calls += median(calls for _, _, calls in series.sums.values())
+        for history, value in (
+            (series.times, time),
+            (series.transfer, transfer),
+            (series.typical, median(means.values())),
+            (series.waiting, max(0.0, sum(means.values()) / len(means) - transfer)),
+        ):
+            history.append(value)
+            del history[:-keep]
+        if len(means) > 1 and series.first.op in SYMMETRIC:
+            for rank, peers in peers_median(means).items():
+                history = series.lateness.setdefault(rank, [])
+                history.append(peers - means[rank])
+                del history[:-keep]
+        if series.samples >= WARM_UP_ROUNDS + config.baseline_steps:
+            # Only ever lowered, so that it cannot learn from a fault.
+            recent = median(series.transfer[-config.baseline_steps :])
+            if series.baseline is None or recent < 0.8 * series.baseline:
+                series.baseline = recent
+        series.sums, series.transfers, series.fastest, series.opened = {}, [], None, time
+        horizon = time - max(30, 3 * self.round_length)
+        series.joining = {seq: j for seq, j in series.joining.items() if (j.fastest.time or 0) > horizon}
+
+    def _compare_own_time(self, config: LatencyConfig) -> None:
+        """Own time is wall time less communication, so less communication than its replicas is more work."""
+        members: dict[str, set[str]] = {}
+        for series in self.series.values():
+            members.setdefault(series.first.comm_id, set()).update(series.members.values())
+        for rank in self.ranks.values():
+            for spent in rank.spent.values():
+                spent.mean = spent.seconds / spent.records if spent.records else spent.mean
+                spent.seconds, spent.records, spent.calls = 0.0, 0, spent.calls * DECAY
+            rank.replicas = self._replicas(rank, members)
+        for comm in {rank.replicas for rank in self.ranks.values() if rank.replicas and self.elapsed}:
+            group = [self.ranks[process] for process in sorted(members[comm])]
+            kinds = set.intersection(*(set(rank.spent) for rank in group))
+            # One rate for all, so that where a round happens to end favours nobody.
+            rates = {
+                kind: median(r.spent[kind].calls for r in group) / self.elapsed for kind in sorted(kinds)
+            }
+            shares = {
+                i: sum(r.spent[k].mean * rate for k, rate in rates.items()) for i, r in enumerate(group)
+            }
+            for index, peers in peers_median(shares).items():
+                if (rank := group[index]).replicas == comm:
+                    rank.busy_share = shares[index]
+                    rank.excess = [*rank.excess[1 - config.persist_steps :], peers - shares[index]]
+
+    def _replicas(self, rank: RankTimes, members: dict[str, set[str]]) -> str | None:
+        """Data parallelism moves the most bytes between nodes. Failing that, the most bytes anywhere."""
+        least = 0.005 * sum(rank.moved.values())
+        world = max((nranks for nranks, _ in self.shapes.values()), default=0)
+        candidates = [
+            (self.shapes[comm][1] > 1, moved, comm)
+            for comm, moved in rank.moved.items()
+            if len(members.get(comm, ())) > 1
+            and moved >= least
+            and not (
+                self.pipelined and self.shapes[comm][0] == world == len(self.ranks) and moved < 20 * least
+            )
+        ]
+        return max(candidates)[2] if candidates else None
+
+    def absorb(self, other: "Latency") -> None:
+        self.series = other.series | self.series
+        self.ranks = other.ranks | self.ranks
+        self.shapes = other.shapes | self.shapes
+        self.pipelined |= other.pipelined

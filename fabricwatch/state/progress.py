@@ -1,0 +1,222 @@
+"""When a job last moved, and how long a silence is normal for it.
+
+Each signal (collective lines, timing records, step lines, RAS counts, RDMA traffic) learns its own
+normal gap. Silence is measured from the latest beat of any signal, against the tightest limit among
+the signals that were still beating then. So a signal that has gone quiet for good sets no limit.
+"""
+
+from statistics import median
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from fabricwatch.config import StallConfig
+from fabricwatch.events import Checkpoint, Evaluation, Step
+
+RESOLUTION = 0.05  # beats closer than this are one beat
+RECURRENCES = 3  # a gap is normal once it has happened this often
+MAX_TRAINERS = 16
+
+
+class Gap(Struct, array_like=True):
+    length: float
+    at: float
+    outdone: int = 0
+
+
+class Pace(Struct):
+    last: float = 0.0
+    beats: int = 0
+    gaps: list[Gap] = []  # those that could still be among the longest once older ones expire
+
+    def beat(self, time: float, learn: bool = True) -> None:
+        if self.beats and learn:
+            self.learn(time - self.last, time)
+        self.last = time
+        self.beats += 1
+
+    def learn(self, length: float, time: float) -> None:
+        for gap in self.gaps:
+            gap.outdone += gap.length <= length
+        kept = [g for g in self.gaps if g.outdone < RECURRENCES and time - g.at < max(120, 20 * g.length)]
+        if len(kept) > 60:
+            kept.remove(min(kept, key=lambda gap: gap.length))
+        self.gaps = [*kept, Gap(length, time)]
+
+    @property
+    def normal(self) -> float | None:
+        lengths = sorted((gap.length for gap in self.gaps), reverse=True)
+        return lengths[RECURRENCES - 1] if len(lengths) >= RECURRENCES else None
+
+
+class Traffic(Struct):
+    """RDMA traffic is known by intervals: there was some after ``since``, and none after ``until``."""
+
+    since: float = 0.0
+    until: float = 0.0
+    watched_until: float = 0.0
+    idle: Pace = field(default_factory=Pace)
+
+
+class Trainer(Struct):
+    step: int | None = None
+    time: float | None = None
+    steps: int = 0
+
+
+class Silence(NamedTuple):
+    since: float
+    limit: float
+    overdue_at: float | None  # when it became a stall
+
+
+class Progress(Struct):
+    signals: dict[str, Pace] = {}
+    traffic: Traffic = field(default_factory=Traffic)
+    trainers: dict[str, Trainer] = {}
+    durations: list[float] = []
+    last_step: Step | None = None
+    steps_per_line: int = 0
+    started: bool = False
+    recurring: dict[str, tuple[int, float]] = {}
+    pause: Checkpoint | Evaluation | None = None
+    paused_at: float = 0.0  # the latest beginning or end
+    steps_since_pause: int = 2
+    finishing: bool = False
+    undated: int = 0  # progress without a time since the last with one
+    usual_undated: int = 0
+
+    @property
+    def last(self) -> float:
+        return max((pace.last for pace in self.signals.values()), default=0.0)
+
+    @property
+    def step_seconds(self) -> float | None:
+        return median(self.durations) if self.durations else None
+
+    def beat(self, signal: str, time: float) -> None:
+        if not time:
+            self.undated += 1
+            return
+        pace = self.signals.setdefault(signal, Pace())
+        if time - pace.last < RESOLUTION:
+            return
+        # Only the first beat has everything undated before it, which may be whole files.
+        if pace.beats:
+            self.usual_undated = max(self.usual_undated, self.undated)
+        self.undated = 0
+        pace.beat(time, learn=self.paused_at < pace.last - 1)
+
+    def recur(self, what: str, time: float, config: StallConfig) -> None:
+        """Without step lines, start-up is over once the same operation keeps coming back."""
+        if len(self.recurring) > 256:
+            self.recurring.clear()
+        count, first = self.recurring.get(what, (0, time))
+        self.recurring[what] = count + 1, first
+        shortest = max(2, config.startup_steps * (self.step_seconds or 0))
+        if count + 1 >= config.startup_steps and time - first >= shortest:
+            self.started, self.recurring = True, {}
+
+    def step(self, event: Step, time: float, config: StallConfig) -> float | None:
+        """Returns the step's duration, if it is known and says something about the job's speed."""
+        if event.trainer not in self.trainers and len(self.trainers) >= MAX_TRAINERS:
+            return None
+        trainer = self.trainers.setdefault(event.trainer, Trainer())
+        if event.step is not None and event.step == trainer.step:
+            return None  # every rank may print the line
+        known = event.step is not None and trainer.step is not None
+        advance = max(1, (event.step or 0) - (trainer.step or 0)) if known else 1
+        own_time = event.time or event.observed
+        duration = event.duration
+        if duration is None and known and own_time and trainer.time and own_time > trainer.time:
+            duration = (own_time - trainer.time) / advance
+        trainer.step, trainer.time, trainer.steps = event.step, own_time, trainer.steps + advance
+        self.started |= trainer.steps >= config.startup_steps
+        self.finishing = event.step is not None and event.step == event.total
+        self.last_step, self.steps_per_line = event, advance if known else 0
+        self.beat("step", time)
+        self.steps_since_pause += 1
+        # The line of the step before a save can come just after the save's own.
+        if self.pause and (self.steps_since_pause > 1 or (event.step or 0) > (self.pause.step or 1e18)):
+            self.pause = None
+        if not duration or self.steps_since_pause <= 1:
+            return None
+        self.durations = [*self.durations[-8:], duration]
+        return duration
+
+    def announce(self, event: Checkpoint | Evaluation, time: float) -> None:
+        if event.state == "begin":
+            self.pause = event
+        elif type(self.pause) is type(event):
+            self.pause = None
+        self.paused_at, self.steps_since_pause = max(self.paused_at, time), 0
+
+    def carried(self, start: float, end: float, moving: bool, config: StallConfig) -> None:
+        traffic = self.traffic
+        traffic.watched_until = max(traffic.watched_until, end)
+        if not moving or end < traffic.until + RESOLUTION:
+            return
+        if traffic.until and start >= traffic.until - 0.5:
+            traffic.idle.beats += 1
+            if self.paused_at < traffic.until - 1:
+                traffic.idle.learn(max(0.0, start - traffic.until), end)
+        traffic.since, traffic.until = max(traffic.since, start), end
+        if not self.signals and traffic.idle.beats >= 2 * config.startup_steps:
+            self.started = True
+
+    def silence(self, now: float, config: StallConfig, blind_until: float = 0) -> Silence | None:
+        """None while nothing would show a stall."""
+        latest = max(self.last, self.traffic.since)
+        if not latest:
+            return None
+        step = self.step_seconds or 0
+
+        def limit_for(gap: float) -> float:
+            return max(config.floor, config.gap_multiple * max(gap, step))
+
+        # These two can be judged before they have shown their own gaps.
+        expected = {"step": step * self.steps_per_line or None, "ras": 2.0}
+        limits = {
+            name: limit
+            for name, pace in self.signals.items()
+            if (gap := pace.normal or expected.get(name)) and latest - pace.last <= (limit := limit_for(gap))
+        }
+        gaps = [gap.length for pace in self.signals.values() for gap in pace.gaps]
+        allowance = max(config.allowance, limit_for(max(gaps, default=0)))
+        since = max(latest, self.paused_at)
+        excused = not self.started or (self.pause is not None and latest - self.paused_at < allowance)
+        limit = allowance if excused or self.finishing else min(limits.values(), default=allowance)
+        deadlines = []
+        # Undated progress that goes on beyond its usual amount may be going on still.
+        if self.last >= latest - limit and self.undated <= 3 * self.usual_undated + 10:
+            deadlines.append(max(since, blind_until) + limit)
+        if self.traffic.until and limits.keys() <= {"step"}:
+            quiet = limit if excused or self.finishing else limit_for(self.traffic.idle.normal or 0)
+            deadline = max(since, self.traffic.until, blind_until) + quiet
+            # Missing samples are no silence.
+            if self.traffic.watched_until >= deadline - RESOLUTION:
+                deadlines.append(deadline)
+            limit = min(limit, quiet)
+        deadline = min(deadlines, default=now + 1)
+        return Silence(since, limit, deadline if deadline <= now else None)
+
+    def absorb(self, other: "Progress") -> None:
+        for name, pace in other.signals.items():
+            if name not in self.signals or pace.beats > self.signals[name].beats:
+                self.signals[name] = pace
+        if other.last_step and not self.last_step:
+            self.trainers, self.durations, self.last_step = other.trainers, other.durations, other.last_step
+            self.finishing = other.finishing
+        self.pause = self.pause or other.pause
+        self.paused_at = max(self.paused_at, other.paused_at)
+        self.started |= other.started
+
+    def shift(self, delta: float) -> None:
+        """Follows a jump of the clock."""
+        for pace in (*self.signals.values(), self.traffic.idle):
+            pace.last += delta
+            for gap in pace.gaps:
+                gap.at += delta
+        self.paused_at += delta * bool(self.paused_at)
+        self.traffic = Traffic(idle=self.traffic.idle)
+        self.recurring = {}
