@@ -12,10 +12,18 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from fabricwatch.errors import FabricwatchError
+from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.resources import read_toml
 
 
@@ -131,6 +139,59 @@ class PrometheusConfig(_Section):
     blind_for: Seconds = 600
 
 
+class Secret(_Section):
+    """Kept out of the settings, so that they can be shown and shared."""
+
+    file: Path | None = None
+    env: str | None = None
+
+    def read(self) -> str:
+        if self.file:
+            try:
+                return self.file.read_text(encoding="utf-8-sig", errors="replace").strip("\r\n")
+            except OSError as error:
+                raise FabricwatchError(f"cannot read {self.file}: {reason(error)}") from None
+        if self.env not in os.environ:
+            raise FabricwatchError(f"the variable {self.env} is not set")
+        return os.environ[self.env]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_place(cls, value: object) -> object:
+        if not isinstance(value, Mapping) or len(value) != 1:
+            raise ValueError('should be { file = "PATH" } or { env = "NAME" }')
+        return value
+
+
+class Tls(_Section):
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    server_name: str | None = None
+
+
+class Switch(_Section):
+    channel: Literal["gnmi", "snmp", "sonic"]
+    address: str  # HOST:PORT; for sonic also the path of a Unix socket
+    name: str | None = None  # the address's host by default
+    interval: Annotated[Period, Field(ge=0.1)] = 10
+    deadline: Period = 10
+    platform: Literal["openconfig", "arista", "cumulus", "sonic"] = "openconfig"  # gnmi
+    tls: Tls = Tls()
+    plaintext: bool = False  # gnmi without TLS
+    username: str | None = None
+    password: Secret | None = None  # also SNMP v3's for authentication
+    community: Secret | None = None  # SNMP v2c
+    privacy_password: Secret | None = None  # SNMP v3
+    auth_protocol: Literal["sha", "sha256", "sha512", "md5"] = "sha"
+    privacy_protocol: Literal["aes", "aes256"] = "aes"
+
+
+class Otlp(_Section):
+    listen: Annotated[str, AfterValidator(_address)]
+    tls: Tls = Tls()  # with a certificate, TLS; with a CA too, clients must show one
+
+
 class RunConfig(_Section):
     logs: tuple[str, ...] = ()
     sysfs_root: Path = Path("/sys")
@@ -141,6 +202,9 @@ class RunConfig(_Section):
     listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
     state_dir: Path | None = None
     events: Path | None = None
+    switches: tuple[Switch, ...] = ()
+    otlp: Otlp | None = None
+    nvml: bool = False
     host: str | None = None
     counter_interval: Annotated[Period, Field(ge=0.1)] = 1
 
@@ -153,6 +217,7 @@ class Config(BaseSettings):
     version: Literal[1] = 1
     timezone: Annotated[str, AfterValidator(_zone_name)] = "local"
     parser_dirs: tuple[Path, ...] = ()
+    wiring: Path | None = None
     pause: PauseConfig = PauseConfig()
     ecn: EcnConfig = EcnConfig()
     stall: StallConfig = StallConfig()

@@ -5,6 +5,10 @@ class FabricwatchError(Exception):
     """A wrong setting or an unreadable input. The message is one line that names the cause."""
 
 
+def missing_extra(what: str, extra: str) -> FabricwatchError:
+    return FabricwatchError(f"{what} needs more packages: pip install 'fabricwatch[{extra}]'")
+
+
 def reason(error: BaseException) -> str:
     """The cause of a failure in words, without the errno and path that OSError repeats."""
     if isinstance(error, OSError) and error.strerror:

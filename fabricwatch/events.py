@@ -253,12 +253,64 @@ class Buffer(Event, tag="buffer"):
     """A switch queue's occupancy in bytes."""
 
     # The peak of the last interval, an instant's value, or the peak since a manual clear.
-    name: Literal["queue_peak_bytes", "queue_bytes", "queue_watermark_bytes"]
+    # A priority group (pg) and its headroom are on the ingress side; a pool is shared, and ``port`` names it.
+    name: Literal[
+        "queue_peak_bytes", "queue_bytes", "queue_watermark_bytes",
+        "pg_peak_bytes", "pg_bytes", "pg_watermark_bytes",
+        "headroom_peak_bytes", "headroom_watermark_bytes",
+        "pool_peak_bytes", "pool_bytes", "pool_watermark_bytes",
+    ]  # fmt: skip
     value: int | float
     switch: str
     port: str
     queue: str | None = None
     capacity: int | None = None
+
+
+class Histogram(Event, tag="histogram"):
+    """A queue's occupancy over one interval, as the switch sampled it. The last bin is open-ended."""
+
+    switch: str
+    port: str
+    queue: str | None
+    bounds: list[float]  # bytes
+    counts: list[int]
+
+
+class Link(Event, tag="link"):
+    """Facts about a NIC's port (``host`` and ``device``) or a switch's. Those not given are not known."""
+
+    device: str | None = None
+    switch: str | None = None
+    port: str | None = None
+    queue: str | None = None
+    up: bool | None = None
+    netdev: str | None = None
+    address: str | None = None  # MAC, or the port's GUID on InfiniBand
+    link_layer: str | None = None  # InfiniBand, Ethernet, Unknown
+    stormed: bool | None = None  # the switch's PFC watchdog has this queue stopped
+
+
+class Neighbour(Event, tag="neighbour"):
+    """What is plugged into a switch's port. The two parts may come in separate events."""
+
+    switch: str
+    port: str
+    remote_host: str | None = None
+    remote_port: str | None = None  # a netdev, an RDMA device or a MAC address
+
+
+class Gpu(Event, tag="gpu"):
+    """Facts about one GPU. Those not given are not known."""
+
+    index: int
+    bus_id: str | None = None  # as NCCL prints it
+    utilisation: float | None = None  # 0 to 1
+    throttled: list[str] | None = None  # thermal, power_brake, hardware, power_cap; empty if it is not
+    memory_used: int | None = None
+    memory_total: int | None = None
+    temperature: float | None = None
+    xid: int | None = None  # the latest; 0 for none
 
 
 class Alert(Event, tag="alert"):
@@ -296,5 +348,9 @@ AnyEvent = (
     | Benchmark
     | Counter
     | Buffer
+    | Histogram
+    | Link
+    | Neighbour
+    | Gpu
     | Alert
 )

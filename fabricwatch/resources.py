@@ -11,7 +11,9 @@ import msgspec
 from fabricwatch.errors import FabricwatchError, reason
 
 TABLE_VERSION = 1
-SECTIONS = frozenset({"counter", "exporter", "gnmi", "progress", "signature"})
+SECTIONS = frozenset(
+    {"counter", "exporter", "gnmi", "otlp", "progress", "signature", "snmp", "sonic", "nvue"}
+)
 MAX_TOML_BYTES = 1 << 20
 
 Row = TypeVar("Row")

@@ -7,6 +7,7 @@ import msgspec
 
 from fabricwatch.events import AnyEvent, Event
 from fabricwatch.parsing.counter_names import CounterNames
+from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.gnmic import parse_gnmic
 from fabricwatch.parsing.inspector import parse_record
 from fabricwatch.parsing.ras import parse_ras_json
@@ -26,7 +27,15 @@ def _nesting(text: str) -> int:
 
 
 class Documents:
-    def __init__(self, names: CounterNames, stamps: Stamps, source: str, problem: Callable[[str], None]):
+    def __init__(
+        self,
+        names: CounterNames,
+        fabric: FabricFormats,
+        stamps: Stamps,
+        source: str,
+        problem: Callable[[str], None],
+    ):
+        self._fabric = fabric
         self._names, self._stamps, self._source, self._problem = names, stamps, source, problem
         self.open: list[str] = []
         self._first_line = self._depth = self._size = 0
@@ -79,6 +88,8 @@ class Documents:
             if '"values"' in text or '"communicators"' in text:
                 raise ValueError(str(error)) from None
             return None
+        if (events := self._fabric.document(document, number)) is not None:
+            return events
         if (events := parse_gnmic(document, self._names, self._source, number)) is not None:
             return events
         if not isinstance(document, dict):

@@ -6,6 +6,7 @@ first of each kind takes the general path, which fills the caches; the rest cost
 
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.documents import Documents
+from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.framing import Framer
 from fabricwatch.parsing.messages import Messages, Process
 from fabricwatch.parsing.nccl import CallFields
@@ -37,7 +38,8 @@ class Parser:
         self._framer = Framer(tally.problem)
         self._stamps = Stamps(calendar)
         self._wrappers = Wrappers()
-        self._documents = Documents(tables.counters, self._stamps, source, tally.problem)
+        self._fabric = FabricFormats(tables, source)
+        self._documents = Documents(tables.counters, self._fabric, self._stamps, source, tally.problem)
         self._samples = PromText(tables.counters, source)
         self._messages = Messages(tables, self._stamps, source, tally.problem)
         self._processes: dict[str, Process] = {}
@@ -57,7 +59,7 @@ class Parser:
             for stamp, rest in list(self._wrappers.partial.values()):
                 self._inner(rest, stamp, self.line - 1, events)
             self._wrappers.partial.clear()
-            events += self._messages.close()
+            events += self._messages.close() + self._fabric.close()
         return events
 
     def _lines(self, lines: list[str], events: list[Event]) -> None:
@@ -120,6 +122,8 @@ class Parser:
                 found = self._samples.parse(line, number)
             if found is None:
                 found = self._messages.parse(line, number, outer)
+            if found is None:
+                found = self._fabric.line(line, number)
         if found is not None:
             self._tally.recognised += 1
             events += found

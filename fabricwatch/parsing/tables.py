@@ -67,6 +67,7 @@ class Table(Generic[Row]):
 
 class Tables:
     def __init__(self, user_folders: Sequence[Path] = ()) -> None:
+        self.user_folders = tuple(user_folders)
         self.counters = CounterNames(user_folders)
         self.progress = Table(load_rows("progress", ProgressLine, user_folders))
         self.signatures = Table(load_rows("signature", Signature, user_folders))

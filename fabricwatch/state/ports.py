@@ -192,7 +192,7 @@ class Ports(Struct):
 
     def fill(self, sample: Buffer, time: float, config: Config) -> None:
         # A watermark since some manual clear says nothing about now.
-        if sample.name == "queue_watermark_bytes":
+        if sample.name not in ("queue_peak_bytes", "queue_bytes"):
             return
         key, port = self._port(sample, time)
         if port is None:
