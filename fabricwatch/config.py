@@ -151,7 +151,7 @@ class Secret(_Section):
                 return self.file.read_text(encoding="utf-8-sig", errors="replace").strip("\r\n")
             except OSError as error:
                 raise FabricwatchError(f"cannot read {self.file}: {reason(error)}") from None
-        if self.env not in os.environ:
+        if not self.env or self.env not in os.environ:
             raise FabricwatchError(f"the variable {self.env} is not set")
         return os.environ[self.env]
 
