@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from fabricwatch.events import Event
+from fabricwatch.events import Event, Neighbour, short_host
 from fabricwatch.parsing.counter_names import CounterNames, Field, raw_value
 from fabricwatch.parsing.promtext import host_of
 
 MAX_DEPTH = 32
+_LLDP = "lldp/interfaces/interface/neighbors/neighbor/state/"
 
 # A key's value can hold slashes and colons (Ethernet1/1), so paths cannot simply be split.
 _ELEMENT = re.compile(r"([^/\[\]]++)((?:\[(?:[^\]\\]|\\.)*+\]?)*+)")
@@ -33,6 +34,11 @@ def parse_gnmic(document: object, names: CounterNames, source: str, line: int) -
             raise ValueError("a gnmic message should be an object")
         leaves = _event_leaves(message) if "tags" in message else _notification_leaves(message)
         for path, value, tags in leaves:
+            if path in (_LLDP + "system-name", _LLDP + "port-id") and isinstance(value, str) and value:
+                switch = host_of(_tag(tags, "source" if "source" in tags else "target"))
+                remote = (None, value) if path.endswith("port-id") else (short_host(value), None)
+                time, port = _seconds(message.get("timestamp")), _tag(tags, "interface_name")
+                events.append(Neighbour(time, None, source, line, switch, port, *remote))
             if (meaning := names.gnmi.get(path)) is None or (raw := raw_value(value)) is None:
                 continue
             fields: dict[Field, str] = {field: _tag(tags, tag) for field, tag in meaning.labels.items()}
