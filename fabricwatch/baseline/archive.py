@@ -1,0 +1,146 @@
+"""The stored baseline. Its JSON is a public format (docs/baselines.md): add to it, never rename."""
+
+import codecs
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fabricwatch.baseline.atomic import write_atomically
+from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.quantiles import Sketch
+
+FORMAT = "fabricwatch-baseline"
+VERSION = 1
+MAX_BYTES = 64 << 20
+MAX_SIZE = 2**62
+SHORTEST, LONGEST = 1e-9, 1e6  # seconds
+
+Origin = Literal["sweep", "job"]
+_Count = Annotated[int, Meta(ge=0, le=10_000_000)]
+
+
+def whole_bytes(op: str, nranks: int, size: int) -> int:
+    """Inspector's size as nccl-tests counts it."""
+    return size * nranks if op in ("AllGather", "ReduceScatter") else size
+
+
+def size_class(size: int) -> int:
+    """Sixteen classes to a doubling, since a job's shapes can vary from step to step."""
+    shift = max(0, size.bit_length() - 5)
+    return size >> shift << shift
+
+
+def bus_factor(op: str | None, nranks: int) -> float | None:
+    """Bus bandwidth over size / time, as nccl-tests defines it."""
+    if op in ("Broadcast", "Reduce", "SendRecv"):
+        return 1.0
+    if nranks and op in ("AllReduce", "AllGather", "ReduceScatter", "AlltoAll", "Gather", "Scatter"):
+        return (2 if op == "AllReduce" else 1) * (nranks - 1) / nranks
+    return None
+
+
+class Shape(NamedTuple):
+    """What two measurements must share to be compared."""
+
+    origin: Origin
+    op: str | None
+    nranks: int
+    nnodes: int
+    variant: str
+
+    def __str__(self) -> str:
+        ranks = f"{self.nranks} rank{'s' * (self.nranks > 1)}" if self.nranks else "unknown ranks"
+        nodes = f" on {self.nnodes} node{'s' * (self.nnodes > 1)}" if self.nnodes else ""
+        return f"{self.op or 'unnamed collective'}, {ranks}{nodes} ({self.variant} {self.origin})"
+
+
+class Point(Struct):
+    """The times of one size."""
+
+    bytes: Annotated[int, Meta(gt=0, le=MAX_SIZE)]  # as nccl-tests counts them
+    median: Annotated[float, Meta(ge=SHORTEST, le=LONGEST)]
+    spread: Annotated[float, Meta(ge=0, le=100)] | None  # of log time; None below three samples
+    times: Sketch
+
+    def __post_init__(self) -> None:
+        if not self.times.count:
+            raise ValueError("a size has no samples")
+
+    @classmethod
+    def of(cls, size: int, samples: Sequence[float]) -> "Point":
+        middle, times = median(samples), Sketch()
+        for seconds in sorted(samples):
+            times.add(seconds)
+        # The median deviation, scaled to match a standard one: one wild run does not widen it.
+        spread = 1.4826 * median(abs(math.log(seconds / middle)) for seconds in samples)
+        return cls(size, float(f"{middle:.6g}"), round(spread, 4) if len(samples) >= 3 else None, times)
+
+
+class Series(Struct):
+    origin: Origin
+    op: str | None  # older nccl-tests do not print it
+    nranks: _Count  # 0 is unknown
+    nnodes: _Count
+    variant: str  # a sweep's data type; a job's clock
+    bus_factor: Annotated[float, Meta(ge=0, le=1000)] | None
+    points: Annotated[list[Point], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        if any(a.bytes >= b.bytes for a, b in pairwise(self.points)):
+            raise ValueError("the sizes are not in rising order")
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.origin, self.op, self.nranks, self.nnodes, self.variant)
+
+
+class _Header(Struct):
+    format: str = ""
+    version: int = 0
+
+
+class Archive(Struct, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    recorded_at: float
+    series: Annotated[list[Series], Meta(min_length=1)]
+
+
+def load_archive(path: Path) -> Archive:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1).removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise FabricwatchError(f"cannot read the baseline {path}: {reason(error)}") from None
+    if len(data) > MAX_BYTES:
+        raise FabricwatchError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a baseline")
+    foreign = FabricwatchError(f"{path} is not a baseline: make one with 'fabricwatch baseline record'")
+    if FORMAT.encode() not in data:
+        raise foreign
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+        if header.format != FORMAT:
+            raise foreign
+        if header.version > VERSION:
+            raise FabricwatchError(
+                f"{path} is a baseline of version {header.version}, from a newer fabricwatch; "
+                f"this one reads version {VERSION}"
+            )
+        if header.version < 1:
+            raise ValueError("it has no version")
+        return msgspec.json.decode(data, type=Archive)
+    except (ValueError, RecursionError) as error:
+        raise FabricwatchError(f"the baseline {path} is damaged: {str(error)[:200]}") from None
+
+
+def save_archive(archive: Archive, path: Path) -> None:
+    data = msgspec.json.encode(archive) + b"\n"
+    if len(data) > MAX_BYTES:
+        raise FabricwatchError(f"the baseline would pass the limit of {MAX_BYTES >> 20} MiB: record less")
+    write_atomically(path, data)
