@@ -130,6 +130,10 @@ class BufferConfig(_Section):
     keep_firing_for: Seconds = 30
 
 
+class BaselineConfig(_Section):
+    tolerance: Annotated[Number, Field(gt=0, le=10)] = 0.15
+
+
 class PrometheusConfig(_Section):
     """What only the generated rules need."""
 
@@ -223,6 +227,7 @@ class Config(BaseSettings):
     stall: StallConfig = StallConfig()
     latency: LatencyConfig = LatencyConfig()
     buffer: BufferConfig = BufferConfig()
+    baseline: BaselineConfig = BaselineConfig()
     prometheus: PrometheusConfig = PrometheusConfig()
     run: RunConfig = RunConfig()
 

@@ -8,6 +8,7 @@ import typer
 
 from fabricwatch import __version__
 from fabricwatch.cli.analyse import diagnose, parse
+from fabricwatch.cli.baseline import baseline
 from fabricwatch.cli.exits import complain, run_quietly, until_output_closes
 from fabricwatch.cli.serve import rules, run
 from fabricwatch.cli.simulate import simulate
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 for command in (parse, diagnose, run, rules, simulate):
     app.command()(until_output_closes()(command))
+app.add_typer(baseline)
 
 
 def _show_version(wanted: bool) -> None:

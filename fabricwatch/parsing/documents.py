@@ -10,6 +10,7 @@ from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.gnmic import parse_gnmic
 from fabricwatch.parsing.inspector import parse_record
+from fabricwatch.parsing.nccl_tests_json import parse_sweep
 from fabricwatch.parsing.ras import parse_ras_json
 from fabricwatch.parsing.stamps import Stamps
 
@@ -80,6 +81,8 @@ class Documents:
         return [] if event.__struct_config__.tag in ("alert", "slow_collective") else [event]
 
     def _document(self, text: str, number: int) -> list[Event] | None:
+        if (sweep := parse_sweep(text, self._source, number)) is not None:
+            return sweep
         try:
             document = msgspec.json.decode(text)
         except RecursionError:

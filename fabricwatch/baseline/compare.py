@@ -1,0 +1,136 @@
+"""An input against an archive. The JSON of ``Comparison`` is a public format (docs/baselines.md)."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from fabricwatch.baseline.archive import Archive, Series, Shape, load_archive
+from fabricwatch.baseline.judge import Result, Verdict, judge, not_comparable
+from fabricwatch.baseline.measured import Collector, Measured
+from fabricwatch.baseline.pairs import Pairwise, better_pairs, locate
+from fabricwatch.baseline.sweeps import Sweep, same_factor, series_by_hosts
+from fabricwatch.config import Config
+from fabricwatch.drivers.analysis import Analysis
+from fabricwatch.report import listed
+
+
+class Failure(Struct):
+    """A sweep that fails whatever its times are."""
+
+    problem: Literal["incomplete", "wrong_values"]
+    source: str
+    line: int
+    hosts: list[str]
+    op: str | None
+
+
+class Comparison(Struct, kw_only=True):
+    schema: int = 1
+    verdict: Verdict
+    summary: str
+    tolerance: float
+    results: list[Result]
+    failures: list[Failure]
+    pairwise: Pairwise | None
+    notes: list[str]
+
+
+def _failure(sweep: Sweep) -> Failure | None:
+    if sweep.finished and not sweep.wrong:
+        return None
+    problem: Literal["incomplete", "wrong_values"] = "wrong_values" if sweep.wrong else "incomplete"
+    return Failure(problem, sweep.source, sweep.line, list(sweep.hosts), sweep.identify()[0])
+
+
+def _counterpart(known: dict[Shape, Series], now: Series) -> Series | None:
+    if now.op and now.shape in known:
+        return known[now.shape]
+    # Where either side does not name its collective, one candidate alone must fit.
+    fitting = [
+        old
+        for shape, old in known.items()
+        if shape._replace(op=now.op) == now.shape
+        and None in (old.op, now.op)
+        and same_factor(old.bus_factor, now.bus_factor)
+    ]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _summary(results: list[Result], failures: list[Failure], pairwise: Pairwise | None) -> str:
+    slow = sum(result.verdict == "regression" for result in results)
+    apart = sum(result.verdict == "not_comparable" for result in results)
+    parts = [f"{slow} of {len(results) - apart} compared series slower"] if len(results) > apart else []
+    parts += [f"{apart} series not comparable"] if apart else []
+    for problem, words in (("incomplete", "incomplete"), ("wrong_values", "with wrong values")):
+        if count := sum(failure.problem == problem for failure in failures):
+            parts.append(f"{count} sweep{'s' * (count > 1)} {words}")
+    if pairwise and pairwise.slow_pairs:
+        parts.append("slow pairs: " + listed([" and ".join(pair) for pair in pairwise.slow_pairs]))
+    if pairwise and pairwise.bad_nodes:
+        parts.append(f"bad node{'s' * (len(pairwise.bad_nodes) > 1)}: {listed(pairwise.bad_nodes)}")
+    elif pairwise and (pairwise.slow_pairs or pairwise.incomplete_pairs):
+        parts.append("no single node is proved bad")
+    return "; ".join(parts) or "no row has a size and a time"
+
+
+def compare(archive: Archive, measured: Measured, tolerance: float) -> Comparison:
+    known = {series.shape: series for series in archive.series}
+    by_hosts = series_by_hosts(measured.sweeps)
+    good_pairs = better_pairs(by_hosts)
+    results, notes, unused = [], list(measured.notes), dict.fromkeys(known)
+    for hosts, found in (*by_hosts.items(), ((), measured.jobs)):
+        for now in found:
+            if before := _counterpart(known, now):
+                result = judge(before, now, list(hosts), tolerance)
+                unused.pop(before.shape, None)
+                if None in (before.op, now.op):
+                    notes.append("a sweep does not name its collective: it is taken to be the baseline's")
+            else:
+                nearest = sorted(known, key=lambda shape: (shape.op != now.op, shape.origin != now.origin))
+                held = "; ".join(map(str, nearest[:2])) + "; ..." * (len(nearest) > 2)
+                result = not_comparable(now, list(hosts), f"the baseline holds {held}")
+            # Pairs can still show up one of their own. All being alike is no pass, though.
+            if result.verdict == "not_comparable" and now.shape in good_pairs:
+                among = judge(good_pairs[now.shape], now, list(hosts), tolerance)
+                if among.verdict != "not_comparable":
+                    result, among.against = among, "pairs"
+                    notes.append(
+                        f"{now.shape}: not comparable with the baseline, so judged against other pairs"
+                    )
+            results.append(result)
+    if unused:
+        notes.append(f"in the baseline but not measured: {listed([str(shape) for shape in unused])}")
+    failures = [failure for sweep in measured.sweeps if (failure := _failure(sweep))]
+    pairwise = locate(results, (tuple(f.hosts) for f in failures if f.problem == "incomplete"))
+    verdict: Verdict = "pass"
+    if any(r.verdict == "regression" for r in results) or any(f.problem == "wrong_values" for f in failures):
+        verdict = "regression"
+    elif failures:
+        verdict = "incomplete"
+    elif not results or any(r.verdict != "pass" or r.against != "baseline" for r in results):
+        verdict = "not_comparable"
+    return Comparison(
+        verdict=verdict, summary=_summary(results, failures, pairwise), tolerance=tolerance,
+        results=results, failures=failures, pairwise=pairwise, notes=list(dict.fromkeys(notes)),
+    )  # fmt: skip
+
+
+def measure(paths: Sequence[Path], config: Config) -> Measured:
+    """Reads files, folders or standard input. Raises FabricwatchError if they hold nothing to measure."""
+    analysis, collector = Analysis(config), Collector()
+    analysis.read(paths, collector.feed)
+    measured = collector.close()
+    measured.notes += [f"skipped {loss.source}: {loss.text}" for loss in analysis.engine.state.unusable]
+    measured.notes += analysis.notes() if analysis.recognised else []
+    if measured.jobs and (causes := {incident.cause for incident in analysis.report().incidents}):
+        measured.notes.append(
+            f"the job was not healthy ({', '.join(sorted(causes))}): see 'fabricwatch diagnose'"
+        )
+    return measured
+
+
+def compare_paths(baseline: Path, paths: Sequence[Path], config: Config) -> Comparison:
+    """``baseline compare`` as a call. With the events at hand, give them to a Collector and use compare()."""
+    return compare(load_archive(baseline), measure(paths, config), config.baseline.tolerance)

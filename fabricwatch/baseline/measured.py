@@ -1,0 +1,48 @@
+"""Everything in an input that a baseline is made from or compared with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fabricwatch import events as e
+from fabricwatch.baseline.archive import Series
+from fabricwatch.baseline.sweeps import Sweep, Sweeps
+from fabricwatch.baseline.transfers import Transfers
+from fabricwatch.errors import FabricwatchError
+
+
+@dataclass
+class Measured:
+    sweeps: list[Sweep]
+    jobs: list[Series]
+    notes: list[str]
+
+
+class Collector:
+    """Give ``feed`` to ``Analysis.read``, then call ``close`` once."""
+
+    def __init__(self) -> None:
+        self._sweeps, self._transfers = Sweeps(), Transfers()
+
+    def feed(self, events: Sequence[e.Event]) -> None:
+        for event in events:
+            if type(event) is e.Timing:
+                self._transfers.add(event)
+            elif type(event) is not e.Collective:
+                self._sweeps.add(event)
+
+    def close(self) -> Measured:
+        """Raises FabricwatchError if there was nothing to measure."""
+        transfers = self._transfers
+        sweeps, jobs, notes = self._sweeps.close(), transfers.close(), []
+        if not sweeps and not jobs:
+            raise FabricwatchError(
+                f"none of the {transfers.records:,} Inspector records gives a transfer time: that takes "
+                "several ranks' records of the same collectives, past the warm-up"
+                if transfers.records
+                else "the input holds no nccl-tests sweep and no Inspector timings"
+            )
+        if transfers.partial:
+            notes.append("some ranks' timings are missing, so transfer times may include waiting for them")
+        if transfers.unjoined:
+            notes.append(f"collectives left out because not every rank recorded them: {transfers.unjoined:,}")
+        return Measured(sweeps, jobs, notes)

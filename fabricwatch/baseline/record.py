@@ -1,0 +1,50 @@
+"""What goes into an archive, and what the user should know about it."""
+
+from fabricwatch.baseline.archive import Archive
+from fabricwatch.baseline.judge import judge
+from fabricwatch.baseline.measured import Measured
+from fabricwatch.baseline.pairs import better_pairs
+from fabricwatch.baseline.sweeps import series_by_hosts, series_of
+from fabricwatch.errors import FabricwatchError
+
+MIN_SIZES = 5
+
+
+def record(measured: Measured, tolerance: float, now: float) -> tuple[Archive, list[str]]:
+    """The archive, and warnings."""
+    warnings, sweeps = list(measured.notes), []
+    for sweep in measured.sweeps:
+        if sweep.wrong:
+            warnings.append(f"{sweep.source}:{sweep.line}: left out, since it computed wrong values")
+            continue
+        if not sweep.finished:
+            warnings.append(f"{sweep.source}:{sweep.line}: the sweep did not finish")
+        sweeps.append(sweep)
+    by_hosts = series_by_hosts(sweeps)
+    good = better_pairs(by_hosts)
+    slow = {
+        hosts
+        for hosts, found in by_hosts.items()
+        for series in found
+        if series.shape in good and judge(good[series.shape], series, [], tolerance).verdict == "regression"
+    }
+    if slow and len(slow) < len(by_hosts):
+        warnings += [f"{' and '.join(hosts)}: left out, as slower than other pairs" for hosts in sorted(slow)]
+        sweeps = [sweep for sweep in sweeps if sweep.hosts not in slow]
+    archived = series_of(sweeps) + measured.jobs
+    if not archived:
+        raise FabricwatchError(
+            f"nothing to record: {warnings[0] if warnings else 'no row has a size and a time'}"
+        )
+    for series in archived:
+        if (count := len(series.points)) < MIN_SIZES:
+            warnings.append(
+                f"{series.shape}: only {count} size{'s' * (count > 1)}; "
+                f"it takes at least {MIN_SIZES} to cover both latency and bandwidth"
+            )
+        if series.op is None:
+            warnings.append(
+                f"{series.shape}: no job can be compared with it; name the file after its collective, "
+                "such as all_gather.log"
+            )
+    return Archive(recorded_at=round(now, 3), series=archived), warnings
