@@ -32,6 +32,7 @@ class Engine:
         self.config, self.state = config, state or State()
         # A live driver sets these. Silence proves nothing before the watch, or while lines lie unread.
         self.watching_since = self.blind_until = 0.0
+        self.read_until: dict[int, float] = {}  # by job: how far its own sources have been read
         self._signatures = tables.signature
         host_level = {row.name for row in self._signatures.values() if row.role in ("gpu", "host_link_down")}
         self._recorder = Recorder(self.state, config, host_level.__contains__)
@@ -99,7 +100,13 @@ class Engine:
 
     def silence(self, job: Job) -> Silence | None:
         blind_until = 0 if job.stalled_at else self.blind_until
-        return None if job.end else job.progress.silence(self.state.now, self.config.stall, blind_until)
+        return (
+            None if job.end else job.progress.silence(self._seen_until(job), self.config.stall, blind_until)
+        )
+
+    def _seen_until(self, job: Job) -> float:
+        now = self.state.now
+        return now if job.stalled_at else min(now, max(0.0, self.read_until.get(job.key, now)))
 
     def date(self, source: str, time: float) -> None:
         """What was read from this source without a time happened no later than this."""
@@ -166,7 +173,12 @@ class Engine:
         # With no progress signal, only a communicator that never forms shows a hang.
         world = job.groups[job.world].members.values() if job.world else ()
         deadline = max(job.last_seen, self.blind_until) + self.config.stall.allowance
-        if job.last_seen and now >= deadline and world and all(m.state == "starting" for m in world):
+        if (
+            job.last_seen
+            and self._seen_until(job) >= deadline
+            and world
+            and all(m.state == "starting" for m in world)
+        ):
             return deadline
         return None
 

@@ -1,6 +1,8 @@
 """``fabricwatch run`` and ``fabricwatch rules``."""
 
+import os
 import signal
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +39,11 @@ def run(
     timezone: Timezone = None,
 ) -> None:
     """Watch a node: follow logs, poll counters, serve metrics and send alerts."""
+    # A handler that took a lock could deadlock the thread that it interrupts.
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.append(received))
+
     import logging
 
     from fabricwatch.daemon.service import Service
@@ -47,10 +54,10 @@ def run(
     )  # fmt: skip
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("fabricwatch").setLevel(logging.INFO)
-    service = Service(loaded)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: service.stop.set())
-    service.run()
+    logging.raiseExceptions = False
+    Service(loaded).run(lambda: bool(signals))
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        os._exit(0)  # Python would wait for a library's thread, which may be stuck on a dead switch
 
 
 def rules(

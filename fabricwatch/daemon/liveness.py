@@ -9,6 +9,7 @@ from fabricwatch.state.job import Job
 
 _KERNEL_THREAD = 0x00200000
 LONGEST_START_UP = 6 * 3600
+LOOK_FOR = 30  # seconds of a job's silence in which a pid that was never found is looked for
 
 
 def started_at(pid: int, now: float, proc: Path = Path("/proc")) -> float | None:
@@ -26,9 +27,12 @@ def started_at(pid: int, now: float, proc: Path = Path("/proc")) -> float | None
 def changes(jobs: Iterable[Job], host: str, now: float) -> Iterator[Liveness]:
     """A log's pid may be a container's, or long reused. It counts only if its process fits the job's times."""
     for job in jobs:
-        for process in job.processes.values() if not job.end and host in job.hosts else ():
+        if job.end or host not in job.hosts:
+            continue
+        looking = now - max(job.last_active, job.discovered or now) < LOOK_FOR
+        for process in job.processes.values():
             known = process.liveness
-            if process.host != host or not process.pid or (known and not known.alive):
+            if process.host != host or not process.pid or not (known.alive if known else looking):
                 continue
             started = started_at(process.pid, now)
             if known:
@@ -39,3 +43,11 @@ def changes(jobs: Iterable[Job], host: str, now: float) -> Iterator[Liveness]:
                 )
             if changed:
                 yield Liveness(now, host, process.source, 0, process.pid, not known, observed=now)
+
+
+def shift(jobs: Iterable[Job], delta: float) -> None:
+    """Start times move with the clock, and would otherwise make every pid look reused."""
+    for job in jobs:
+        for process in job.processes.values():
+            if process.liveness and process.liveness.observed:
+                process.liveness.observed += delta

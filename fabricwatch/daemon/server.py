@@ -33,7 +33,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         routes = self.server.routes
         route = routes.get(self.path.partition("?")[0])
-        response = route(self.headers.get("Accept", "")) if route else text(404, f"try {', '.join(routes)}")
+        try:
+            response = (
+                route(self.headers.get("Accept", "")) if route else text(404, f"try {', '.join(routes)}")
+            )
+        except Exception:
+            self.server.bug()
+            response = text(500, "internal error; see the daemon's log")
         self.send_response(response.status)
         self.send_header("Content-Type", response.content_type)
         self.send_header("Content-Length", str(len(response.body)))
@@ -58,9 +64,9 @@ class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, address: str, routes: Mapping[str, Route]) -> None:
+    def __init__(self, address: str, routes: Mapping[str, Route], bug: Callable[[], None]) -> None:
         host, port = split_address(address)
-        self.routes = routes
+        self.routes, self.bug = routes, bug
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._room = threading.Semaphore(MAX_CONNECTIONS)
         try:

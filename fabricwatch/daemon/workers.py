@@ -1,112 +1,170 @@
-"""Every source is polled in a thread of its own, so that one that hangs delays nothing else."""
+"""Every source is polled in a thread of its own, so that one that hangs delays nothing else.
 
+A worker waits until the main loop has taken its batch, which bounds the inbox at one batch for each.
+"""
+
+import contextlib
 import queue
+import random
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar
 
+from fabricwatch.daemon.problems import Problems
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Event, JobEnd
 from fabricwatch.sources.ras import RasClient
-from fabricwatch.sources.tail import Chunk, Position, Tailer
 
-READ_INTERVAL = 0.25
 STUCK_AFTER = 30
+LONGEST_BACK_OFF = 120
+BROKEN_AFTER = 3  # internal errors in a row
+
+T = TypeVar("T")
 
 
-class Lines(NamedTuple):
-    chunks: list[Chunk]
-    positions: list[Position]
-    read_at: float
+class Batch(NamedTuple):
+    events: Callable[[float], list[Event]]  # takes the wall time of the read; runs in the main loop
+    read_at: float  # monotonic, since the wall clock may jump while the batch waits
+    taken: threading.Event
 
 
-Batch = Lines | list[Event]
-Inbox = queue.Queue[Batch]
+class Shared(NamedTuple):
+    inbox: queue.SimpleQueue[Batch]
+    stop: threading.Event
+    problems: Problems
 
 
-class Worker(threading.Thread):
-    def __init__(self, kind: str, target: str, interval: float, inbox: Inbox, stop: threading.Event) -> None:
+class Worker(threading.Thread, Generic[T]):
+    def __init__(self, kind: str, target: str, shared: Shared, patience: float = 0) -> None:
         super().__init__(name=f"{kind} {target}".strip(), daemon=True)
         self.kind, self.target = kind, target
         self.error: str | None = None
-        self.polled: float | None = None  # monotonic
-        self._born = time.monotonic()
-        self._interval, self._inbox, self._halt = interval, inbox, stop
+        self.polled = False
+        self.failures = 0  # in a row
+        self.read_until = float("-inf")  # monotonic: the engine has all that there was to read then
+        self._shared, self._patience = shared, patience + STUCK_AFTER
+        self._busy_since: float | None = None
+        self._bugs = 0
 
-    def poll(self) -> Batch | None:
+    def poll(self) -> T | None:
+        raise NotImplementedError
+
+    def events(self, found: T, now: float) -> list[Event]:
         raise NotImplementedError
 
     def pause(self, took: float) -> float:
-        return max(self._interval - took, 0.01)
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    def blind_spots(self) -> Iterator[str]:
+        yield from filter(None, [self.trouble])
+
+    def health(self) -> Iterator[tuple[str, str, bool]]:
+        """Source, target and whether it is up. Nothing while that is not known yet."""
+        if self.polled or self.trouble:
+            yield self.kind, self.target, not self.trouble
+
+    @property
+    def busy_for(self) -> float:
+        since = self._busy_since
+        return 0 if since is None else time.monotonic() - since
+
+    @property
+    def dead(self) -> bool:
+        return not self.is_alive() or self._bugs >= BROKEN_AFTER
 
     @property
     def trouble(self) -> str | None:
-        waited = time.monotonic() - (self.polled or self._born)
-        return (
-            f"{self.name}: no answer for {waited:.0f} s"
-            if waited > STUCK_AFTER + self._interval
-            else self.error
-        )
+        if not self.is_alive():
+            return f"{self.name} has stopped"
+        if self.busy_for > self._patience:
+            return f"{self.name}: no answer for over {self._patience:.0f} s"
+        return self.error
 
     def run(self) -> None:
-        while not self._halt.is_set():
+        while not self._shared.stop.is_set():
             began = time.monotonic()
-            try:
-                batch, self.error = self.poll(), None
-            except FabricwatchError as error:
-                batch, self.error = None, str(error)
-            took = time.monotonic() - began
-            if batch:
-                self._inbox.put(batch)
-            self.polled = time.monotonic()
-            self._halt.wait(self.pause(took))
+            self._once(began)
+            self._shared.stop.wait(self.pause(time.monotonic() - began))
+        with contextlib.suppress(Exception):
+            self.close()
+
+    def _once(self, began: float) -> None:
+        self._busy_since, found = began, None
+        try:
+            found, self.error, self._bugs = self.poll(), None, 0
+        except FabricwatchError as error:
+            self.error = str(error) if self.target and self.target in str(error) else f"{self.name}: {error}"
+            self._bugs = 0
+            self._shared.problems.problem("poll_failed")
+        except Exception as error:
+            self.error, self._bugs = f"{self.name}: internal error ({type(error).__name__})", self._bugs + 1
+            self._shared.problems.bug()
+        self._busy_since, self.polled = None, True
+        self.failures = self.failures + 1 if self.error else 0
+        if found:
+            batch = Batch(lambda now: self.events(found, now), time.monotonic(), threading.Event())
+            self._shared.inbox.put(batch)
+            while not batch.taken.wait(0.2):
+                if self._shared.stop.is_set():
+                    return
+        if not self.error:
+            self.caught_up(began)
+
+    def caught_up(self, began: float) -> None:
+        self.read_until = began
 
 
-class Poller(Worker):
+class Poller(Worker[list[Event]]):
     def __init__(
-        self, kind: str, target: str, read: Callable[[float], list[Event]], interval: float,
-        inbox: Inbox, stop: threading.Event,
+        self, kind: str, target: str, read: Callable[[float], list[Event]], interval: float, shared: Shared,
+        *, close: Callable[[], None] | None = None, deadline: float = 0, back_off: bool = False,
     ) -> None:  # fmt: skip
-        super().__init__(kind, target, interval, inbox, stop)
-        self._read = read
+        super().__init__(kind, target, shared, deadline)
+        self._read, self._close, self._interval, self._back_off = read, close, interval, back_off
 
     def poll(self) -> list[Event]:
-        events = self._read(now := time.time())
-        for event in events:
+        return self._read(time.time())
+
+    def events(self, found: list[Event], now: float) -> list[Event]:
+        for event in found:
             event.observed = now
-        return events
+        return found
+
+    def pause(self, took: float) -> float:
+        if self.failures and self._back_off:
+            longest = min(self._interval * 2 ** min(self.failures, 16), LONGEST_BACK_OFF)
+            return max(self._interval, random.uniform(longest / 2, longest))
+        # A source that is slow to answer is not asked again at once.
+        return max(self._interval - took, min(took, self._interval) / 4)
+
+    def close(self) -> None:
+        if self._close:
+            self._close()
 
 
-class RasWorker(Worker):
-    def __init__(self, address: str, inbox: Inbox, stop: threading.Event) -> None:
-        super().__init__("ras", address, 1, inbox, stop)
+class RasWorker(Poller):
+    def __init__(self, address: str, shared: Shared) -> None:
         self._client = RasClient(address)
+        super().__init__("ras", address, self._ask, 1, shared)
+        self.source = self._client.target
         self.answering = False
 
-    def poll(self) -> list[Event]:
-        statuses = self._client.poll(now := time.time())
-        events: list[Event] = list(statuses or ())
-        if statuses is None and self.answering:
-            events = [JobEnd(now, None, self._client.target, 0, "exited", "RAS no longer listens")]
-        self.answering = statuses is not None
-        for event in events:
-            event.observed = now
-        return events
+    def _ask(self, now: float) -> list[Event]:
+        statuses = self._client.poll(now)
+        ended, self.answering = self.answering and statuses is None, statuses is not None
+        if ended:
+            return [JobEnd(now, None, self.source, 0, "exited", "RAS no longer listens")]
+        return list(statuses or ())
 
     def pause(self, took: float) -> float:
         # A query touches every process of the job, so a large one is asked less often.
         return min(max(1, 4 * took), 10)
 
-
-class LogWorker(Worker):
-    def __init__(self, tailer: Tailer, inbox: Inbox, stop: threading.Event) -> None:
-        super().__init__("logs", "", READ_INTERVAL, inbox, stop)
-        self.tailer = tailer
-
-    def poll(self) -> Lines | None:
-        chunks = self.tailer.poll(time.monotonic())
-        return Lines(chunks, self.tailer.positions(), time.time()) if chunks else None
-
-    def pause(self, took: float) -> float:
-        return 0 if self.tailer.behind else max(READ_INTERVAL, took)
+    def blind_spots(self) -> Iterator[str]:
+        yield from super().blind_spots()
+        if self.polled and not self.answering and not self.error:
+            yield f"nothing listens at {self.source}: no job runs, or its NCCL is older than 2.24"

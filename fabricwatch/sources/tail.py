@@ -20,7 +20,7 @@ from fabricwatch.errors import reason
 from fabricwatch.sources.follow import Chunk, Follower, Key, Position, key_of, printable
 from fabricwatch.sources.tail_glob import GONE, Listing, names_by_inode
 
-__all__ = ["Chunk", "Position", "Tailer"]
+__all__ = ["Chunk", "Claims", "Position", "Tailer"]
 
 POLL_BUDGET = 4 << 20
 FILE_BUDGET = 1 << 20
@@ -35,8 +35,24 @@ _Found = dict[Key, tuple[str, os.stat_result]]
 _streams = count(1)
 
 
+class Claims:
+    """Shared by the tailers of one process, so that a file that links lead two of them to is read once."""
+
+    def __init__(self, tailers: int = 1) -> None:
+        self.tailers = tailers
+        self._owners: dict[Key, object] = {}
+
+    def take(self, key: Key, owner: object) -> bool:
+        return self._owners.setdefault(key, owner) is owner
+
+    def keep_only(self, keys: set[Key], owner: object) -> None:
+        for key, holder in self._owners.copy().items():
+            if holder is owner and key not in keys:
+                del self._owners[key]
+
+
 class Tailer:
-    """Not thread-safe, except that any thread may call ``rescan`` and read the three attributes.
+    """Not thread-safe, except that any thread may call ``rescan`` and read the public attributes.
 
     Only ``poll`` and ``close`` touch the file system. The first poll decides what is backlog.
     """
@@ -48,8 +64,10 @@ class Tailer:
         *,
         exclude: Sequence[Path] = (),
         problem: Callable[[str], None],
+        claims: Claims | None = None,
     ) -> None:
         self.behind = False
+        self.lagging: frozenset[str] = frozenset()  # the sources that may hold unread lines
         self.files = 0
         self.unreadable: dict[str, str] = {}
         self._globs = tuple(globs)
@@ -60,9 +78,13 @@ class Tailer:
             for saved in positions
             if 0 <= saved.offset < 2**62 and "\0" not in saved.path
         ]
+        self._claims = claims or Claims()
+        for follower in self._followers:
+            self._claims.take(follower.key, self)
         self._open: set[Follower] = set()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._max_open = 256 if limit == resource.RLIM_INFINITY else min(256, limit // 4)
+        share = limit // (4 * self._claims.tailers)
+        self._max_open = 256 if limit == resource.RLIM_INFINITY else min(256, share)
         self._scan_errors: dict[str, str] = {}
         self._starting = self._scan_wanted = True
         self._scan_at = 0.0
@@ -137,6 +159,7 @@ class Tailer:
             follower.move(path, status, matched=True)
             follower.active_at = now
             self._followers.append(follower)
+        self._claims.keep_only({follower.key for follower in self._followers}, self)
 
     def _unclaimed(self, listing: Listing) -> _Found:
         """The listed files that are not being followed under a matching name, each once."""
@@ -157,7 +180,8 @@ class Tailer:
                     listing.errors[path] = "not a regular file"
             elif key_of(status) not in keys:
                 real = Path(os.path.realpath(path))
-                if not any(real.is_relative_to(own) for own in excluded):
+                ours = any(real.is_relative_to(own) for own in excluded)
+                if not ours and self._claims.take(key_of(status), self):
                     found.setdefault(key_of(status), (path, status))
         return found
 
@@ -244,6 +268,7 @@ class Tailer:
             self._problem("unreadable")
         self.unreadable = unreadable
         self.behind = any(follower.behind for follower in self._followers)
+        self.lagging = frozenset(f.source for f in self._followers if f.behind or f.error)
         self.files = sum(not (follower.compressed or follower.error) for follower in self._followers)
 
 

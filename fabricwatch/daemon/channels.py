@@ -1,0 +1,105 @@
+"""A worker for each configured source of counters. Those that need an extra are imported on demand."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from fabricwatch.config import RunConfig, Switch
+from fabricwatch.daemon.workers import Poller, Shared
+from fabricwatch.errors import FabricwatchError
+from fabricwatch.events import Event
+from fabricwatch.parsing.tables import Tables
+from fabricwatch.sources.sysfs import NicReader
+
+DRAIN_INTERVAL = 1  # for channels that are pushed to, and keep what arrives until they are polled
+GPU_INTERVAL = 5
+SENDER_SILENT_AFTER = 180  # three of OpenTelemetry's default export intervals
+
+_CHANNELS = {"gnmi": "GnmiChannel", "sonic": "SonicChannel", "snmp": "SnmpChannel"}
+
+
+def _source(module: str, name: str) -> Any:
+    return getattr(import_module(f"fabricwatch.sources.{module}"), name)
+
+
+class _NicWorker(Poller):
+    def __init__(self, run: RunConfig, host: str, tables: Tables, shared: Shared) -> None:
+        if run.sysfs_root != Path("/sys") and not run.sysfs_root.is_dir():
+            raise FabricwatchError(f"--sysfs-root: {run.sysfs_root} is not a folder")
+        self._nics = NicReader(run.sysfs_root, host, tables.counters, run.exclude_devices)
+        self._had_ports = False
+        super().__init__("sysfs", "", self._nics.poll, run.counter_interval, shared)
+
+    def caught_up(self, began: float) -> None:
+        super().caught_up(began)
+        self._had_ports |= bool(self._nics.ports)
+
+    def blind_spots(self) -> Iterator[str]:
+        yield from super().blind_spots()
+        yield from self._nics.blind_spots
+
+    def health(self) -> Iterator[tuple[str, str, bool]]:
+        if self._had_ports or self._nics.ports or self.trouble:
+            yield self.kind, self.target, bool(self._nics.ports) and not self.trouble
+
+
+class _OtlpWorker(Poller):
+    """Senders come and go by themselves, so each has a health series of its own."""
+
+    def __init__(self, receiver: Any, address: str, shared: Shared) -> None:
+        super().__init__("otlp", address, receiver.poll, DRAIN_INTERVAL, shared, close=receiver.close)
+        self._last_heard: Callable[[], Mapping[str, float]] = receiver.last_heard
+
+    def _senders(self) -> dict[str, bool]:
+        return {name: time.time() - at < SENDER_SILENT_AFTER for name, at in self._last_heard().items()}
+
+    def blind_spots(self) -> Iterator[str]:
+        yield from super().blind_spots()
+        senders = self._senders()
+        if not senders:
+            yield f"nothing has been sent to the OTLP receiver at {self.target} yet"
+        yield from (f"OTLP sender {name} has gone silent" for name, up in senders.items() if not up)
+
+    def health(self) -> Iterator[tuple[str, str, bool]]:
+        yield from super().health()
+        yield from (("otlp_sender", name, up) for name, up in self._senders().items())
+
+
+def _scrape(url: str, interval: float, host: str, tables: Tables, shared: Shared) -> Poller:
+    from fabricwatch.sources.scrape import Scraper
+
+    scraper = Scraper(url, tables.counters, host)
+
+    def read(now: float) -> list[Event]:
+        before = scraper.bad_lines
+        try:
+            return scraper.poll(now)
+        finally:
+            shared.problems.problem("bad_line", scraper.bad_lines - before)
+
+    return Poller("scrape", scraper.target, read, interval, shared)
+
+
+def _switch(switch: Switch, tables: Tables, shared: Shared) -> Poller:
+    channel = _source(switch.channel, _CHANNELS[switch.channel])(switch, tables, shared.problems.problem)
+    streams = switch.channel == "gnmi"
+    return Poller(
+        switch.channel, channel.target, channel.poll, DRAIN_INTERVAL if streams else switch.interval, shared,
+        close=channel.close, deadline=switch.deadline, back_off=not streams,
+    )  # fmt: skip
+
+
+def counter_workers(run: RunConfig, host: str, tables: Tables, shared: Shared) -> Iterator[Poller]:
+    yield _NicWorker(run, host, tables, shared)
+    for url in dict.fromkeys(run.scrape):
+        yield _scrape(url, run.counter_interval, host, tables, shared)
+    for switch in run.switches:
+        yield _switch(switch, tables, shared)
+    if run.otlp:
+        receiver = _source("otlp", "OtlpReceiver")(run.otlp, tables, shared.problems.problem)
+        yield _OtlpWorker(receiver, run.otlp.listen, shared)
+    if run.nvml:
+        gpus = _source("nvml", "GpuReader")(host)
+        yield Poller("nvml", "", gpus.poll, GPU_INTERVAL, shared, close=gpus.close, back_off=True)
