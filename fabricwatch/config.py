@@ -94,6 +94,8 @@ class _Section(BaseModel):
 
 
 class PauseConfig(_Section):
+    storm_share: Share = 0.5
+    storm_after: Period = 10
     keep_firing_for: Seconds = 30
 
 
@@ -101,6 +103,14 @@ class EcnConfig(_Section):
     ratio: Share = 0.001
     min_packets: Whole = 10_000
     keep_firing_for: Seconds = 30
+
+
+class LinkConfig(_Section):
+    flaps: Annotated[Whole, Field(ge=2, le=16)] = 2
+    flap_window: Period = 600
+    retransmit_ratio: Share = 0.0001
+    wait_multiple: Multiple = 10
+    keep_firing_for: Seconds = 60
 
 
 class StallConfig(_Section):
@@ -118,6 +128,7 @@ class LatencyConfig(_Section):
     critical_share: Share = 0.25
     critical_after: Period = 60
     baseline_multiple: Multiple = 1.5
+    tail_rise: Share = 0.15
     baseline_steps: Steps = 12
     persist_steps: Steps = 10
 
@@ -131,6 +142,7 @@ class BufferConfig(_Section):
 
 
 class BaselineConfig(_Section):
+    archive: Path | None = None
     tolerance: Annotated[Number, Field(gt=0, le=10)] = 0.15
 
 
@@ -224,6 +236,7 @@ class Config(BaseSettings):
     wiring: Path | None = None
     pause: PauseConfig = PauseConfig()
     ecn: EcnConfig = EcnConfig()
+    link: LinkConfig = LinkConfig()
     stall: StallConfig = StallConfig()
     latency: LatencyConfig = LatencyConfig()
     buffer: BufferConfig = BufferConfig()

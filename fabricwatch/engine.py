@@ -8,16 +8,18 @@ from collections.abc import Iterable, Iterator
 from fabricwatch.config import Config
 from fabricwatch.diagnosis import coverage, slowdown
 from fabricwatch.diagnosis.case import Case
+from fabricwatch.diagnosis.fabric import clean_bill, track_storm
 from fabricwatch.diagnosis.failure import failure, timed_out
 from fabricwatch.diagnosis.setup import quiet_faults
 from fabricwatch.events import Event
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.report import SEVERITIES, Incident, Report
 from fabricwatch.rules.fabric import fabric_conditions
-from fabricwatch.rules.latency import Findings, late_ranks, latency_conditions, slow_transfers
+from fabricwatch.rules.latency import Findings, findings_of, latency_conditions
 from fabricwatch.state.adoption import adopt
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
+from fabricwatch.state.latency import Lookup
 from fabricwatch.state.progress import Silence
 from fabricwatch.state.recorder import Recorder, State
 
@@ -34,11 +36,17 @@ class Engine:
         self.watching_since = self.blind_until = 0.0
         self.read_until: dict[int, float] = {}  # by job: how far its own sources have been read
         self._signatures = tables.signature
-        host_level = {row.name for row in self._signatures.values() if row.role in ("gpu", "host_link_down")}
-        self._recorder = Recorder(self.state, config, host_level.__contains__)
+        self._recorder = Recorder(self.state, config, tables)
         self._finished = False
         self._judged: dict[int, tuple[object, bool]] = {}
         self._findings: dict[int, tuple[int, Findings]] = {}
+
+    def expect(self, lookup: Lookup) -> None:
+        """Takes baselines from an archive, where it has them, in place of learning them from the job."""
+        self._recorder.lookup = lookup
+        for job in self.state.jobs.values():
+            for series in job.latency.series.values():
+                series.refer_to(lookup)
 
     def feed(self, events: Iterable[Event]) -> None:
         """Also fills in what the events could not know by themselves, such as a global rank."""
@@ -49,9 +57,12 @@ class Engine:
         state = self.state
         now = state.now = max(state.now, now)
         adopt(self._recorder.jobs)
-        conditions = list(fabric_conditions(state.ports, self.config))
+        conditions = list(fabric_conditions(state.ports, state.jobs.values(), now, self.config))
+        track_storm(state, self.config)
         for job in state.jobs.values():
             conditions += self._judge(job, now)
+        if state.storm and state.storm.severity == "critical":
+            conditions.append(_page(state.storm, ""))
         flagged, self._recorder.flagged = self._recorder.flagged, []
         return [*flagged, *state.alerts.update(conditions, now)]
 
@@ -73,7 +84,8 @@ class Engine:
         for firing in self.state.alerts.firing.values():
             firing.true_at += delta
         for port in self.state.ports.ports.values():
-            port.seen, port.full_since = port.seen + delta, None
+            port.seen, port.full_since, port.drops = port.seen + delta, None, [t + delta for t in port.drops]
+        self.state.storm_seen += delta
         for job in self.state.jobs.values():
             job.progress.shift(delta)
             job.last_seen += delta
@@ -92,7 +104,7 @@ class Engine:
             ):
                 self._recorder.jobs.remove(job)
             for group in job.groups.values():
-                group.forget_before(min((m.calls for m in group.members.values()), default=0) - 8)
+                group.forget_before(min((m.calls for m in group.members.values()), default=0) - 16)
         self._judged = {key: value for key, value in self._judged.items() if key in state.jobs}
         self._findings = {key: value for key, value in self._findings.items() if key in state.jobs}
         state.alerts.resolved = [a for a in state.alerts.resolved if (a.resolved_at or 0) > now - RETENTION]
@@ -149,14 +161,10 @@ class Engine:
             severity = job.failure.severity if job.failure else "warning"
             yield Condition("SilentStall", labels, summary, max(silent_for, 0), severity, job.stalled_at)
         if not job.end and not job.stalled_at:
-            yield from self._judge_speed(job, now)
+            yield from self._judge_speed(job)
         for incident in self.open_incidents(job):
             if incident.severity == "critical":
-                paged = labels | {"cause": incident.cause, "culprit": str(incident.culprit)}
-                paged = {name: value for name, value in paged.items() if value}
-                yield Condition(
-                    "TrainingIncident", paged, f"{incident.summary}. {incident.next_step}", 1, "critical"
-                )
+                yield _page(incident, job.id)
 
     def open_incidents(self, job: Job) -> list[Incident]:
         """Those that alert now."""
@@ -202,7 +210,7 @@ class Engine:
             settled,
             moving,
             waiting,
-            self.state.ports.link_failures,
+            self.state.ports.changes,
         )
         if job.key in self._judged and self._judged[job.key][0] == inputs:
             return self._judged[job.key][1]
@@ -217,14 +225,13 @@ class Engine:
         self._judged[job.key] = inputs, timed_out(case)
         return self._judged[job.key][1]
 
-    def _judge_speed(self, job: Job, now: float) -> Iterator[Condition]:
+    def _judge_speed(self, job: Job) -> Iterator[Condition]:
         config = self.config.latency
-        rounds, findings = self._findings.get(job.key, (0, Findings([], [])))
-        if job.latency.rounds != rounds:
-            known = {late.process for late in findings.late}
-            findings = Findings(late_ranks(job.latency, config, known), slow_transfers(job.latency, config))
-            self._findings[job.key] = job.latency.rounds, findings
-            slowdown.track(job, findings, now, config)
+        rounds, findings = self._findings.get(job.key, (0, Findings([], [], [])))
+        if (latest := job.latency.rounds or job.progress.history.count) != rounds:
+            findings = findings_of(job.latency, config, findings)
+            self._findings[job.key] = latest, findings
+            slowdown.track(job, self.state, findings, config)
         yield from latency_conditions(job, findings)
         if (score := job.drift.score) > 1:
             yield Condition("DeviationRising", {"job_id": job.id}, job.drift.reason(), score, "info")
@@ -241,12 +248,19 @@ class Engine:
             for incident in self._incidents(job, case):
                 incident.job_id = job.id
                 incident.ranks_seen, incident.ranks_expected = summary.ranks_seen, summary.ranks_expected
+                if incident.cause in _NOT_OF_THE_NETWORK and incident.resolved_at is None:
+                    incident.network = clean_bill(job, self.state, incident.started_at)
                 report.incidents.append(incident)
             if self._finished or not job.end or job.failure:
                 prefix = f"job {job.id}: " if len(jobs) > 1 else ""
                 report.blind_spots += [
                     prefix + spot for spot in coverage.job_blind_spots(case, self._finished)
                 ]
+        storms = [*filter(None, [self.state.storm]), *(self.state.past_storms if self._finished else [])]
+        told = [incident for incident in report.incidents if incident.cause == "pfc_storm"]
+        report.incidents += [
+            s for s in storms if not any(s.culprit == t.culprit or not s.culprit for t in told)
+        ]
         report.blind_spots = [*blind_spots, *report.blind_spots, *coverage.fabric_blind_spots(self.state)]
         report.incidents.sort(
             key=lambda i: (-SEVERITIES.index(i.severity), i.resolved_at is not None, i.cause in _BACKGROUND)
@@ -257,6 +271,8 @@ class Engine:
         if job.failure:
             yield job.failure
         for incident in (slow.incident for slow in job.slowdowns.values()):
+            if job.failure and job.failure.cause == incident.cause == "pfc_storm":
+                continue
             if self._finished or (incident.resolved_at is None and not job.end):
                 yield incident
         if self._finished or not job.end:
@@ -264,3 +280,24 @@ class Engine:
 
 
 _BACKGROUND = ("misconfiguration", "workload_imbalance")
+_NOT_OF_THE_NETWORK = (
+    "rank_missing", "rank_crashed", "collective_mismatch", "checkpoint", "unknown", "compute_straggler",
+    "workload_imbalance",
+)  # fmt: skip
+
+
+def page_labels(incident: Incident, job_id: str) -> dict[str, str]:
+    """A storm is one page, however many jobs it hurts."""
+    job_id = "" if incident.cause == "pfc_storm" else job_id
+    labels = {
+        "job_id": job_id,
+        "cause": incident.cause,
+        "culprit": str(incident.culprit),
+        "owner": incident.owner,
+    }
+    return {name: value for name, value in labels.items() if value}
+
+
+def _page(incident: Incident, job_id: str) -> Condition:
+    summary = f"{incident.summary}. {incident.next_step}"
+    return Condition("TrainingIncident", page_labels(incident, job_id), summary, 1, "critical")

@@ -75,6 +75,7 @@ class Incident(Struct):
     ranks_seen: int = 0
     ranks_expected: int | None = None
     harm: Harm | None = None
+    network: str | None = None  # why it isn't the network, where that can be shown
 
 
 class JobSummary(Struct):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fabricwatch.cli.exits import complain, run_quietly, until_output_closes
-from fabricwatch.cli.options import ConfigFile, Paths, Timezone, settings
+from fabricwatch.cli.options import Baseline, ConfigFile, Paths, Timezone, settings
 from fabricwatch.errors import FabricwatchError
 
 if TYPE_CHECKING:
@@ -101,11 +101,12 @@ def _watch(pipe: int, format_: Format | None, timezone: str | None, config: Path
 def diagnose(
     paths: Paths = None,
     json: Annotated[bool, typer.Option("--json", help="Print the diagnosis document.")] = False,
+    baseline: Baseline = None,
     timezone: Timezone = None,
     config: ConfigFile = None,
 ) -> int:
     """Name the cause and the culprit. Exits 0 with no incident, 1 with one, 3 if nothing was recognised."""
-    loaded = settings(config, timezone)
+    loaded = settings(config, timezone, baseline)
     analysis = start(loaded, paths)
     analysis.read(paths or [], lambda events: None)
     report = analysis.report()

@@ -25,11 +25,20 @@ Timezone = Annotated[
         metavar="ZONE", help="The zone of stamps that name none: local (default), UTC, Europe/Paris..."
     ),
 ]
+Baseline = Annotated[
+    Path | None,
+    typer.Option(
+        "--baseline", metavar="FILE", readable=False, help="Judge transfer times against this archive."
+    ),
+]
 
 
-def settings(path: Path | None, timezone: str | None = None, **run: Any) -> "Config":
+def settings(
+    path: Path | None, timezone: str | None = None, baseline: Path | None = None, **run: Any
+) -> "Config":
     from fabricwatch.config import load_config
 
     flags: dict[str, Any] = {"timezone": timezone} if timezone is not None else {}
+    flags |= {"baseline": {"archive": baseline}} if baseline else {}
     given = {name: value for name, value in run.items() if value not in (None, [])}
     return load_config(path, flags | ({"run": given} if given else {}))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fabricwatch.cli.options import ConfigFile, Timezone, settings
+from fabricwatch.cli.options import Baseline, ConfigFile, Timezone, settings
 
 
 def run(
@@ -36,6 +36,7 @@ def run(
     events: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Append every event to this file, as JSON Lines.")
     ] = None,
+    baseline: Baseline = None,
     timezone: Timezone = None,
 ) -> None:
     """Watch a node: follow logs, poll counters, serve metrics and send alerts."""
@@ -49,7 +50,7 @@ def run(
     from fabricwatch.daemon.service import Service
 
     loaded = settings(
-        config, timezone, logs=logs, sysfs_root=sysfs_root, scrape=scrape, ras=ras, alertmanager=alertmanager,
+        config, timezone, baseline, logs=logs, sysfs_root=sysfs_root, scrape=scrape, ras=ras, alertmanager=alertmanager,
         listen=listen, state_dir=state_dir, events=events,
     )  # fmt: skip
     logging.basicConfig(format="%(asctime)s %(message)s")

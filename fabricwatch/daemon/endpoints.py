@@ -11,7 +11,8 @@ from prometheus_client.exposition import choose_encoder
 from fabricwatch import __version__
 from fabricwatch.daemon.server import Response, Route, text
 from fabricwatch.engine import Engine
-from fabricwatch.sinks.metrics import Exposition, add_engine
+from fabricwatch.sinks.exposition import Exposition
+from fabricwatch.sinks.metrics import add_engine
 
 if TYPE_CHECKING:
     from fabricwatch.daemon.service import Service

@@ -17,6 +17,7 @@ from fabricwatch.daemon.problems import Problems, log, log_alerts
 from fabricwatch.daemon.server import Server
 from fabricwatch.daemon.sources import Sources
 from fabricwatch.daemon.workers import STUCK_AFTER, Batch, Shared
+from fabricwatch.drivers.assembly import build_engine
 from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Alert, Event, short_host
@@ -43,7 +44,7 @@ class Service:
         saved = snapshot.Snapshot(snapshot.VERSION)
         if self._store:
             saved = self._store.load(lambda state: Engine(config, tables, state).report())
-        self.engine = Engine(config, tables, saved.state)
+        self.engine = build_engine(config, tables, saved.state)
         self._events = EventFile(run.events, self.problems.problem) if run.events else None
         self._sender = AlertmanagerSender(run.alertmanager, problem=self.problems.problem)
         own = [path for path in (run.events, self._store and self._store.folder) if path]

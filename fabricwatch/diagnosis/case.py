@@ -68,11 +68,26 @@ def quote(event: e.Event, note: str = "") -> Evidence:
             text += f" {event.value}"
         case e.Buffer():
             text = f"{event.switch}:{event.port} {event.name} {event.value}"
+        case e.Link():
+            text = f"{event.host or event.switch} {event.device or event.port}: "
+            text += "stormed" if event.stormed else "up" if event.up else "down"
+        case e.Gpu():
+            text = f"{event.host} GPU {event.index}: utilisation {event.utilisation}, throttled {event.throttled}"
         case e.Liveness():
             text = f"process {event.pid} on {event.host} is {'alive' if event.alive else 'gone'}"
         case _:
             text = getattr(event, "text", "")
     return Evidence(event.source, event.line, text, note)
+
+
+def gpu_of(process: Process, state: State) -> e.Gpu | None:
+    """A process's GPU, if a recent sample says anything about it."""
+    gpus, first = state.topology.gpus.get(process.host or "", {}), process.first
+    if not first:
+        return None
+    by_bus = (gpu for gpu in gpus.values() if gpu.bus_id and gpu.bus_id == first.bus_id)
+    gpu = next(by_bus, None) or gpus.get(str(first.gpu))
+    return gpu if gpu and state.now - (gpu.observed or gpu.time or state.now) < 300 else None
 
 
 def precedes(one: Noted, other: Noted) -> bool | None:
@@ -243,17 +258,6 @@ class Case:
         if isinstance(event, e.Fault):
             stated = (event.details or {}).get("group_rank", "")[:9] or None
         return self.of_rank(int(str(stated)), host) if str(stated).isdecimal() else Who(None, host, pid)
-
-    def devices(self, host: str | None, pid: int | None = None) -> list[str]:
-        """The RDMA devices that a process, or else its host, sends through."""
-        processes = [p for p in self.job.processes.values() if p.host == host]
-        listed = next((p.facts["rdma_devices"].value for p in processes if "rdma_devices" in p.facts), "")
-        names = [entry.partition("/")[0] for entry in listed.split()]
-        for pool in ([p for p in processes if p.pid == pid], processes):
-            indexes = {c.device_index or 0 for p in pool for c in p.channels.values()}
-            if indexes and max(indexes) < len(names):
-                return sorted({names[index] for index in indexes})
-        return names
 
     def prints_calls(self, process: Process) -> bool:
         """Whether COLL lines are on. A process that hung before its first has only its peers' word for it."""

@@ -1,17 +1,28 @@
 """Whether a job has stopped or failed, and the first explanation that the evidence proves."""
 
+from msgspec import structs
+
 from fabricwatch.config import StallConfig
-from fabricwatch.diagnosis.case import Case, suspects
+from fabricwatch.diagnosis.case import Case, gpu_of, quote, suspects
 from fabricwatch.diagnosis.crash import crash, dead_processes, failed_gpus
+from fabricwatch.diagnosis.fabric import storm_over
 from fabricwatch.diagnosis.hang import missing_rank, unexplained
 from fabricwatch.diagnosis.links import link_fault, transport_error
 from fabricwatch.diagnosis.mismatch import mismatch
 from fabricwatch.diagnosis.setup import fatal_setup
 from fabricwatch.diagnosis.waits import Waits
+from fabricwatch.events import Gpu
 from fabricwatch.report import Incident, Suspects
 
 # These need no waiting to be sure of.
-PROOFS = ("rank_crashed", "link_fault", "transport_error", "collective_mismatch", "misconfiguration")
+PROOFS = (
+    "rank_crashed",
+    "link_fault",
+    "transport_error",
+    "collective_mismatch",
+    "misconfiguration",
+    "pfc_storm",
+)
 
 
 def timed_out(case: Case) -> bool:
@@ -59,33 +70,61 @@ def _never_started(case: Case) -> bool:
     return bool(members) and all(member.state == "starting" for member in members)
 
 
+def _explain(case: Case, waits: Waits) -> Incident:
+    """In the order of proof."""
+    if incident := fatal_setup(case) or crash(case) or dead_processes(case):
+        return incident
+    storm = storm_over(case.job, case.state)
+    # A storm stops transfers as a dead link does, and so do its victims' retries run out.
+    if storm and storm.culprit and not case.with_role("link_down") and not mismatch(case):
+        return structs.replace(storm, summary=f"{storm.summary}; the job has stopped")
+    if incident := link_fault(case) or mismatch(case):
+        return incident
+    # After a network error ranks stop anywhere, so their counts prove nothing.
+    errors = case.with_role("unreachable", "network")
+    broken = any(clue.fault.name != "remote_error" for clue in errors)
+    incident = (transport_error(case) if broken else None) or missing_rank(case, waits)
+    return incident or transport_error(case) or unexplained(case, waits)
+
+
+def _name_the_crashed(case: Case, waits: Waits, incident: Incident) -> None:
+    """An unlabelled traceback is the rank's that then held everyone up."""
+    hung = case.timeouts or (case.job.stalled_at and not case.job.end)
+    behind = suspects(waits.whom[key] for key in waits.roots()[0])
+    all_in_view = case.ranks_seen() == case.ranks_expected()
+    if hung and all_in_view and len(behind.ranks) == 1 and set(incident.culprit.hosts) <= set(behind.hosts):
+        incident.culprit = behind
+        incident.summary += f"; {behind} is the one that stopped"
+
+
+def busy_gpus(case: Case) -> list[Gpu]:
+    """A GPU that waits in a collective spins, and shows as fully busy."""
+    gpus = [gpu_of(process, case.state) for process in case.job.processes.values()]
+    fresh = [gpu for gpu in gpus if gpu and (gpu.observed or gpu.time or 0) > case.job.progress.last + 2]
+    busy = [gpu for gpu in fresh if (gpu.utilisation or 0) >= 0.9]
+    return busy if 2 * len(busy) >= len(fresh) else []
+
+
 def failure(case: Case, config: StallConfig, silent_for: float, settled_before: float) -> Incident | None:
     job = case.job
     if job.outcome == "completed":
         return None
-    failed = _has_failed(case, config, settled_before) or (
-        _never_started(case) and "TIME LIMIT" in job.last_words
-    )
+    timed_out_starting = _never_started(case) and "TIME LIMIT" in job.last_words
+    failed = timed_out_starting or _has_failed(case, config, settled_before)
     if not failed and not job.stalled_at:
         return None
-    incident = fatal_setup(case) or crash(case) or dead_processes(case) or link_fault(case) or mismatch(case)
     waits = Waits(case)
-    if incident is None:
-        # After a network error ranks stop anywhere, so their counts prove nothing.
-        broken = case.with_role("unreachable") or [
-            c for c in case.with_role("network") if c.fault.name != "remote_error"
-        ]
-        incident = (transport_error(case) if broken else None) or missing_rank(case, waits)
-    incident = incident or transport_error(case) or unexplained(case, waits)
+    incident = _explain(case, waits)
     if incident.cause == "rank_crashed" and not incident.culprit.ranks:
-        behind = suspects(waits.whom[key] for key in waits.roots()[0])
-        if len(behind.ranks) == 1 and set(incident.culprit.hosts) <= set(behind.hosts):
-            incident.culprit, incident.summary = (
-                behind,
-                f"{incident.summary}; {behind} is the one that stopped",
-            )
-    if not failed and incident.cause not in PROOFS:
-        there = bool(waits.behind) or job.is_alive or any(s.observed for _, s in case.statuses("ras"))
+        _name_the_crashed(case, waits, incident)
+    if busy := busy_gpus(case) if job.stalled_at and not job.end else []:
+        incident.summary += (
+            f"; {len(busy)} GPUs are {min(g.utilisation or 0 for g in busy):.0%} busy with no progress"
+        )
+        incident.evidence = [*incident.evidence, quote(busy[0], "busy waiting")]
+    if not failed and not (incident.cause in PROOFS and incident.confidence == "proved"):
+        polled = any(status.observed for _, status in case.statuses("ras"))
+        there = bool(waits.behind or job.is_alive or polled or busy)
         long = silent_for >= config.critical_after
         if job.end and not incident.culprit and not (long and job.outcome == "cancelled"):
             # A job that is wrapping up is silent too.
@@ -93,8 +132,7 @@ def failure(case: Case, config: StallConfig, silent_for: float, settled_before: 
         incident.severity = "critical" if there and long else "warning"
     if not incident.victims and incident.cause != "misconfiguration":
         ranks = {case.who(noted.event).rank for noted in case.timeouts} | case.by_rank.keys()
-        incident.victims = Suspects(
-            sorted(r for r in ranks if r is not None and r not in incident.culprit.ranks)
-        )
+        ranks -= {None, *incident.culprit.ranks}
+        incident.victims = Suspects(sorted(rank or 0 for rank in ranks))
     incident.started_at = case.began
     return incident

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fabricwatch.diagnosis.case import Case, Clue, quote
+from fabricwatch.diagnosis.fabric import place
 from fabricwatch.report import Evidence, Incident, Suspects, listed
 
 NEXT_STEP = (
@@ -24,7 +25,7 @@ class Down(NamedTuple):
 
 
 def _device(case: Case, clue: Clue, host: str | None) -> str | None:
-    used = case.devices(host, clue.fault.pid)
+    used = case.job.devices(host, clue.fault.pid)
     return clue.detail("device") or (used[0] if len(used) == 1 else None)
 
 
@@ -44,26 +45,45 @@ def _ports_down(case: Case) -> list[Down]:
     for clue in case.with_role("link_down"):
         if host := case.who(clue.fault).host:
             # Every process hears of every port, so only a host's sole device can be inferred.
-            used = case.devices(host)
+            used = case.job.devices(host)
             device = clue.detail("device") or (used[0] if len(used) == 1 else None)
             downs.append(Down(host, device, quote(clue.fault)))
     since = (case.began or 0) - 60
     for port in case.state.ports.ports.values():
-        meter, host = port.meters.get("link_downs"), port.labels.get("host")
-        if host and host in case.job.hosts and meter and meter.rose and meter.rose_at >= since > 0:
-            note = "the port's count of link failures went up"
-            downs.append(Down(host, port.labels.get("device"), quote(meter.rose, note)))
-    downs = [d for d in downs if not d.device or d.device in (case.devices(d.host) or [d.device])]
+        if not any(0 < since <= time <= since + 300 for time in port.drops) and not (
+            port.down and port.down_at >= since > 0
+        ):
+            continue
+        meter, nic = port.meters.get("link_downs"), place(port, case.state).nic
+        if nic and nic.host in case.job.hosts and (sign := port.down or (meter.rose if meter else None)):
+            downs.append(Down(nic.host, nic.device, quote(sign, f"{port.name} went down")))
+    downs = [d for d in downs if not d.device or d.device in (case.job.devices(d.host) or [d.device])]
     for clue in case.kernel("host_link_down"):
         host = case.kernel_host(clue)
         # Every boot logs a link going down, so the line must be tied to this failure.
         tied = (clue.noted.time and case.began) or clue.fault.source in case.job.sources
         if host and host in case.job.hosts and tied and all(down.host != host for down in downs):
-            downs.append(Down(host, clue.detail("netdev"), quote(clue.fault)))
+            downs.append(
+                Down(
+                    host,
+                    case.state.topology.device(host, netdev := clue.detail("netdev")) or netdev,
+                    quote(clue.fault),
+                )
+            )
     return downs
 
 
 def link_fault(case: Case) -> Incident | None:
+    incident = _located(case)
+    if incident and len(incident.culprit.hosts) == 1:
+        ports = (
+            case.state.topology.switch_port_of(incident.culprit.hosts[0], d) for d in incident.culprit.devices
+        )
+        incident.culprit.switch_ports = sorted(filter(None, ports))
+    return incident
+
+
+def _located(case: Case) -> Incident | None:
     transfers = _failed_transfers(case)
     ends = [end for local, remote, _ in transfers for end in (local, remote)]
     failures = [quote(clue.fault, "a transfer that got no answer") for _, _, clue in transfers[:3]]
@@ -87,7 +107,9 @@ def link_fault(case: Case) -> Incident | None:
         hosts = sorted({end.host for end in mine if end.host}, key=lambda host: host not in case.job.hosts)[
             :1
         ]
-        devices = {end.device for end in mine if end.device} or set(case.devices(hosts[0] if hosts else None))
+        devices = {end.device for end in mine if end.device} or set(
+            case.job.devices(hosts[0] if hosts else None)
+        )
         culprit = Suspects([], hosts, sorted(devices) if len(devices) == 1 else [])
         summary = f"{culprit or min(common)} is one end of all {len(pairs)} connections that failed"
         return Incident("link_fault", "proved", summary, NEXT_STEP, failures, culprit, owner="operator")

@@ -2,14 +2,29 @@
 
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from fabricwatch.config import LatencyConfig
-from fabricwatch.diagnosis.case import Who, quote, suspects
-from fabricwatch.report import Evidence, Harm, Incident, Suspects
-from fabricwatch.rules.latency import Findings, Late, Slow, imbalance
+from fabricwatch.diagnosis.case import Who, gpu_of, quote, suspects
+from fabricwatch.diagnosis.fabric import storm_over
+from fabricwatch.diagnosis.network import Slowness, from_steps, from_transfers, network_incident
+from fabricwatch.events import Gpu
+from fabricwatch.report import Harm, Incident, Suspects
+from fabricwatch.rules.latency import Findings, Late, imbalance
 from fabricwatch.state.job import Job, Slowdown
+from fabricwatch.state.recorder import State
 
 MAX_SLOWDOWNS = 32
 IMBALANCE_SHARE = 0.1
+_EXPLANATIONS = {"compute_straggler", "network_congestion", "pfc_storm", "checkpoint_contention"}
+# What a slowdown first looked like, and what then explains it better.
+OUTRANKED_BY = {
+    "workload_imbalance": _EXPLANATIONS,
+    "unknown": _EXPLANATIONS,
+    "network_congestion": {"pfc_storm"},
+    "checkpoint_contention": {"pfc_storm", "network_congestion"},
+}
+_THROTTLES = {"thermal": "thermally throttled", "power_cap": "held at its power cap"}
 
 
 def _who(job: Job, process: str) -> Who:
@@ -17,7 +32,7 @@ def _who(job: Job, process: str) -> Who:
     return Who(job.rank_of(found), found.host, found.pid)
 
 
-def _straggler(job: Job, late: list[Late]) -> tuple[Incident, float]:
+def _straggler(job: Job, state: State, late: list[Late]) -> tuple[Incident, float]:
     worst = max(late, key=lambda finding: finding.share)
     series, whom = worst.series, [_who(job, finding.process) for finding in late]
     peer = max((e for rank, e in series.latest.items() if rank != worst.comm_rank), key=lambda e: e.duration)
@@ -30,9 +45,6 @@ def _straggler(job: Job, late: list[Late]) -> tuple[Incident, float]:
         quote(peer, f"a peer: {peer.duration * 1000:,.1f} ms, mostly waiting"),
     ]
     culprit = suspects(whom)
-    # Without Send and Recv times, a slow rank's pipeline neighbours look just like it.
-    groups = {finding.series.first.comm_id for finding in late}
-    proved = job.latency.pipelined or len(groups) == 1 or len(culprit.hosts) == 1
     summary = (
         f"{culprit} computes longer than its replicas and reaches {own.op} {worst.seconds * 1000:,.0f} ms late, "
         "step after step"
@@ -44,8 +56,13 @@ def _straggler(job: Job, late: list[Late]) -> tuple[Incident, float]:
     incident = Incident(
         "compute_straggler", "proved", summary, next_step, evidence, culprit, owner="operator"
     )
-    if not proved:
-        incident.confidence, incident.culprit = "likely", Suspects()
+    if gpu := _throttled(job, state, worst.process):
+        how = [_THROTTLES.get(reason, "throttled by its hardware") for reason in gpu.throttled or ()]
+        incident.summary += f"; its GPU is {how[0]}"
+        evidence.append(quote(gpu, how[0]))
+    if not worst.proved:
+        incident.confidence = "likely"
+        incident.culprit = Suspects([], culprit.hosts if len(culprit.hosts) == 1 else [])
         incident.summary = f"{culprit} are late step after step, and some may only be waiting for the others"
         incident.next_step = (
             "Record Send and Recv times too (Inspector from NCCL 2.30) to tell which is slow."
@@ -56,43 +73,40 @@ def _straggler(job: Job, late: list[Late]) -> tuple[Incident, float]:
     return incident, worst.share
 
 
-def _slow_network(slow: list[Slow]) -> tuple[Incident, float]:
-    shares: dict[str, float] = {}
-    for finding in slow:
-        shares[finding.series.first.comm_id] = shares.get(finding.series.first.comm_id, 0) + finding.share
-    series, ratio, _ = max(slow, key=lambda finding: (finding.series.complete, finding.share))
-    fastest = min(series.latest.values(), key=lambda event: event.duration)
-    note = f"the fastest rank: {fastest.duration * 1000:,.1f} ms, against {(series.baseline or 0) * 1000:,.1f} ms before"
-    evidence: list[Evidence] = [quote(fastest, note)]
-    summary = f"{fastest.op} takes {ratio:.1f} times its baseline on every rank"
-    if series.complete and fastest.nnodes != 1:
-        incident = Incident(
-            "network_congestion", "likely", f"{summary}, so the network is slow",
-            "Look for ECN marks, pause frames and full queues on these hosts' ports, and for a job that started then.",
-            evidence, owner="operator",
-        )  # fmt: skip
-    elif series.complete:
-        next_step = (
-            "Check that host's NVLink errors and GPU clocks: nvidia-smi nvlink -e, nvidia-smi -q -d CLOCK."
-        )
-        incident = Incident("unknown", "unproven", f"{summary}, within one node", next_step, evidence)
-    else:
-        summary = (
-            f"{summary} in view, but only {len(series.members)} of {fastest.nranks} are: they may be waiting"
-        )
-        next_step = "Give fabricwatch the Inspector records of all ranks together."
-        incident = Incident("unknown", "unproven", summary, next_step, evidence)
-    return incident, min(max(shares.values()), 0.99)
+def _throttled(job: Job, state: State, process: str) -> Gpu | None:
+    gpu = gpu_of(job.processes[process.partition("/")[0]], state)
+    return gpu if gpu and gpu.throttled else None
 
 
-def _causes(job: Job, findings: Findings, config: LatencyConfig) -> Iterator[tuple[Incident, float]]:
+def _network(job: Job, state: State, slowness: Slowness, config: LatencyConfig) -> Incident | None:
+    if storm := storm_over(job, state):
+        summary = f"{storm.summary}; the job is slowed {1 / (1 - slowness.share):.1f} times"
+        return structs.replace(storm, summary=summary, evidence=storm.evidence + slowness.evidence)
+    if incident := network_incident(job, state, slowness, config):
+        return incident
+    if not job.latency.series:
+        return None
+    next_step = (
+        "If ranks are out of view, these may be waiting for them: give the Inspector records of all ranks together. "
+        "Within a node, check NVLink errors and GPU clocks with nvidia-smi."
+    )
+    return Incident("unknown", "unproven", slowness.what, next_step, slowness.evidence)
+
+
+def _causes(
+    job: Job, state: State, findings: Findings, config: LatencyConfig
+) -> Iterator[tuple[Incident, float]]:
     late = [finding for finding in findings.late if finding.share >= config.incident_share]
     if late:
-        yield _straggler(job, late)
+        yield _straggler(job, state, late)
     # Ranks that wait for a straggler out of view look slow to themselves.
     slow = [finding for finding in findings.slow if finding.series.complete or not late]
-    if slow and (found := _slow_network(slow))[1] >= config.incident_share:
-        yield found
+    slowness = (
+        from_transfers(slow, config) if slow else None if job.latency.series else from_steps(job, config)
+    )
+    if slowness and slowness.share >= config.incident_share:
+        if incident := _network(job, state, slowness, config):
+            yield incident, slowness.share
     elif not findings.late and (uneven := imbalance(job.latency, config)) and uneven[0] >= IMBALANCE_SHARE:
         share, series = uneven
         events = sorted(series.latest.values(), key=lambda event: event.duration)
@@ -105,37 +119,44 @@ def _causes(job: Job, findings: Findings, config: LatencyConfig) -> Iterator[tup
         yield incident, share
 
 
-def track(job: Job, findings: Findings, now: float, config: LatencyConfig) -> None:
+def _continued(job: Job, incident: Incident) -> Slowdown | None:
+    """The slowdown that this one goes on from: the open one, or an earlier spell of the same fault."""
+    if found := job.slowdowns.get(incident.cause):
+        return found
+    for key, slowdown in job.slowdowns.items():
+        if (slowdown.incident.cause, slowdown.incident.culprit) == (incident.cause, incident.culprit):
+            slowdown.heavy_since = None
+            return job.slowdowns.pop(key)
+    return None
+
+
+def track(job: Job, state: State, findings: Findings, config: LatencyConfig) -> None:
     """Opens, updates and closes the job's slowdowns."""
-    current = set()
-    gpus = job.size or len(job.processes)
-    for incident, share in _causes(job, findings, config):
+    now, current, gpus = state.now, set(), job.size or len(job.processes)
+    step = job.latency.round_length if job.latency.rounds else job.progress.step_seconds or 0
+    sure_after = config.persist_steps * step
+    for incident, share in _causes(job, state, findings, config):
         current.add(incident.cause)
-        # It took this long to be sure.
-        began = now - config.persist_steps * job.latency.round_length
-        slowdown = job.slowdowns.get(incident.cause) or Slowdown(incident, began)
-        before = slowdown.incident
-        seconds = (before.harm.seconds if before.harm else 0) + share * min(
-            now - slowdown.updated, 2 * config.persist_steps * job.latency.round_length
-        )
+        slowdown = _continued(job, incident) or Slowdown(incident, now - sure_after)
+        before, since = slowdown.incident, max(slowdown.updated, now - sure_after)
+        if before.culprit and not incident.culprit and incident.cause == "network_congestion":
+            incident = before  # the counters recover before the timings show it
+        seconds = (before.harm.seconds if before.harm else 0) + share * (now - since)
         incident.harm = Harm(round(share, 3), round(seconds, 3), round(seconds * gpus / 3600, 4))
-        incident.started_at = before.started_at or began
+        incident.started_at, incident.resolved_at = before.started_at or since, None
         heavy = share >= config.critical_share and incident.cause not in ("workload_imbalance", "unknown")
-        slowdown.heavy_since = (slowdown.heavy_since or slowdown.updated) if heavy else None
+        slowdown.heavy_since = (slowdown.heavy_since or since) if heavy else None
         lasted = slowdown.heavy_since is not None and now - slowdown.heavy_since >= config.critical_after
-        incident.severity = (
-            "critical" if lasted or (before is not incident and before.severity == "critical") else "warning"
-        )
+        slowdown.critical |= lasted or (incident.cause == "pfc_storm" and bool(incident.culprit))
+        incident.severity = "critical" if slowdown.critical else "warning"
         slowdown.incident, slowdown.updated = incident, now
         job.slowdowns[incident.cause] = slowdown
     for key, slowdown in list(job.slowdowns.items()):
         if slowdown.incident.resolved_at is not None or key in current:
             continue
-        quiet = now - slowdown.updated >= config.persist_steps * job.latency.round_length
-        # What looked like uneven work or an unknown cause has now found its explanation.
-        if key in ("workload_imbalance", "unknown") and current:
+        if current & OUTRANKED_BY.get(key, set()):
             del job.slowdowns[key]
-        elif quiet:
+        elif now - slowdown.updated >= sure_after:
             slowdown.incident.resolved_at = slowdown.updated
             job.slowdowns[f"{key}@{slowdown.updated}"] = job.slowdowns.pop(key)
     while len(job.slowdowns) > MAX_SLOWDOWNS:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fabricwatch.config import Config
+from fabricwatch.drivers.assembly import build_engine
 from fabricwatch.drivers.pipe import Stream, follow
 from fabricwatch.drivers.quotes import requote
 from fabricwatch.drivers.replay import Replay
 from fabricwatch.drivers.timeline import Emit
-from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
@@ -21,7 +21,7 @@ from fabricwatch.report import Report
 class Analysis:
     def __init__(self, config: Config) -> None:
         self._config, self._tables = config, Tables(config.parser_dirs)
-        self.engine, self.tally = Engine(config, self._tables), Tally()
+        self.engine, self.tally = build_engine(config, self._tables), Tally()
         self._replay = Replay(config, self._tables, self.engine, self.tally)
 
     def read(self, paths: Sequence[Path], emit: Emit, stdin: int = 0) -> None:

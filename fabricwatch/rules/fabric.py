@@ -3,10 +3,12 @@
 Each stays true until a sample says otherwise, so missing data resolves nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fabricwatch.config import Config
+from fabricwatch.rules.links import Surroundings, link_conditions, storm_conditions
 from fabricwatch.state.alerts import Condition
+from fabricwatch.state.job import Job
 from fabricwatch.state.ports import Port, Ports, buffer_limit, meter_key
 
 
@@ -14,10 +16,17 @@ def size(count: float) -> str:
     return f"{count / (1 << 20):.1f} MiB" if count >= 1 << 20 else f"{count / 1024:.0f} KiB"
 
 
-def fabric_conditions(ports: Ports, config: Config) -> Iterator[Condition]:
+def fabric_conditions(ports: Ports, jobs: Iterable[Job], now: float, config: Config) -> Iterator[Condition]:
+    around = Surroundings(ports, jobs)
     for key in sorted(ports.troubled):
         port = ports.ports[key]
         conditions = [*_pauses(port, config), *_marking(port, config), *_buffer(port, config)]
+        conditions += [*link_conditions(port, around, now, config), *storm_conditions(port, config)]
+        for meter in port.meters.values():
+            meter.unreported = 0
+        if any(condition.name == "TransmitWaitHigh" for condition in conditions):
+            port.waited_at = now
+            ports.heat(key, now)
         yield from conditions
         if not conditions and port.full_since is None:
             ports.troubled.discard(key)
@@ -26,7 +35,7 @@ def fabric_conditions(ports: Ports, config: Config) -> Iterator[Condition]:
 def _pauses(port: Port, config: Config) -> Iterator[Condition]:
     for meter in port.meters.values():
         sample = meter.last
-        frames, meter.unreported = max(meter.unreported, meter.increase), 0
+        frames = max(meter.unreported, meter.increase)
         if sample.name != "pause_frames" or not frames:
             continue
         labels = port.labels | {"direction": sample.direction or "", "priority": sample.priority or ""}

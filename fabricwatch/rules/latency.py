@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fabricwatch.config import LatencyConfig
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
-from fabricwatch.state.latency import Latency, Series
+from fabricwatch.state.latency import TAIL, Latency, Series
 
 MOSTLY = 0.8
 # Lateness that only rotates passes each of these about once in a million windows.
@@ -20,6 +20,7 @@ class Late(NamedTuple):
     comm_rank: int
     seconds: float  # for each call
     share: float  # of wall time
+    proved: bool = True
 
 
 class Slow(NamedTuple):
@@ -31,6 +32,7 @@ class Slow(NamedTuple):
 class Findings(NamedTuple):
     late: list[Late]
     slow: list[Slow]
+    tails: list[Series]
 
 
 def _current(latency: Latency) -> list[Series]:
@@ -43,7 +45,7 @@ def _current(latency: Latency) -> list[Series]:
 
 def transfer_ratio(series: Series, config: LatencyConfig) -> float | None:
     """The multiple of its baseline that most of the latest samples reached."""
-    if not series.baseline:
+    if not series.baseline or series.samples < config.persist_steps:
         return None
     recent = sorted(series.transfer[-config.persist_steps :])
     return recent[int(len(recent) * (1 - MOSTLY) + 1e-9)] / series.baseline
@@ -87,7 +89,25 @@ def late_ranks(latency: Latency, config: LatencyConfig, known: set[str]) -> list
         if share >= matters and rank.excess and (excess := median(rank.excess)) >= share / 2:
             worst = max(findings, key=lambda finding: finding.share)
             late.append(worst._replace(share=min(excess, share, 0.99)))
-    return late
+    return late if latency.pipelined else _without_neighbours(latency, late)
+
+
+def _without_neighbours(latency: Latency, late: list[Late]) -> list[Late]:
+    """With no Send and Recv times, waiting in a pipeline looks like work.
+
+    Such ranks are late together with all their partners in a stage. A slow rank leaves its partners waiting.
+    """
+    if len({finding.series.first.comm_id for finding in late}) < 2:
+        return late
+    suspects = {finding.process: finding.series.first.comm_id for finding in late}
+    world = max(nranks for nranks, _ in latency.shapes.values())
+    groups = [
+        set(series.members.values())
+        for series in latency.series.values()
+        if series.first.nranks < world and series.first.comm_id not in suspects.values()
+    ]
+    alone = [f for f in late if any(f.process in group and not group <= suspects.keys() for group in groups)]
+    return alone or [finding._replace(proved=suspects.keys() in groups) for finding in late]
 
 
 def slow_transfers(latency: Latency, config: LatencyConfig) -> list[Slow]:
@@ -97,6 +117,12 @@ def slow_transfers(latency: Latency, config: LatencyConfig) -> list[Slow]:
             extra = median(series.transfer[-config.persist_steps :]) - series.baseline
             slow.append(Slow(series, ratio, extra * series.calls / latency.elapsed))
     return sorted(slow, key=lambda finding: -finding.ratio)
+
+
+def findings_of(latency: Latency, config: LatencyConfig, before: Findings) -> Findings:
+    tails = [series for series in _current(latency) if (series.tail.sure_share or 0) > TAIL]
+    known = {late.process for late in before.late}
+    return Findings(late_ranks(latency, config, known), slow_transfers(latency, config), tails)
 
 
 def imbalance(latency: Latency, config: LatencyConfig) -> tuple[float, Series] | None:
@@ -132,13 +158,23 @@ def host_of(job: Job, process: str) -> str:
 def latency_conditions(job: Job, findings: Findings) -> Iterator[Condition]:
     for late in sorted(findings.late, key=lambda finding: -finding.share):
         host, first = host_of(job, late.process), late.series.first
-        if len({host_of(job, process) for process in late.series.members.values()}) > 1:
+        one_host = len({host_of(job, finding.process) for finding in findings.late}) == 1
+        if (late.proved or one_host) and len({host_of(job, p) for p in late.series.members.values()}) > 1:
             departure = late.seconds / (late.seconds + max(late.series.transfer[-1], 1e-9))
             summary = (
                 f"{host} arrives {late.seconds * 1000:,.1f} ms after its peers in {first.op} of communicator "
                 f"{first.comm_id}, and they wait for it"
             )
             yield Condition("NodeLatencyVariance", {"job_id": job.id, "host": host}, summary, departure)
+    for series in findings.tails:
+        tail = series.tail
+        summary = (
+            f"{tail.above / tail.count:.2%} of {series.first.op} transfers are well above the baseline's p99.9 of "
+            f"{(tail.baseline or 0) * 1000:,.2f} ms"
+        )
+        yield Condition(
+            "TailLatencyShift", {"job_id": job.id, "op": series.first.op}, summary, tail.above / tail.count
+        )
     for series, ratio, _ in findings.slow:
         summary = (
             f"{series.first.op} of {series.first.bytes:,} bytes takes {ratio:.1f} times its baseline of "

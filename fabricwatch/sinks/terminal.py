@@ -58,7 +58,10 @@ class Terminal:
                 self._line(alert.time, "...", "dim", f"more {alert.name} alerts: --format jsonl lists all")
             elif count <= MAX_ALERTS_OF_A_KIND and alert.state == "resolved":
                 self._line(
-                    alert.time, "resolved", "green", f"{alert.name}: {' '.join(alert.labels.values())}"
+                    alert.time,
+                    "resolved",
+                    "green",
+                    f"{alert.name}: {' '.join(f'{k}={v}' for k, v in alert.labels.items())}",
                 )
             elif count <= MAX_ALERTS_OF_A_KIND:
                 self._line(
@@ -110,7 +113,7 @@ class Terminal:
             self._print(f"  and {len(lines) - 20} more: --json lists all")
 
     def _incident(self, incident: Incident, detailed: bool) -> None:
-        heading = f" ({incident.confidence}), job {incident.job_id}"
+        heading = f" ({incident.confidence})" + (f", job {incident.job_id}" if incident.job_id else "")
         heading += f", since {self._when(incident.started_at)}" if incident.started_at else ""
         heading += f", until {self._when(incident.resolved_at)}" if incident.resolved_at else ""
         self._print((f"{incident.severity.upper()} {incident.cause}", _STYLES[incident.severity]), heading)
@@ -121,6 +124,8 @@ class Terminal:
                 cost = f"{harm.step_share:.0%} of the step time; {harm.seconds:,.0f} s and {harm.gpu_hours:,.2f} GPU-hours so far"
                 self._print(("Harm: ", "bold"), cost)
             self._print(("Next: ", "bold"), incident.next_step)
+            if incident.network:
+                self._print(("Network: ", "bold"), incident.network)
             self._print(("Evidence:", "bold"))
             for evidence in incident.evidence:
                 place = f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
@@ -128,6 +133,7 @@ class Terminal:
                 self._print(("    " + _cut(evidence.text, 400), "dim"))
             if incident.victims:
                 self._print(("Victims: ", "bold"), str(incident.victims))
+        if detailed and incident.job_id:
             self._print(
                 ("Ranks seen: ", "bold"),
                 f"{incident.ranks_seen} of {incident.ranks_expected or 'an unknown number'}",

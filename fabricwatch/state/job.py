@@ -106,6 +106,7 @@ class Slowdown(Struct):
     incident: Incident
     updated: float
     heavy_since: float | None = None
+    critical: bool = False
 
 
 class Job(Struct):
@@ -184,6 +185,18 @@ class Job(Struct):
 
     def calls_by(self, process: Process) -> int:
         return sum(self.groups[key].members[rank].calls for key, rank in process.comms.values())
+
+    def devices(self, host: str | None, pid: int | None = None, exact: bool = False) -> list[str]:
+        """The RDMA devices that a process, or else its host, sends through. ``exact`` allows no fallback."""
+        processes = [p for p in self.processes.values() if p.host == host]
+        listed = next((p.facts["rdma_devices"].value for p in processes if "rdma_devices" in p.facts), "")
+        names = [entry.partition("/")[0] for entry in listed.split()]
+        own = [p for p in processes if pid in (None, p.pid)]
+        for pool in (own,) if exact else (own, processes):
+            indexes = {channel.device_index or 0 for p in pool for channel in p.channels.values()}
+            if indexes and max(indexes) < len(names):
+                return sorted({names[index] for index in indexes})
+        return [] if exact and len(names) > 1 else names
 
     def add_group(self, group: Group) -> None:
         self.groups[group.key] = group

@@ -108,11 +108,13 @@ class Jobs:
         key, source = process_key(event.host, pid), event.source
         own = self._by_source.get(source)
         job = own if own and key in own.processes else self._by_process.get(key)
+        # torchrun names its ranks' hosts and pids only after it has reported the failure.
+        afterword = own is not None and own.outcome == "failed" and getattr(event, "name", "") == "rank"
         if job is None or event.host is None:
-            job = own if own and (not own.end or event.host is None) else self.start(source)
+            job = own if own and (not own.end or afterword or event.host is None) else self.start(source)
             if key not in job.processes:
                 self._add(job, key, Process(event.host, pid, source))
-        elif own and own is not job and not own.processes and not own.end:
+        elif own and own is not job and not own.processes and (not own.end or afterword):
             job = self.merge(job, own)
         self._by_source.setdefault(source, job)
         job.sources.setdefault(source, Source()).processes.add(key)

@@ -5,6 +5,8 @@ rank's shortfall against its peers is its lateness. Neither needs clocks to agre
 so lateness compares each rank's mean over a round (about one step) and needs no common sequence numbers.
 """
 
+import math
+from collections.abc import Callable
 from functools import lru_cache
 from statistics import median
 
@@ -12,6 +14,7 @@ from msgspec import Struct, field
 
 from fabricwatch.config import LatencyConfig
 from fabricwatch.events import SlowCollective, Timing
+from fabricwatch.quantiles import Sketch
 from fabricwatch.state.progress import Pace
 
 # In the others the root can finish without waiting, so times don't compare.
@@ -22,6 +25,38 @@ LONGEST_GUESSED_ROUND = 60
 MAX_SERIES = 65_536
 MAX_JOINING = 4096
 DECAY = 0.85
+TAIL = 0.001
+TAIL_SAMPLES = 4000  # for four above the p99.9
+
+# From operation, ranks, nodes and bytes to the median transfer time and its p99.9.
+Lookup = Callable[[str, int, int, int], tuple[float, float | None] | None]
+
+
+class Tail(Struct):
+    """The p99.9 is above a limit exactly when more than one in a thousand transfers are."""
+
+    baseline: float | None = None
+    learning: Sketch = field(default_factory=Sketch)
+    count: float = 0
+    above: float = 0
+
+    def add(self, seconds: float, rise: float) -> None:
+        if self.baseline is None:
+            self.learning.add(seconds)
+            if self.learning.count >= 2 * TAIL_SAMPLES:
+                self.baseline, self.learning = self.learning.quantile(1 - TAIL), Sketch()
+            return
+        self.count += 1
+        self.above += seconds > (1 + rise) * self.baseline
+        if self.count >= 4 * TAIL_SAMPLES:
+            self.count, self.above = self.count / 2, self.above / 2
+
+    @property
+    def sure_share(self) -> float | None:
+        """The share above the limit, less what chance explains."""
+        if self.count < TAIL_SAMPLES:
+            return None
+        return max(0.0, self.above - 3 * math.sqrt(TAIL * self.count)) / self.count
 
 
 class Join(Struct, array_like=True, gc=False):
@@ -53,6 +88,13 @@ class Series(Struct):
     lateness: dict[int, list[float]] = {}
     calls: float = 0.0  # decayed like Latency.elapsed
     baseline: float | None = None
+    archived: bool = False
+    tail: Tail = field(default_factory=Tail)
+
+    def refer_to(self, lookup: Lookup) -> None:
+        if found := lookup(self.first.op, self.first.nranks, self.first.nnodes, self.first.bytes):
+            self.baseline, self.archived = found[0], True
+            self.tail.baseline = found[1] or self.tail.baseline
 
     @property
     def complete(self) -> bool:
@@ -115,7 +157,9 @@ class Latency(Struct):
     pipelined: bool = False
     slow: int = 0
 
-    def add(self, event: Timing, process: str, time: float, config: LatencyConfig) -> SlowCollective | None:
+    def add(
+        self, event: Timing, process: str, time: float, config: LatencyConfig, lookup: Lookup | None
+    ) -> SlowCollective | None:
         side = 0 if event.peer is None else 1 if event.peer > event.comm_rank else -1
         key, kind, stream = _keys(
             event.comm_id, event.op, event.bytes, event.clock, event.nranks, event.nnodes, side
@@ -141,6 +185,8 @@ class Latency(Struct):
             if len(self.series) >= MAX_SERIES:
                 return None
             series = self.series[key] = Series(event, opened=time)
+            if lookup:
+                series.refer_to(lookup)
             self.shapes[event.comm_id] = event.nranks, event.nnodes
         return self._join(series, event, process, calls, time, config)
 
@@ -176,6 +222,9 @@ class Latency(Struct):
         if len(series.transfers) < MAX_JOINING:
             series.transfers.append(best.duration)
         series.skew += join.longest - best.duration
+        if series.samples < WARM_UP_ROUNDS:
+            return None
+        series.tail.add(best.duration, config.tail_rise)
         if not series.baseline or best.duration <= config.baseline_multiple * series.baseline:
             return None
         self.slow += 1
@@ -231,7 +280,7 @@ class Latency(Struct):
                 history = series.lateness.setdefault(rank, [])
                 history.append(peers - means[rank])
                 del history[:-keep]
-        if series.samples >= WARM_UP_ROUNDS + config.baseline_steps:
+        if series.samples >= WARM_UP_ROUNDS + config.baseline_steps and not series.archived:
             # Only ever lowered, so that it cannot learn from a fault.
             recent = median(series.transfer[-config.baseline_steps :])
             if series.baseline is None or recent < 0.8 * series.baseline:

@@ -1,20 +1,24 @@
 """NIC and switch ports: raw counters turned into increases that resets, wraps and saturation cannot fake."""
 
+from statistics import median
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from fabricwatch.config import Config
-from fabricwatch.events import Buffer, Counter
+from fabricwatch.events import Buffer, Counter, Histogram, Link
 
 MAX_PORTS = 100_000
 MAX_METERS = 128
 EXPIRY = 3600
+HEAVY_MARKING = 0.01  # ten times the alert's default: enough to point at a port
+OCCUPANCY_BINS = 16  # doublings from 4 KiB
 # Below these rates a port carries keep-alives, not a job.
 _BUSY = {"rx_packets": 100, "tx_packets": 100, "rx_bytes": 100_000, "tx_bytes": 100_000}
+_WATCHED = frozenset({"transmit_wait", "link_downs", "pause_seconds", "pfc_watchdog_events"})
 
 
-class Meter(Struct):
+class Meter(Struct, omit_defaults=True):
     last: Counter
     seen: float
     total: int | float = 0  # since the first sample
@@ -26,6 +30,31 @@ class Meter(Struct):
     rose: Counter | None = None  # the latest sample that was an increase
     rose_at: float = 0.0
     unreported: int | float = 0  # since the rules last looked
+    storm_since: float = 0.0
+    storm_seconds: float = 0.0
+    rates: list[float] = []  # transmit wait only: the latest, and what is usual
+    usual: float | None = None
+
+    @property
+    def rate(self) -> float | None:
+        return self.increase / self.interval if self.interval and self.interval > 0 else None
+
+    def watch_storm(self, share: float) -> None:
+        if (self.rate or 0) > share:
+            self.storm_since = self.storm_since if self.storm_seconds else self.seen - (self.interval or 0)
+            self.storm_seconds += self.interval or 0
+        else:
+            self.storm_seconds = 0.0
+
+    def watch_rate(self) -> None:
+        if (rate := self.rate) is None:
+            return
+        self.rates = [*self.rates[-9:], rate]
+        if self.usual is None:
+            # An idle port's past says nothing about a busy one.
+            self.usual = median(self.rates) if len(self.rates) == 10 and min(self.rates) > 0 else None
+        elif 0 < rate < 3 * self.usual:
+            self.usual += 0.01 * (rate - self.usual)
 
     @property
     def saturated(self) -> bool:
@@ -35,6 +64,14 @@ class Meter(Struct):
         last = self.last
         increase = self._increase(sample)
         self.interval = sample.time - last.time if sample.time and last.time else None
+        # Some switches stamp a value with the time it last changed.
+        if (
+            sample.observed
+            and last.observed
+            and sample.switch
+            and not 0 < (self.interval or 0) < 2 * (seen - self.seen)
+        ):
+            self.interval = seen - self.seen
         self.last, self.seen, self.increase = sample, seen, increase or 0
         self.samples += 1
         self.breaks += increase is None
@@ -68,7 +105,7 @@ class _Anchor(Struct, array_like=True):
     time: float
 
 
-class Marking(Struct):
+class Marking(Struct, omit_defaults=True):
     """The ECN marking rate, over the shortest run of intervals that holds enough packets."""
 
     anchor: _Anchor | None = None
@@ -77,6 +114,8 @@ class Marking(Struct):
     unreported: float = 0.0  # the highest ratio since the rules last looked
     marked: int | float = 0
     packets: int | float = 0
+    heavy: float = 0.0  # the latest heavy ratio
+    heavy_at: float = 0.0
 
     def update(self, marks: Meter, packets: Meter, min_packets: int) -> None:
         if marks.samples == self.samples[0] or packets.samples == self.samples[1]:
@@ -93,6 +132,8 @@ class Marking(Struct):
             if carried >= min_packets:
                 self.ratio = min(1.0, marked / carried)
                 self.unreported = max(self.unreported, self.ratio)
+                if self.ratio >= HEAVY_MARKING:
+                    self.heavy, self.heavy_at = self.ratio, now.time
                 self.marked, self.packets = self.marked + marked, self.packets + carried
             elif now.time - anchor.time < 60:
                 self.ratio = self.ratio if marked else None
@@ -102,7 +143,7 @@ class Marking(Struct):
         self.anchor = now
 
 
-class Port(Struct):
+class Port(Struct, omit_defaults=True):
     """A NIC's port, a switch's port, or one of its queues."""
 
     labels: dict[str, str]
@@ -114,6 +155,36 @@ class Port(Struct):
     full_since: float | None = None
     full_samples: int = 0
     buffer_seen: float = 0.0
+    full: Buffer | None = None  # the latest sample above the limit
+    full_at: float = 0.0
+    occupancy: list[int] = []  # samples by doubling of size
+    hot_since: float = 0.0
+    hot_at: float = 0.0
+    waited_at: float = 0.0
+    up: bool | None = None
+    down: Link | None = None  # only after it was seen up
+    down_at: float = 0.0
+    downs: int = 0
+    drops: list[float] = []  # when the link went down
+    stormed: Link | None = None
+
+    @property
+    def link(self) -> str:
+        """The same for a port and its queues."""
+        return self.labels.get("switch_port") or f"{self.labels.get('host')} {self.labels.get('device')}"
+
+    @property
+    def traffic(self) -> list[Meter]:
+        return [self.meters[name] for name in _BUSY if name in self.meters]
+
+    @property
+    def watchdog_fired(self) -> Link | Counter | None:
+        meter = self.meters.get("pfc_watchdog_events")
+        return self.stormed or (meter.last if meter and meter.increase else None)
+
+    def occupied(self, size: float, samples: int) -> None:
+        self.occupancy = self.occupancy or [0] * OCCUPANCY_BINS
+        self.occupancy[min(max((int(size) - 1).bit_length() - 12, 0), OCCUPANCY_BINS - 1)] += samples
 
     @property
     def name(self) -> str:
@@ -143,10 +214,12 @@ class Ports(Struct):
     ports: dict[str, Port] = {}
     troubled: set[str] = set()  # the only ones that the rules need to look at
     dropped: int = 0
-    link_failures: int = 0
+    storming: set[str] = set()
+    hot: set[str] = set()  # congested of late
+    changes: int = 0  # goes up with anything that could explain a failure
 
-    def _port(self, event: Counter | Buffer, time: float) -> tuple[str, Port | None]:
-        device = event.device if isinstance(event, Counter) else None
+    def _port(self, event: Counter | Buffer | Histogram | Link, time: float) -> tuple[str, Port | None]:
+        device = event.device if isinstance(event, (Counter, Link)) else None
         # Two unlabelled scrapes may be of different hosts.
         owner = event.switch or event.host or event.source
         key = f"{owner}|{device}|{event.port}|{event.queue}"
@@ -179,16 +252,74 @@ class Ports(Struct):
             meter.add(sample, time)
             if meter.increase and sample.name not in _BUSY:
                 self.troubled.add(key)
-                self.link_failures += sample.name == "link_downs"
+            if sample.name in _WATCHED:
+                self._watch(key, port, meter, config)
         carried = "tx_packets" if sample.switch else "rx_packets"
         if sample.name in ("ecn_marked_packets", carried):
             marks, packets = port.meters.get("ecn_marked_packets"), port.meters.get(carried)
             if marks and packets:
                 port.marking = port.marking or Marking()
                 port.marking.update(marks, packets, config.ecn.min_packets)
-                if port.marking.unreported:
+                if port.marking.unreported > config.ecn.ratio:
                     self.troubled.add(key)
+                if port.marking.heavy and port.marking.heavy_at == marks.seen:
+                    self.heat(key, time)
         return None if sample.switch else _carried(port, meter)
+
+    def _watch(self, key: str, port: Port, meter: Meter, config: Config) -> None:
+        if meter.last.name == "transmit_wait":
+            meter.watch_rate()
+        elif meter.last.name == "link_downs":
+            if meter.increase:
+                self._went_down(port, meter.seen, int(min(meter.increase, 16)))
+        else:
+            if meter.last.name == "pause_seconds":
+                meter.watch_storm(config.pause.storm_share)
+            self._note_storm(key, port)
+
+    def _note_storm(self, key: str, port: Port) -> None:
+        if port.watchdog_fired or any(meter.storm_seconds for meter in port.meters.values()):
+            self.storming.add(key)
+            self.troubled.add(key)
+        else:
+            self.storming.discard(key)
+
+    def _went_down(self, port: Port, time: float, times: int) -> None:
+        port.drops = (port.drops + [time] * times)[-16:]
+        port.downs += times
+        self.changes += 1
+
+    def heat(self, key: str, time: float) -> None:
+        port = self.ports[key]
+        port.hot_since = port.hot_since if port.hot_at and time - port.hot_at < 120 else time
+        port.hot_at = time
+        self.hot.add(key)
+
+    def link(self, event: Link, time: float) -> None:
+        if event.up is None and event.stormed is None:
+            return
+        key, port = self._port(event, time)
+        if port is None:
+            return
+        if event.stormed is not None:
+            port.stormed = event if event.stormed else None
+            self._note_storm(key, port)
+        if event.up is False and port.up:
+            port.down, port.down_at = event, time
+            # Where there is a counter, it has this one too.
+            self._went_down(port, time, "link_downs" not in port.meters)
+            self.troubled.add(key)
+        elif event.up:
+            port.down = None
+        port.up = port.up if event.up is None else event.up
+
+    def histogram(self, event: Histogram, time: float) -> None:
+        if port := self._port(event, time)[1]:
+            # The last bin is open-ended, and counts as twice its lower bound.
+            for bound, count in zip(
+                [*event.bounds, 2 * max(event.bounds, default=1)], event.counts, strict=False
+            ):
+                port.occupied(bound, count)
 
     def fill(self, sample: Buffer, time: float, config: Config) -> None:
         # A watermark since some manual clear says nothing about now.
@@ -201,16 +332,21 @@ class Ports(Struct):
         if peaks and sample.name == "queue_bytes" and time - port.buffer_seen < 300:
             return
         port.buffer, port.buffer_seen = sample, time
+        port.occupied(sample.value, 1)
         if sample.value <= buffer_limit(sample, config):
             port.full_since, port.full_samples = None, 0
             return
         port.full_since = time if port.full_since is None else port.full_since
         port.full_samples += 1
+        port.full, port.full_at = sample, time
+        self.heat(key, time)
         self.troubled.add(key)
 
     def expire(self, now: float) -> None:
         self.ports = {key: port for key, port in self.ports.items() if not 0 < port.seen < now - EXPIRY}
         self.troubled &= self.ports.keys()
+        self.storming &= self.ports.keys()
+        self.hot = {key for key in self.hot & self.ports.keys() if self.ports[key].hot_at > now - EXPIRY}
 
 
 def _is_stale(sample: Counter, meter: Meter, time: float) -> bool:

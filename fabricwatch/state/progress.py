@@ -64,6 +64,28 @@ class Trainer(Struct):
     steps: int = 0
 
 
+class StepHistory(Struct):
+    recent: list[tuple[float, float]] = []  # time and duration
+    count: int = 0
+    baseline: float | None = None
+    learned_at: float = 0.0
+
+    def add(self, time: float, duration: float) -> None:
+        self.recent = [*self.recent[-39:], (time, duration)]
+        self.count += 1
+        # Only ever lowered, so that it cannot learn from a fault.
+        if self.count >= 15:
+            usual = median(duration for _, duration in self.recent[-12:])
+            if self.baseline is None or usual < 0.9 * self.baseline:
+                self.baseline, self.learned_at = usual, time
+
+
+class Save(Struct):
+    event: Checkpoint
+    began: float
+    ended: float | None = None
+
+
 class Silence(NamedTuple):
     since: float
     limit: float
@@ -74,7 +96,8 @@ class Progress(Struct):
     signals: dict[str, Pace] = {}
     traffic: Traffic = field(default_factory=Traffic)
     trainers: dict[str, Trainer] = {}
-    durations: list[float] = []
+    history: StepHistory = field(default_factory=StepHistory)
+    saves: list[Save] = []
     last_step: Step | None = None
     steps_per_line: int = 0
     started: bool = False
@@ -92,7 +115,7 @@ class Progress(Struct):
 
     @property
     def step_seconds(self) -> float | None:
-        return median(self.durations) if self.durations else None
+        return median(seconds for _, seconds in self.history.recent[-9:]) if self.history.recent else None
 
     def beat(self, signal: str, time: float) -> None:
         if not time:
@@ -141,10 +164,15 @@ class Progress(Struct):
             self.pause = None
         if not duration or self.steps_since_pause <= 1:
             return None
-        self.durations = [*self.durations[-8:], duration]
+        self.history.add(time, duration)
         return duration
 
     def announce(self, event: Checkpoint | Evaluation, time: float) -> None:
+        if isinstance(event, Checkpoint) and time:
+            if event.state == "begin":
+                self.saves = [*self.saves[-7:], Save(event, time)]
+            elif self.saves:
+                self.saves[-1].ended = time
         if event.state == "begin":
             self.pause = event
         elif type(self.pause) is type(event):
@@ -205,9 +233,9 @@ class Progress(Struct):
             if name not in self.signals or pace.beats > self.signals[name].beats:
                 self.signals[name] = pace
         if other.last_step and not self.last_step:
-            self.trainers, self.durations, self.last_step = other.trainers, other.durations, other.last_step
+            self.trainers, self.history, self.last_step = other.trainers, other.history, other.last_step
             self.finishing = other.finishing
-        self.pause = self.pause or other.pause
+        self.pause, self.saves = self.pause or other.pause, self.saves or other.saves
         self.paused_at = max(self.paused_at, other.paused_at)
         self.started |= other.started
 

@@ -7,11 +7,15 @@ from msgspec import Struct, field
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
+from fabricwatch.parsing.tables import Tables
+from fabricwatch.report import Incident
 from fabricwatch.state.alerts import Alerts
 from fabricwatch.state.job import WINDOW, Job, Noted, Process
 from fabricwatch.state.jobs import Jobs, Slot
+from fabricwatch.state.latency import Lookup
 from fabricwatch.state.ports import Ports
 from fabricwatch.state.progress import RESOLUTION
+from fabricwatch.state.topology import Topology
 
 MAX_EVIDENCE = 200_000  # of each kind, in one job
 MAX_FACTS = 256
@@ -28,14 +32,22 @@ class State(Struct):
     host_faults: dict[str, Noted] = {}  # the kernel's: they belong to a host, and to whichever job is on it
     unusable: list[e.Loss] = []
     seen: dict[str, int] = {}  # events by kind
+    topology: Topology = field(default_factory=Topology)
+    storm: Incident | None = None
+    storm_seen: float = 0.0
+    past_storms: list[Incident] = []
     alerts: Alerts = field(default_factory=Alerts)
 
 
 class Recorder:
-    def __init__(self, state: State, config: Config, host_level: Callable[[str], bool]) -> None:
+    def __init__(self, state: State, config: Config, tables: Tables) -> None:
         self.state, self.jobs = state, Jobs(state.jobs)
+        self.lookup: Lookup | None = None
         self.flagged: list[e.Event] = []
-        self._config, self._host_level = config, host_level
+        self._config, self._signatures = config, tables.signatures
+        self._host_level = {
+            row.name for row in tables.signatures.rows if row.role in ("gpu", "host_link_down")
+        }
         self._handlers: dict[type[e.Event], Callable[[Any, float], None]] = {
             e.Communicator: self._communicator, e.Setup: self._setup, e.Channel: self._channel,
             e.NcclWarning: self._warning, e.Fault: self._fault, e.Timeout: self._timeout,
@@ -43,6 +55,7 @@ class Recorder:
             e.Step: self._step, e.Checkpoint: self._pause, e.Evaluation: self._pause, e.JobEnd: self._end,
             e.Liveness: self._liveness, e.Timing: self._timing, e.P2pTiming: self._timing,
             e.Benchmark: self._benchmark, e.Counter: self._counter, e.Buffer: self._buffer,
+            e.Histogram: self._histogram, e.Link: self._link, e.Neighbour: self._neighbour, e.Gpu: self._gpu,
         }  # fmt: skip
 
     def record(self, events: Iterable[e.Event]) -> None:
@@ -180,7 +193,7 @@ class Recorder:
 
     def _fault(self, event: e.Fault, time: float) -> None:
         key = f"{event.name}|{event.host}|{event.pid}|{event.rank}|{event.details}|{event.source}"
-        if self._host_level(event.name):
+        if event.name in self._host_level:
             faults = self.state.host_faults
             self.state.order += 1
             faults.pop(key, None)
@@ -307,7 +320,7 @@ class Recorder:
             if latency.skew_share is not None and job.progress.steps_since_pause > 1:
                 job.drift.add_skew(latency.skew_share)
         who = f"{member.process}/{event.comm_rank}" if process.several_ranks else member.process
-        slow = latency.add(event, who, stamp, self._config.latency)
+        slow = latency.add(event, who, stamp, self._config.latency, self.lookup)
         if slow and len(self.flagged) < MAX_FLAGGED:
             self.flagged.append(slow)
 
@@ -320,6 +333,35 @@ class Recorder:
 
     def _buffer(self, event: e.Buffer, time: float) -> None:
         self.state.ports.fill(event, time or self.state.now, self._config)
+
+    def _histogram(self, event: e.Histogram, time: float) -> None:
+        self.state.ports.histogram(event, time or self.state.now)
+
+    def _link(self, event: e.Link, time: float) -> None:
+        self.state.topology.add(event)
+        self.state.ports.link(event, time or self.state.now)
+
+    def _neighbour(self, event: e.Neighbour, time: float) -> None:
+        self.state.topology.add(event)
+
+    def _gpu(self, event: e.Gpu, time: float) -> None:
+        known = self.state.topology.gpus.get(event.host or "", {}).get(str(event.index))
+        self.state.topology.add(event)
+        # The first sample's Xid may be weeks old. A new one means what the kernel's line would.
+        if (
+            event.xid
+            and known
+            and known.xid not in (None, event.xid)
+            and (bus := event.bus_id or known.bus_id)
+        ):
+            line = f"NVRM: Xid (PCI:{bus[:-1] or 0}): {event.xid}"
+            if found := self._signatures.match(line):
+                text = f"GPU {event.index} of {event.host} reports Xid {event.xid}"
+                fault = e.Fault(
+                    event.time, event.host, event.source, event.line, found[0].name, text, details=found[1]
+                )
+                fault.observed = event.observed
+                self._fault(fault, time)
 
 
 _CLOSED = "every rank closed its communicator"

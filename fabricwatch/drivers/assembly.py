@@ -1,0 +1,18 @@
+"""Builds the engine with what the settings say about the cluster: its wiring and its baseline."""
+
+from fabricwatch.config import Config
+from fabricwatch.engine import Engine
+from fabricwatch.parsing.tables import Tables
+from fabricwatch.sources.wiring import read_wiring
+from fabricwatch.state.recorder import State
+
+
+def build_engine(config: Config, tables: Tables, state: State | None = None) -> Engine:
+    engine = Engine(config, tables, state)
+    for fact in read_wiring(config.wiring) if config.wiring else ():
+        engine.state.topology.add(fact)
+    if config.baseline.archive:
+        from fabricwatch.baseline.expected import load_expected
+
+        engine.expect(load_expected(config.baseline.archive).lookup)
+    return engine

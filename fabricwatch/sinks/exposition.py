@@ -1,0 +1,82 @@
+"""Every metric's name and type, and one scrape's samples. docs/metrics.md describes each."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal
+
+from prometheus_client.metrics_core import Metric
+
+MAX_LABEL = 128
+
+Kind = Literal["counter", "gauge", "summary", "histogram"]
+FAMILIES: dict[str, tuple[Kind, str]] = {
+    "pause_frames": ("counter", "Pause frames."),
+    "pause_seconds": ("counter", "Time paused."),
+    "ecn_marked_packets": ("counter", "Packets with an ECN mark."),
+    "ecn_observed_packets": ("counter", "All packets over the same intervals as the marked ones."),
+    "rdma_received_bytes": ("counter", "RDMA traffic received."),
+    "rdma_transmitted_bytes": ("counter", "RDMA traffic sent."),
+    "rdma_received_packets": ("counter", "RDMA packets received."),
+    "rdma_retransmissions": ("counter", "Retransmissions and timeouts, on ports in use."),
+    "link_up": ("gauge", "0 while a port in use is down."),
+    "link_downs": ("counter", "Times that a port in use went down."),
+    "link_errors": ("counter", "Symbol, CRC and uncorrectable FEC errors, on ports in use."),
+    "link_info": ("gauge", "1, with the NIC that a switch port leads to."),
+    "lossless_drops": ("counter", "Packets dropped from a class that PFC protects."),
+    "transmit_wait_ticks": ("counter", "InfiniBand's time waiting for credit, in the vendor's ticks."),
+    "congestion_notifications": ("counter", "CNPs, FECNs and BECNs."),
+    "pfc_watchdog_events": ("counter", "Times that a switch's PFC watchdog fired."),
+    "pfc_watchdog_stormed": ("gauge", "1 while the PFC watchdog has a queue stopped."),
+    "gpu_utilisation_ratio": ("gauge", "The share of time that a GPU ran a kernel."),
+    "gpu_throttled": ("gauge", "1 for each reason that a GPU's clock is held down."),
+    "switch_queue_occupancy_bytes": ("histogram", "A queue's occupancy, as sampled."),
+    "collective_tail_ratio": ("gauge", "The share of transfers that are surely above their p99.9 limit."),
+    "counter_saturated": ("gauge", "1 for a hardware counter that is stuck at its maximum."),
+    "switch_queue_peak_bytes": ("gauge", "A queue's latest peak."),
+    "switch_queue_capacity_bytes": ("gauge", "A queue's capacity."),
+    "job_ranks": ("gauge", "Ranks that this sidecar sees."),
+    "job_silence_seconds": ("gauge", "Time since the last progress."),
+    "job_stall_limit_seconds": ("gauge", "The silence that is a stall now."),
+    "job_step_seconds": ("gauge", "Recent step time."),
+    "drift_score": ("gauge", "The drift score, as a multiple of its threshold."),
+    "incident": ("gauge", "1 for each open incident."),
+    "collective_duration_seconds": ("summary", "A rank's time in one operation, waiting included."),
+    "rank_communication_seconds": ("counter", "A rank's time in all operations."),
+    "collective_transfer_ratio": ("gauge", "Transfer time as a multiple of its baseline."),
+    "slow_collectives": ("counter", "Single collectives above the limit that their baseline sets."),
+    "build_info": ("gauge", "1, with the version and the host."),
+    "last_evaluation_timestamp_seconds": ("gauge", "When the rules last ran."),
+    "alerts_firing": ("gauge", "Open alerts."),
+    "source_up": ("gauge", "1 if the last poll worked."),
+    "blind": ("gauge", "1 while a signal is missing."),
+    "lines": ("counter", "Lines read."),
+    "events": ("counter", "Events."),
+    "problems": ("counter", "Bad lines, failed sends and other losses."),
+}
+
+
+class Exposition:
+    """One scrape's samples. A repeated series would fail the whole scrape, so the first one wins."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Metric] = {}
+        self._series: set[tuple[str, ...]] = set()
+
+    def __len__(self) -> int:
+        return len(self._series)
+
+    def add(
+        self, family: str, value: float, labels: Mapping[str, str | None] | None = None, part: str = ""
+    ) -> None:
+        kind, text = FAMILIES[family]
+        name = f"fabricwatch_{family}"
+        kept = {key: label[:MAX_LABEL] for key, label in sorted((labels or {}).items()) if label}
+        if (series := (family, part, *kept, *kept.values())) not in self._series:
+            self._series.add(series)
+            metric = self._families.get(family) or self._families.setdefault(family, Metric(name, text, kind))
+            metric.add_sample(name + ("_total" if kind == "counter" else part), kept, value)
+
+    def include(self, metrics: Iterable[Metric]) -> None:
+        self._families |= {metric.name: metric for metric in metrics}
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families.values())
