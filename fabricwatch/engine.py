@@ -27,6 +27,7 @@ SETTLE = 3  # seconds that a verdict must stand before it pages, since ranks rep
 AFTERMATH = 300  # for which an ended job's alerts go on, and beyond which an old log is history
 RETENTION = 3600  # for which a live view keeps ended jobs and resolved alerts
 ABANDONED = 86400
+MAX_ENDED = 256  # jobs that a live view keeps after they ended without a failure
 
 
 class Engine:
@@ -93,6 +94,8 @@ class Engine:
             job.failure_since += delta
             for noted in (*job.faults.values(), *job.timeouts.values(), *filter(None, [job.end])):
                 noted.time += delta
+            for noted in job.statuses.values():
+                noted.time += delta * bool(noted.time)
 
     def tidy(self) -> None:
         """Forgets what is long over. For live use: a postmortem wants all of it."""
@@ -105,6 +108,8 @@ class Engine:
                 self._recorder.jobs.remove(job)
             for group in job.groups.values():
                 group.forget_before(min((m.calls for m in group.members.values()), default=0) - 16)
+        for job in [job for job in state.jobs.values() if job.end and not job.failure][:-MAX_ENDED]:
+            self._recorder.jobs.remove(job)
         self._judged = {key: value for key, value in self._judged.items() if key in state.jobs}
         self._findings = {key: value for key, value in self._findings.items() if key in state.jobs}
         state.alerts.resolved = [a for a in state.alerts.resolved if (a.resolved_at or 0) > now - RETENTION]
