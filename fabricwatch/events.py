@@ -249,6 +249,15 @@ class Counter(Event, tag="counter"):
     sticks_at: int | None = None  # the value at which it stops counting
 
 
+class Statistic(Event, tag="statistic"):
+    """A saved value that has no canonical name, under its source's own. No rule uses it."""
+
+    name: str
+    value: int | float
+    device: str | None = None
+    port: str | None = None
+
+
 class Buffer(Event, tag="buffer"):
     """A switch queue's occupancy in bytes."""
 
@@ -347,6 +356,7 @@ AnyEvent = (
     | SlowCollective
     | Benchmark
     | Counter
+    | Statistic
     | Buffer
     | Histogram
     | Link

@@ -17,7 +17,8 @@ from fabricwatch.parsing.flight_recorder import MAX_DUMP_BYTES, looks_like_dump,
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.stamps import Calendar, first_full_stamp
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.files import HEAD, Damaged, FileReader, archive_kind, expand, printable
+from fabricwatch.sources.files import HEAD, Damaged, FileReader, archive_kind, expand
+from fabricwatch.sources.saved_sysfs import saved_readers
 
 BUFFERED = 16 << 20  # over all files
 MAX_LOOKAHEAD = 20_000
@@ -107,8 +108,7 @@ class Replay:
         self.inputs: list[_Input] = []
 
     def open(self, paths: Sequence[Path], stdin: bool = False) -> None:
-        files = expand(paths)
-        readers = [(FileReader(path), printable(path), named) for path, named in files.items()]
+        readers = saved_readers(expand(paths), self._tables.counters)
         readers += [(FileReader(STDIN, 0), STDIN, True)] if stdin else []
         calendar = Calendar(self._config.zone, self._reference([reader for reader, _, _ in readers]))
         block = min(max(BUFFERED // max(len(readers), 1), HEAD), 1 << 18)

@@ -5,7 +5,7 @@ recognising a name is one dictionary look-up.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast, get_args
@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from fabricwatch.events import Buffer, Counter
+from fabricwatch.parsing.nccl import Origin
 from fabricwatch.resources import load_rows
 
 Direction = Literal["rx", "tx"]
@@ -22,7 +23,11 @@ Field = Literal["device", "switch", "port", "queue", "direction", "priority"]
 Bits = Annotated[int, Meta(ge=1, le=64)]
 
 PAUSE_NAMES = frozenset({"pause_frames", "pause_seconds"})
-BUFFER_NAMES = frozenset({"queue_peak_bytes", "queue_bytes", "queue_watermark_bytes"})
+BUFFER_NAMES = frozenset(get_args(Buffer.__annotations__["name"]))
+GPU_NAMES = frozenset({
+    "gpu_utilisation", "gpu_throttle_reasons", "gpu_temperature", "gpu_xid",
+    "gpu_memory_used", "gpu_memory_free", "gpu_memory_reserved", "gpu_memory_total",
+})  # fmt: skip
 # Firmware reports a counter that it cannot read as all ones.
 UNREADABLE = 2**64 - 1
 
@@ -56,16 +61,22 @@ class _Row(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
 class CounterRow(_Row, kw_only=True, frozen=True):
     sysfs: tuple[str, ...] = ()
     ethtool: tuple[str, ...] = ()
+    perfquery: tuple[str, ...] = ()
+    ufm: tuple[str, ...] = ()
+    infiniband_exporter: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if not self.sysfs and not self.ethtool:
-            raise ValueError("needs sysfs or ethtool")
+        fabric = (*self.perfquery, *self.ufm, *self.infiniband_exporter)
+        if not self.sysfs and not self.ethtool and not fabric:
+            raise ValueError("needs sysfs or ethtool, or perfquery, ufm or infiniband_exporter")
+        if self.name in GPU_NAMES:
+            raise ValueError(f"{self.name} is for exporters")
         if self.name in BUFFER_NAMES:
             raise ValueError(f"{self.name} is for switches")
         for file in self.sysfs:
             if not _SYSFS_FILE.fullmatch(file):
                 raise ValueError(f"{file!r} should be FOLDER/FILE, such as hw_counters/np_cnp_sent")
-        for template in (*self.sysfs, *self.ethtool):
+        for template in (*self.sysfs, *self.ethtool, *fabric):
             self.check(template)
 
 
@@ -103,6 +114,9 @@ class Meaning(Struct, frozen=True):
     wraps_at: int | None
     sticks_at: int | None
     labels: Mapping[Field, str]  # the label or tag that holds each field of the event
+
+    def at(self, raw: int | float, fields: Mapping[Field, str], at: Origin) -> Counter | Buffer:
+        return self.event(raw, fields, time=at.time, host=at.host, source=at.source, line=at.line)
 
     def event(
         self,
@@ -206,6 +220,8 @@ class CounterNames:
         self.sysfs: dict[str, Meaning] = {}  # by the path below an RDMA port's folder
         self.ethtool: dict[str, Meaning] = {}
         self.metrics: dict[str, Meaning] = {}
+        self.perfquery: dict[str, Meaning] = {}
+        self.fabric: dict[str, Meaning] = {}  # UFM's and infiniband_exporter's, whose ports go by GUID
         self.gnmi: dict[str, Meaning] = {}  # by the path without keys or a leading slash
         for exporter in load_rows("exporter", ExporterRow, user_folders):
             self._add_exporter(exporter)
@@ -213,6 +229,15 @@ class CounterNames:
             self._add_counter(counter)
         for gnmi in load_rows("gnmi", GnmiRow, user_folders):
             self._add_gnmi(gnmi)
+
+    @staticmethod
+    def preferred(table: Mapping[str, Meaning], present: Container[str]) -> dict[str, Meaning]:
+        """Of the names present, the first for each quantity."""
+        first: dict[tuple[str | None, ...], str] = {}
+        for name, meaning in table.items():
+            if name in present:
+                first.setdefault((meaning.name, meaning.direction, meaning.priority), name)
+        return {name: table[name] for name in first.values()}
 
     def _add_exporter(self, row: ExporterRow) -> None:
         labels = row.labels or {}
@@ -231,6 +256,15 @@ class CounterNames:
             for statistic, meaning in _expand(template, _meaning(row, {"device": "device"})):
                 self.ethtool.setdefault(statistic, meaning)
                 self.metrics.setdefault(_node_exporter_name(statistic), meaning)
+        exported = [
+            f"infiniband_{node}_port_{name}_total"
+            for name in row.infiniband_exporter
+            for node in ("switch", "hca")
+        ]
+        for table, templates in ((self.perfquery, row.perfquery), (self.fabric, (*row.ufm, *exported))):
+            for template in templates:
+                for name, meaning in _expand(template, _meaning(row, {})):
+                    table.setdefault(name, meaning)
 
     def _add_gnmi(self, row: GnmiRow) -> None:
         tags: dict[Field, str] = {}

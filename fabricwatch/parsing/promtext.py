@@ -1,14 +1,24 @@
 """Prometheus text, a line at a time: a scrape, or a recording of many with timestamps."""
 
 import re
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 
-from fabricwatch.events import Counter, Event, short_host
-from fabricwatch.parsing.counter_names import CounterNames, Field, raw_value
+from fabricwatch.events import Buffer, Counter, Event, Link, Neighbour, Statistic, short_host
+from fabricwatch.parsing.counter_names import GPU_NAMES, CounterNames, Field, raw_value
+from fabricwatch.parsing.gpu import GpuSamples
+from fabricwatch.parsing.infiniband import Nodes, guid, names_a_port
+from fabricwatch.parsing.nccl import Origin
+from fabricwatch.parsing.rdma_tool import is_up
+from fabricwatch.parsing.relayed import Relayed
 
 MAX_SERIES = 200_000
 HOST_LABELS = ("hostname", "Hostname", "host", "nodename", "node", "instance")
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1", "0.0.0.0"})
+_LLDP = "lldp_interfaces_interface_neighbors_neighbor_state_"
+_GNMIC_TEXT = (f"{_LLDP}system_name", f"{_LLDP}port_id", "interfaces_interface_state_oper_status")
+
+_Reader = Callable[[str, float, dict[str, str], Origin], list[Event]]
 
 # Possessive quantifiers keep the cost linear on lines that only look like samples.
 _NAME = r"[A-Za-z_:][A-Za-z0-9_:]*+"
@@ -46,8 +56,19 @@ def _unescaped(text: str) -> str:
     return re.sub(r"\\(.)", lambda match: "\n" if match[1] == "n" else match[1], text)
 
 
+@lru_cache(maxsize=8)
+def _relayed(names: CounterNames) -> Relayed:
+    return Relayed(names.gnmi)
+
+
+def _label(labels: Mapping[str, str], name: str) -> str:
+    if not (text := labels.get(name)):
+        raise ValueError(f"the label {name} is missing")
+    return text
+
+
 class PromText:
-    """Reads one source, which is ``certain`` if it can be nothing but Prometheus text.
+    """Reads one source, which is ``certain`` if it can be nothing but Prometheus text: a live scrape.
 
     ``host`` owns the samples whose labels name no other.
     """
@@ -55,11 +76,20 @@ class PromText:
     def __init__(
         self, names: CounterNames, source: str, host: str | None = None, *, certain: bool = False
     ) -> None:
-        self._metrics = names.metrics
+        self._metrics, self._fabric, self._relayed = names.metrics, names.fabric, _relayed(names)
         self._source = source
         self._host = host
-        self._certain = certain
+        self._certain = self._live = certain
         self._first_metric: dict[tuple[str | None, ...], str] = {}
+        self._nodes, self._gpus = Nodes(), GpuSamples()
+        self._facts: dict[str, _Reader] = {
+            "rdma_port_info": self._rdma_port,
+            "node_infiniband_state_id": self._port_state,
+            "nvswitch_interface_oper_state": self._spectrum_state,
+            "infiniband_switch_info": self._node,
+            "infiniband_hca_info": self._node,
+            "infiniband_switch_uplink_info": self._uplink,
+        }
 
     def parse(self, line: str, number: int) -> list[Event] | None:
         """None if the line is not Prometheus text. Raises ValueError if a known metric is malformed."""
@@ -70,7 +100,10 @@ class PromText:
             return None
         metric = start[1]
         sample = _SAMPLE.fullmatch(line, len(metric))
-        if metric not in self._metrics:
+        read = self._counter if metric in self._metrics else self._facts.get(metric)
+        if read is None and sample and sample[1]:
+            read = self._guess(metric, sample[1])
+        if read is None:
             # "step 100" is a valid sample too, so a bare one counts only among unmistakable ones.
             self._certain |= bool(sample and sample[1])
             return [] if sample and self._certain else None
@@ -78,25 +111,90 @@ class PromText:
             raise ValueError(f"{metric}: not a valid sample")
         self._certain = True
         try:
-            return self._events(metric, sample, number)
+            if (raw := raw_value(sample[2])) is None:
+                return []
+            labels = dict(_LABEL.findall(text := sample[1] or ""))
+            if "\\" in text:
+                labels = {name: _unescaped(value) for name, value in labels.items()}
+            time = _seconds(sample[3]) if sample[3] else None
+            events = read(metric, raw, labels, Origin(time, self._owner(labels), self._source, number))
         except ValueError as error:
             raise ValueError(f"{metric}: {error}") from None
+        return [
+            e for e in events if not (isinstance(e, Counter | Buffer) and self._is_second_name(e, metric))
+        ]
 
-    def _events(self, metric: str, sample: re.Match[str], number: int) -> list[Event]:
-        if (raw := raw_value(sample[2])) is None:
+    def _guess(self, metric: str, labels: str) -> _Reader | None:
+        """The names that mean something only together with their labels."""
+        if metric in self._fabric:
+            return self._fabric_port
+        if "source=" in labels:
+            if metric.endswith(_GNMIC_TEXT):
+                return self._gnmic_text
+            if self._relayed.may_know(metric):
+                return self._counter
+        return self._statistic if metric.startswith("node_infiniband_") and not self._live else None
+
+    def _counter(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        if (meaning := self._metrics.get(metric) or self._relayed.meaning(metric, labels)) is None:
             return []
-        meaning = self._metrics[metric]
-        labels = dict(_LABEL.findall(sample[1] or ""))
+        if meaning.name in GPU_NAMES:
+            return self._gpus.events(meaning, raw, labels, at)
         fields: dict[Field, str] = {}
         for field, label in meaning.labels.items():
-            if text := labels.get(label):
-                fields[field] = host_of(text) if field == "switch" else _unescaped(text)
-            elif field != "port" or "switch" in meaning.labels:
-                raise ValueError(f"the label {label} is missing")
-        time = _seconds(sample[3]) if sample[3] else None
-        host = self._owner(labels)
-        event = meaning.event(raw, fields, time=time, host=host, source=self._source, line=number)
-        return [] if isinstance(event, Counter) and self._is_second_name(event, metric) else [event]
+            if field != "port" or "switch" in meaning.labels or labels.get(label):
+                fields[field] = _label(labels, label)
+        if "switch" in fields:
+            fields["switch"] = host_of(fields["switch"])
+        return [meaning.at(raw, fields, at)]
+
+    def _statistic(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        return [Statistic(*at, metric, raw, labels.get("device"), labels.get("port"))]
+
+    def _fabric_port(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        if not names_a_port(labels):
+            return []
+        return [self._nodes.sample(self._fabric[metric], raw, *self._nodes.port_of(labels), at)]
+
+    def _node(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        self._nodes.describe(guid(_label(labels, "guid")), labels.get("switch") or labels.get("hca", ""))
+        return []
+
+    def _uplink(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        switch, port = self._nodes.port_of(labels)
+        if not labels.get("uplink_guid"):
+            return []
+        self._nodes.describe(remote := guid(labels["uplink_guid"]), labels.get("uplink", ""))
+        return [self._nodes.neighbour(switch, port, remote, labels.get("uplink_port", ""), at)]
+
+    def _rdma_port(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        link = Link(*at, _label(labels, "device"), port=labels.get("port"), up=is_up(labels.get("state", "")))
+        link.netdev, link.link_layer = labels.get("netdev") or None, labels.get("link_layer") or None
+        return [link] if raw else []
+
+    def _port_state(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        return [Link(*at, _label(labels, "device"), port=labels.get("port"), up=is_up(str(raw)))]
+
+    def _spectrum_state(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        switch, port = host_of(_label(labels, "net_host_name")), _label(labels, "interface")
+        return [
+            Link(*at._replace(host=None), switch=switch, port=port, up=raw == 1 if raw in (1, 2) else None)
+        ]
+
+    def _gnmic_text(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        """With ``strings-as-labels``, a text value is a label named after its leaf."""
+        switch, port, at = (
+            host_of(labels.get("source", "")),
+            labels.get("interface_name"),
+            at._replace(host=None),
+        )
+        if not switch or not port:
+            return []
+        if metric.endswith("oper_status"):
+            up = {"UP": True, "DOWN": False, "LOWER_LAYER_DOWN": False}.get(labels.get("oper_status", ""))
+            return [] if up is None else [Link(*at, switch=switch, port=port, up=up)]
+        host, remote = short_host(labels.get("system_name", "")) or None, labels.get("port_id") or None
+        return [Neighbour(*at, switch, port, host, remote)] if host or remote else []
 
     def _owner(self, labels: dict[str, str]) -> str | None:
         for label in HOST_LABELS:
@@ -104,9 +202,11 @@ class PromText:
                 return self._host or host if host in _LOOPBACK else host
         return self._host
 
-    def _is_second_name(self, c: Counter, metric: str) -> bool:
+    def _is_second_name(self, c: Counter | Buffer, metric: str) -> bool:
         """Two metrics for one quantity have different totals, which would read as resets and bursts."""
         if len(self._first_metric) >= MAX_SERIES:
             self._first_metric.clear()
-        key = (c.name, c.host, c.device, c.switch, c.port, c.queue, c.direction, c.priority)
+        key: tuple[str | None, ...] = (c.name, c.host, c.switch, c.port, c.queue)
+        if isinstance(c, Counter):
+            key += c.device, c.direction, c.priority
         return self._first_metric.setdefault(key, metric) != metric

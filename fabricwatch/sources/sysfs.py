@@ -8,14 +8,20 @@ one per quantity, and a file that fails is left alone.
 import errno
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from fabricwatch.errors import reason
-from fabricwatch.events import Event
+from fabricwatch.events import Event, Link
 from fabricwatch.parsing.counter_names import PAUSE_NAMES, CounterNames, Meaning, raw_value
+from fabricwatch.parsing.rdma_tool import is_up
 from fabricwatch.sources.ethtool import Ethtool
 
 RESCAN_SECONDS = 10
@@ -23,7 +29,9 @@ RESCAN_SECONDS = 10
 TRIES = 3
 REST_SECONDS = 300
 GID_SLOTS = 16
+LINK_REPEAT_SECONDS = 60
 
+_Value = TypeVar("_Value")
 _Quantity = tuple[str, str | None, str | None]
 
 
@@ -39,6 +47,31 @@ class _Port:
     failures: dict[str, int] = field(default_factory=dict)  # in a row, of the files that have worked
     resting: dict[str, float] = field(default_factory=dict)  # until when
     chosen: dict[_Quantity, str] = field(default_factory=dict)
+    netdev: str | None = None  # with a bond, the one above the members
+    addresses: dict[str | None, str] = field(default_factory=dict)  # by netdev; None for the port's GUID
+    links: list[Link] = field(default_factory=list)  # as last told, without a time
+    told_at: float = -math.inf
+
+    def read(self, file: str, now: float, meaning: Callable[[str], _Value | None]) -> _Value | None:
+        """None if the file has no value now. Raises FileNotFoundError if it is gone."""
+        if now < self.resting.get(file, -math.inf):
+            return None
+        try:
+            # An empty file is one being rewritten, in a tree that a simulator keeps.
+            value = meaning(text) if (text := _read(f"{self.folder}/{file}")) else None
+        except FileNotFoundError:
+            raise
+        except (OSError, ValueError):
+            if file not in self.failures:
+                self.resting[file] = math.inf
+            else:
+                self.failures[file] += 1
+                if self.failures[file] >= TRIES:
+                    self.resting[file] = now + REST_SECONDS
+            return None
+        if value is not None:
+            self.failures[file] = 0
+        return value
 
     def may_use(self, raw_name: str, meaning: Meaning) -> bool:
         """A quantity keeps the name it was first read by: another's total would look like a burst."""
@@ -57,7 +90,7 @@ def _read(path: str) -> str:
         os.close(descriptor)
 
 
-def _read_or_empty(path: str) -> str:
+def read_or_empty(path: str) -> str:
     try:
         return _read(path)
     except OSError:
@@ -82,6 +115,7 @@ class NicReader:
         exclude: Sequence[str] = (),
         *,
         ethtool: Callable[[str], Mapping[str, int]] | None = None,
+        devices: Path | None = None,
     ) -> None:
         self.ports = 0
         self.blind_spots: list[str] = []
@@ -91,7 +125,7 @@ class NicReader:
         self._exclude = exclude
         self._ethtool = ethtool or Ethtool(root, names.ethtool)
         self._preference = {name: place for place, name in enumerate(names.ethtool)}
-        self._devices = f"{root}/class/infiniband"
+        self._devices = str(devices or root / "class/infiniband")
         self._inodes: dict[str, int] = {}
         self._ports: list[_Port] = []
         self._scanned_at = -math.inf
@@ -102,6 +136,7 @@ class NicReader:
         gaps: dict[tuple[str, str], list[str]] = {}
         for port in self._ports:
             seen: set[str] = set()
+            events += self._links(port, now)
             trouble = self._read_ethtool(port, now, events, seen)
             self._read_files(port, now, events, seen)
             for gap in _gaps(port, seen, trouble):
@@ -144,23 +179,56 @@ class NicReader:
         folders = {file.partition("/")[0] for file in self._names.sysfs}
         present = {f"{folder}/{name}" for folder in folders for name in _entries(f"{port.folder}/{folder}")}
         port.files = [file for file in self._names.sysfs if file in present]
-        port.link_layer = _read_or_empty(f"{port.folder}/link_layer")
+        port.link_layer = read_or_empty(f"{port.folder}/link_layer")
         # A virtual function has no pause counters, or repeats those of its physical port.
         port.is_covered_vf = bool(_entries(f"{self._devices}/{port.device}/device/physfn/net"))
         has_netdev = port.link_layer in ("Ethernet", "") and not port.is_covered_vf
         netdev = self._netdev(port) if has_netdev else None
         port.netdevs = list(dict.fromkeys(self._physical(netdev))) if netdev else []
+        port.netdev = port.netdevs[0] if len(port.netdevs) == 1 else netdev
+        # A bond gives all its members one address, and LLDP tells them apart by their own.
+        net = f"{self._root}/class/net"
+        port.addresses = {
+            name: read_or_empty(f"{net}/{name}/bonding_slave/perm_hwaddr")
+            or read_or_empty(f"{net}/{name}/address")
+            for name in port.netdevs
+        }
+        if port.link_layer == "InfiniBand":
+            gid = read_or_empty(f"{port.folder}/gids/0").replace(":", "")
+            if re.fullmatch("[0-9a-f]{32}", gid) and int(gid[16:], 16):
+                port.addresses[None] = f"0x{gid[16:]}"
+
+    def _links(self, port: _Port, now: float) -> list[Link]:
+        """The port, and each member if it is a bond: at first, on any change, and now and then."""
+        up = None
+        with suppress(FileNotFoundError):
+            up = port.read("state", now, is_up)
+        rows = [(port.number, port.netdev, up)]
+        for member in port.netdevs if len(port.netdevs) > 1 else ():
+            state = read_or_empty(f"{self._root}/class/net/{member}/operstate")
+            rows.append((member, member, {"up": True, "down": False, "lowerlayerdown": False}.get(state)))
+        links = [
+            Link(
+                None, self._host, "sysfs", 0, port.device, port=number, up=up, netdev=netdev,
+                address=port.addresses.get(netdev) or None, link_layer=port.link_layer or None,
+            )
+            for number, netdev, up in rows
+        ]  # fmt: skip
+        if links == port.links and 0 <= now - port.told_at < LINK_REPEAT_SECONDS:
+            return []
+        port.links, port.told_at = links, now
+        return [replace(link, time=now) for link in links]
 
     def _netdev(self, port: _Port) -> str | None:
         for slot in range(GID_SLOTS):
-            if netdev := _read_or_empty(f"{port.folder}/gid_attrs/ndevs/{slot}"):
+            if netdev := read_or_empty(f"{port.folder}/gid_attrs/ndevs/{slot}"):
                 return netdev
         # A port that is down has no GIDs.
         folder = f"{self._devices}/{port.device}/device/net"
         netdevs = _entries(folder)
         if len(_entries(f"{self._devices}/{port.device}/ports")) > 1 and port.number.isdecimal():
             index = str(int(port.number) - 1)
-            netdevs = [name for name in netdevs if _read_or_empty(f"{folder}/{name}/dev_port") == index]
+            netdevs = [name for name in netdevs if read_or_empty(f"{folder}/{name}/dev_port") == index]
         return netdevs[0] if len(netdevs) == 1 else None
 
     def _physical(self, netdev: str, depth: int = 0) -> list[str]:
@@ -193,24 +261,12 @@ class NicReader:
     def _read_files(self, port: _Port, now: float, events: list[Event], seen: set[str]) -> None:
         for file in port.files:
             meaning = self._names.sysfs[file]
-            if not port.may_use(file, meaning) or now < port.resting.get(file, -math.inf):
-                continue
             try:
-                # An empty file is one being rewritten, in a tree that a simulator keeps.
-                raw = raw_value(_read(f"{port.folder}/{file}") or None)
+                raw = port.read(file, now, raw_value) if port.may_use(file, meaning) else None
             except FileNotFoundError:
                 self._scanned_at = -math.inf
                 continue
-            except (OSError, ValueError):
-                if file not in port.failures:
-                    port.resting[file] = math.inf
-                    continue
-                port.failures[file] += 1
-                if port.failures[file] >= TRIES:
-                    port.resting[file] = now + REST_SECONDS
-                continue
             if raw is not None:
-                port.failures[file] = 0
                 port.chosen[_quantity(meaning)] = file
                 seen.add(meaning.name)
                 events.append(self._event(meaning, raw, port.device, port.number, now, "sysfs"))

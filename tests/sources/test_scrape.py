@@ -198,7 +198,8 @@ def test_the_real_node_exporter_agrees_with_our_own_reading_of_sysfs(tmp_path):
             exporter.kill()
 
     def moving(events):
-        return {(e.name, e.time, e.host, e.device, e.port, e.value, e.sticks_at) for e in events if e.value}
+        counters = [e for e in events if getattr(e, "value", 0)]
+        return {(e.name, e.time, e.host, e.device, e.port, e.value, e.sticks_at) for e in counters}
 
     own = moving(NicReader(tree.root, "n1", NAMES).poll(7.0))
     assert len(own) == len(files)

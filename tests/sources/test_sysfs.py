@@ -1,7 +1,8 @@
 import pytest
 
+from fabricwatch.events import Counter, Link
 from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.sources.sysfs import RESCAN_SECONDS, REST_SECONDS, TRIES, NicReader
+from fabricwatch.sources.sysfs import LINK_REPEAT_SECONDS, RESCAN_SECONDS, REST_SECONDS, TRIES, NicReader
 from tests.fake_sysfs import FakeSysfs
 
 NAMES = CounterNames()
@@ -21,8 +22,16 @@ def reader(tree):
     return NicReader(tree.root, "n1", NAMES, ethtool=tree.ethtool)
 
 
+def counters(events):
+    return [event for event in events if isinstance(event, Counter)]
+
+
+def links(events):
+    return [(e.port, e.up, e.netdev, e.address, e.link_layer) for e in events if isinstance(e, Link)]
+
+
 def values(events, name, by="device"):
-    return [(getattr(event, by), event.value) for event in events if event.name == name]
+    return [(getattr(event, by), event.value) for event in counters(events) if event.name == name]
 
 
 def test_sysfs_and_ethtool_counters_arrive_under_one_port_and_time(tree, reader):
@@ -32,7 +41,7 @@ def test_sysfs_and_ethtool_counters_arrive_under_one_port_and_time(tree, reader)
     tree.statistics["eth7"] |= {"tx_prio3_pause_duration": 2500, "rx_packets": 5, "rx_pause_ctrl_phy": 4}
     events = reader.poll(50.0)
     assert {(e.time, e.host, e.device, e.port) for e in events} == {(50.0, "n1", "mlx5_0", "1")}
-    assert [(e.name, e.direction, e.priority, e.value) for e in events if e.value] == [
+    assert [(e.name, e.direction, e.priority, e.value) for e in counters(events) if e.value] == [
         ("pause_frames", "rx", "3", 4),
         ("pause_seconds", "tx", "3", 0.0025),
         ("ecn_marked_packets", None, None, 7),
@@ -162,3 +171,39 @@ def test_a_fake_tree_does_not_borrow_a_real_interface_of_the_same_name(tree):
     tree.set("mlx5_0", "gid_attrs/ndevs/0", "lo")
     (reader := NicReader(tree.root, "n1", NAMES)).poll(0)
     assert reader.blind_spots == ["no pause counters on mlx5_0: the netdev is not in this network namespace"]
+
+
+def test_a_link_is_told_at_first_on_a_change_and_once_a_minute(tree, reader):
+    tree.write("class/net/eth7/address", "02:00:00:00:00:07")
+    assert links(reader.poll(0)) == [("1", True, "eth7", "02:00:00:00:00:07", "Ethernet")]
+    assert links(reader.poll(1)) == []
+    tree.set("mlx5_0", "state", "1: DOWN")
+    assert [link[1] for link in links(reader.poll(2))] == [False]
+    assert [now for now in range(3, 100) if links(reader.poll(now))] == [2 + LINK_REPEAT_SECONDS]
+
+
+def test_a_state_that_cannot_be_read_is_unknown_and_not_down(tree, reader):
+    (state := tree.root / "class/infiniband/mlx5_0/ports/1/state").unlink()
+    state.mkdir()
+    assert [link[1] for link in links(reader.poll(0))] == [None]
+
+
+def test_an_infiniband_ports_address_is_its_guid(tree, reader):
+    tree.remove("mlx5_0")
+    tree.add("mlx5_1", link_layer="InfiniBand")
+    tree.set("mlx5_1", "gids/0", "fe80:0000:0000:0000:0002:c903:00ab:cdef")
+    assert links(reader.poll(0)) == [("1", True, None, "0x0002c90300abcdef", "InfiniBand")]
+
+
+def test_each_member_of_a_bond_has_its_own_state_and_address(tree, reader):
+    tree.set("mlx5_0", "gid_attrs/ndevs/0", "bond0")
+    for member, state in (("eth7", "up"), ("eth8", "down")):
+        tree.write(f"class/net/bond0/lower_{member}", "")
+        tree.write(f"class/net/{member}/operstate", state)
+        tree.write(f"class/net/{member}/address", "shared")
+        tree.write(f"class/net/{member}/bonding_slave/perm_hwaddr", f"own-{member}")
+    assert [link[:4] for link in links(reader.poll(0))] == [
+        ("1", True, "bond0", None),
+        ("eth7", True, "eth7", "own-eth7"),
+        ("eth8", False, "eth8", "own-eth8"),
+    ]
