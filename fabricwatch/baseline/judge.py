@@ -7,6 +7,7 @@ different: it is the median of many calls, and speaks for itself. All of the ari
 """
 
 import math
+from bisect import bisect
 from statistics import fmean, median
 from typing import Literal
 
@@ -17,7 +18,7 @@ from fabricwatch.baseline.archive import Origin, Point, Series, Shape, size_clas
 Verdict = Literal["pass", "regression", "incomplete", "not_comparable"]
 
 SHORTEST_RANGE = 3
-CHANCE = 0.02  # at most, that scatter alone made a range
+CHANCE = 0.002  # at most, that scatter alone made a range
 MOST_SCATTER = 1 / 3  # more outliers than this are no accident
 MIN_CALLS = 10
 
@@ -73,28 +74,36 @@ def _noise(before: Point, now: Point, origin: Origin) -> float:
     return (4 if origin == "job" else 2) * error
 
 
-def _ranges(out: list[bool]) -> list[range]:
-    """Stretches of mostly true values that the rate of true values elsewhere does not explain."""
-    width = min(max(SHORTEST_RANGE, len(out) // 100), 10)
+def _ranges(logs: list[float], limits: list[float]) -> list[range]:
+    """Stretches of mostly slow rows that the rate of similar rows elsewhere does not explain."""
+    fast = [False, *(-log > limit for log, limit in zip(logs, limits, strict=True)), False]
+    # A lone fast row is the baseline's own scatter, and must not cut a range in two.
+    rows = [at for at in range(len(logs)) if fast[at : at + 3] != [False, True, False]]
+    over = {at for at in rows if logs[at] > limits[at]}
+    width = min(max(SHORTEST_RANGE, len(rows) // 100), 10)
     found: list[range] = []
-    for start in range(len(out) - width + 1):
-        hits = [at for at in range(start, start + width) if out[at]]
+    for start in range(len(rows) - width + 1):
+        hits = [at for at in rows[start : start + width] if at in over]
         if len(hits) >= 0.8 * width:
             first = found.pop().start if found and hits[0] <= found[-1].stop else hits[0]
             found.append(range(first, hits[-1] + 1))
-    counts = [sum(out[at] for at in stretch) for stretch in found]
-    rate = (sum(out) - sum(counts)) / max(len(out) - sum(map(len, found)), 1)
+    others, counted = sorted(logs[at] for at in over.difference(*found)), set(rows)
+    outside = len(counted.difference(*found))
 
-    def chance(length: int, hits: int) -> float:
-        ways = math.lgamma(length + 1) - math.lgamma(hits + 1) - math.lgamma(length - hits + 1)
-        return math.log(len(out)) + ways + hits * math.log(rate) if rate else -math.inf
+    def is_chance(stretch: range) -> bool:
+        length, slow = len(counted.intersection(stretch)), [logs[at] for at in stretch if at in over]
+        similar = bisect(others, 2 * median(slow)) - bisect(others, median(slow) / 2)
+        if not similar:
+            return False
+        ways = math.lgamma(length + 1) - math.lgamma(len(slow) + 1) - math.lgamma(length - len(slow) + 1)
+        return math.log(len(rows)) + ways + len(slow) * math.log(similar / outside) > math.log(CHANCE)
 
-    return [s for s, hits in zip(found, counts, strict=True) if chance(len(s), hits) <= math.log(CHANCE)]
+    return [stretch for stretch in found if not is_chance(stretch)]
 
 
 def _scattered(logs: list[float], limits: list[float], slow: list[range]) -> set[int]:
     """Rows far from the usual ratio, either way (the baseline has scatter too), and in no range."""
-    fast = _ranges([-log > limit for log, limit in zip(logs, limits, strict=True)])
+    fast = _ranges([-log for log in logs], limits)
     outside = set(range(len(logs))).difference(*slow, *fast)
     usual = median(logs)
     found = {at for at in outside if abs(logs[at] - usual) > limits[at]}
@@ -122,7 +131,9 @@ def judge(before: Series, now: Series, hosts: list[str], tolerance: float) -> Re
     logs = [math.log(new.median / old.median) for old, new in pairs]
     limits = [max(math.log1p(tolerance), _noise(old, new, now.origin)) for old, new in pairs]
     over = [log > limit for log, limit in zip(logs, limits, strict=True)]
-    slow = [range(at, at + 1) for at, is_over in enumerate(over) if is_over] if is_job else _ranges(over)
+    slow = (
+        [range(at, at + 1) for at, is_over in enumerate(over) if is_over] if is_job else _ranges(logs, limits)
+    )
     scattered = set() if is_job else _scattered(logs, limits, slow)
     mean, limit = fmean(log for at, log in enumerate(logs) if at not in scattered), median(limits)
     ranges = [

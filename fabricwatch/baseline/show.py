@@ -86,7 +86,9 @@ def as_metrics(comparison: Comparison | None, baseline: str, now: float) -> byte
                 family.labels(*map(plain, (baseline, *key))).set(value)
 
     verdict = comparison.verdict if comparison else "error"
-    states = {(name,): float(name == verdict) for name in (*get_args(Verdict), "error")}
+    states: dict[tuple[str, ...], float] = {
+        (name,): float(name == verdict) for name in (*get_args(Verdict), "error")
+    }
     gauge("verdict", "1 for the verdict of the latest comparison.", states, "verdict")
     gauge("last_run_timestamp_seconds", "When the latest comparison ended.", {(): now})
     if comparison:
