@@ -102,6 +102,9 @@ def main():
     print(
         f"\nFalse pages: {pages} in {healthy} healthy runs. Runs with a missing or false alert: {wrong_alerts}."
     )
+    if "workload_imbalance" in args.scenarios:
+        found = claims["workload_imbalance"]
+        print(f"Uneven work may pass as healthy: it was reported in {found} of its {args.runs} runs.")
     sys.exit(bool(pages) or worst < TARGET)
 
 

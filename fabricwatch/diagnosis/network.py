@@ -10,6 +10,7 @@ from fabricwatch.events import Checkpoint
 from fabricwatch.report import Evidence, Incident
 from fabricwatch.rules.latency import MOSTLY, Slow
 from fabricwatch.state.job import Job
+from fabricwatch.state.progress import Save
 from fabricwatch.state.recorder import State
 
 ROCE = (
@@ -20,7 +21,7 @@ INFINIBAND = "Turn adaptive routing on, and look for a degraded link on the path
 SAVES = "Move storage traffic off the training fabric, stagger the saves, or use GPUDirect Storage on a path of its own."
 NEIGHBOURS = " Another job started then: use gang scheduling and topology-aware placement."
 SLOW_STEP = 1.15
-UNANNOUNCED_END = 120  # how long a save is taken to last, where the trainer never says
+LONGEST_SAVE = 600
 
 
 class Slowness(NamedTuple):
@@ -66,19 +67,19 @@ def from_steps(job: Job, config: LatencyConfig) -> Slowness | None:
 
 
 def _save_behind(job: Job, slowness: Slowness, config: LatencyConfig) -> Checkpoint | None:
-    saves, slack = job.progress.saves, 2 * max(job.latency.round_length, job.progress.step_seconds or 0) + 1
-    ends_are_logged = any(save.ended for save in saves)
+    saves, step = job.progress.saves, max(job.latency.round_length, job.progress.step_seconds or 0)
+    times, slack = slowness.times[-2 * config.persist_steps :], 2 * step + 1
 
-    def during(time: float) -> bool:
-        return any(
-            save.began - slack
-            <= time
-            <= (save.ended or (time if ends_are_logged else save.began + UNANNOUNCED_END)) + slack
-            for save in saves
-        )
+    def end(save: Save) -> float:
+        if save.ended:
+            return save.ended
+        # Many trainers never say that a save has ended, so an open one needs the slowness to start with it.
+        together = any(save.began - slack <= time <= save.began + 2 * slack for time in slowness.times)
+        return save.began + max(LONGEST_SAVE, 50 * step) * (together or any(other.ended for other in saves))
 
-    times = slowness.times[-2 * config.persist_steps :]
-    return saves[-1].event if times and sum(map(during, times)) >= 0.9 * len(times) else None
+    spans = [(save.began - slack, end(save) + slack) for save in saves]
+    during = sum(any(start <= time <= stop for start, stop in spans) for time in times)
+    return saves[-1].event if times and during >= 0.9 * len(times) else None
 
 
 def _path(job: Job, spot: HotSpot) -> str:

@@ -93,6 +93,14 @@ def _network(job: Job, state: State, slowness: Slowness, config: LatencyConfig) 
     return Incident("unknown", "unproven", slowness.what, next_step, slowness.evidence)
 
 
+def _was_slow(job: Job, state: State, config: LatencyConfig) -> bool:
+    """Waiting times take a while to forget another cause."""
+    recent = state.now - 3 * config.persist_steps * job.latency.round_length
+    return any(
+        s.updated > recent and s.incident.cause != "workload_imbalance" for s in job.slowdowns.values()
+    )
+
+
 def _causes(
     job: Job, state: State, findings: Findings, config: LatencyConfig
 ) -> Iterator[tuple[Incident, float]]:
@@ -107,7 +115,12 @@ def _causes(
     if slowness and slowness.share >= config.incident_share:
         if incident := _network(job, state, slowness, config):
             yield incident, slowness.share
-    elif not findings.late and (uneven := imbalance(job.latency, config)) and uneven[0] >= IMBALANCE_SHARE:
+    elif (
+        not findings.late
+        and not _was_slow(job, state, config)
+        and (uneven := imbalance(job.latency, config))
+        and uneven[0] >= IMBALANCE_SHARE
+    ):
         share, series = uneven
         events = sorted(series.latest.values(), key=lambda event: event.duration)
         incident = Incident(

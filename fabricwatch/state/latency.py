@@ -268,7 +268,7 @@ class Latency(Struct):
         series.samples += 1
         series.calls += median(calls for _, _, calls in series.sums.values())
         for history, value in (
-            (series.times, time),
+            (series.times, min(time, max(event.time or time for event in series.latest.values()))),
             (series.transfer, transfer),
             (series.typical, median(means.values())),
             (series.waiting, max(0.0, sum(means.values()) / len(means) - transfer)),
@@ -311,7 +311,9 @@ class Latency(Struct):
             }
             for index, peers in peers_median(shares).items():
                 if (rank := group[index]).replicas == comm:
-                    rank.busy_share = shares[index]
+                    rank.busy_share += (shares[index] - rank.busy_share) * max(
+                        1 - DECAY, 1 / (len(rank.excess) + 1)
+                    )
                     rank.excess = [*rank.excess[1 - config.persist_steps :], peers - shares[index]]
 
     def _replicas(self, rank: RankTimes, members: dict[str, set[str]]) -> str | None:

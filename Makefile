@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+REAL := .venv-real
+
+.PHONY: help demo test lint bench faults real-jobs clean
+
+help:
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check -e .
+	touch $@
+
+$(VENV)/.developing: $(VENV)/.installed
+	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[dev]'
+	touch $@
+
+demo: $(VENV)/.installed ## Show the alerts and verdicts on the sample logs
+	@for sample in healthy rank_missing compute_straggler network_congestion; do \
+		printf '\n$$ fabricwatch parse sample_logs/%s\n' $$sample; \
+		$(BIN)/fabricwatch parse --format text sample_logs/$$sample || exit; \
+	done
+
+test: $(VENV)/.developing ## Run the tests; those for a program that is not installed are skipped
+	$(BIN)/pytest -q -n 3 --dist worksteal
+
+lint: $(VENV)/.developing ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/mypy
+
+bench: $(VENV)/.developing ## Measure speed and memory against their targets (needs mtail)
+	$(BIN)/python benchmarks/speed.py
+
+faults: $(VENV)/.developing ## Kill the daemon 200 times, and soak it through 10,000 jobs
+	$(BIN)/python benchmarks/kills.py 200
+	$(BIN)/python benchmarks/soak.py 10000
+
+$(REAL)/.installed: tests/real_jobs/requirements.txt
+	$(PYTHON) -m venv $(REAL)
+	$(REAL)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+real-jobs: $(VENV)/.developing $(REAL)/.installed ## Test against real PyTorch and NCCL (installs several GB)
+	REAL_JOBS_PYTHON=$(abspath $(REAL))/bin/python $(BIN)/pytest -q tests/real_jobs
+
+clean: ## Remove the virtual environments and caches
+	rm -rf $(VENV) $(REAL) .mypy_cache .pytest_cache .ruff_cache dist
