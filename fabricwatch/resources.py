@@ -12,7 +12,7 @@ from fabricwatch.errors import FabricwatchError, reason
 
 TABLE_VERSION = 1
 SECTIONS = frozenset(
-    {"counter", "exporter", "gnmi", "otlp", "progress", "signature", "snmp", "sonic", "nvue"}
+    {"counter", "exporter", "gnmi", "otlp", "progress", "signature", "snmp", "sonic", "subscription", "nvue"}
 )
 MAX_TOML_BYTES = 1 << 20
 

@@ -4,8 +4,10 @@ from functools import cached_property
 from typing import Protocol
 
 from fabricwatch.events import Event
+from fabricwatch.parsing.gnmic import GnmiTools
 from fabricwatch.parsing.nic_tools import NicTools
 from fabricwatch.parsing.sonic_tools import SonicTools
+from fabricwatch.parsing.stamps import Stamps
 from fabricwatch.parsing.switch_tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
 
@@ -21,12 +23,13 @@ class Formats(Protocol):
 
 
 class FabricFormats:
-    def __init__(self, tables: Tables, source: str) -> None:
-        self._tables, self._source = tables, source
+    def __init__(self, tables: Tables, source: str, stamps: Stamps) -> None:
+        self._tables, self._source, self._stamps = tables, source, stamps
 
     @cached_property
     def _formats(self) -> list[Formats]:
-        return [family(self._tables, self._source) for family in (NicTools, SonicTools, SwitchTools)]
+        of = self._tables, self._source
+        return [GnmiTools(*of), SonicTools(*of, self._stamps), NicTools(*of), SwitchTools(*of)]
 
     def line(self, text: str, number: int) -> list[Event] | None:
         return next((found for f in self._formats if (found := f.line(text, number)) is not None), None)

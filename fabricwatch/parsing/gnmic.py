@@ -1,51 +1,65 @@
-"""Switch telemetry as gnmic prints it: its ``event`` format and its default ``json`` one.
+"""Recordings of gNMI: gnmic's ``event``, ``json`` and ``protojson`` formats, and Telegraf's output."""
 
-Both are brought to the event format's shape, which is values by keyless path, and the paths' keys as
-tags named ``<element>_<key>``.
-"""
-
-import re
+import base64
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
-from fabricwatch.events import Event, Neighbour, short_host
-from fabricwatch.parsing.counter_names import CounterNames, Field, raw_value
+import msgspec
+
+from fabricwatch.events import Event
+from fabricwatch.parsing.counter_names import raw_value
+from fabricwatch.parsing.gnmi_paths import joined, tag
+from fabricwatch.parsing.gnmi_values import GnmiValues
 from fabricwatch.parsing.promtext import host_of
+from fabricwatch.parsing.sonic_db import At, switch_of
+from fabricwatch.parsing.tables import Tables
+from fabricwatch.parsing.telegraf import Telegraf
 
-MAX_DEPTH = 32
-_LLDP = "lldp/interfaces/interface/neighbors/neighbor/state/"
-
-# A key's value can hold slashes and colons (Ethernet1/1), so paths cannot simply be split.
-_ELEMENT = re.compile(r"([^/\[\]]++)((?:\[(?:[^\]\\]|\\.)*+\]?)*+)")
-_KEY = re.compile(r"\[([^=\[\]]++)=((?:[^\]\\]|\\.)*+)\]?")
-
-_Leaf = tuple[str, object, Mapping[str, object]]
+_Value = tuple[str, object, Mapping[str, object]]
 
 
-def parse_gnmic(document: object, names: CounterNames, source: str, line: int) -> list[Event] | None:
-    """The samples in one decoded JSON value. None if it is not gnmic's; ValueError if it is malformed."""
-    messages = document if isinstance(document, list) else [document]
-    if not any(map(_is_message, messages)):
-        return None
-    events: list[Event] = []
-    for message in messages:
-        if not isinstance(message, dict):
-            raise ValueError("a gnmic message should be an object")
-        leaves = _event_leaves(message) if "tags" in message else _notification_leaves(message)
-        for path, value, tags in leaves:
-            if path in (_LLDP + "system-name", _LLDP + "port-id") and isinstance(value, str) and value:
-                switch = host_of(_tag(tags, "source" if "source" in tags else "target"))
-                remote = (None, value) if path.endswith("port-id") else (short_host(value), None)
-                time, port = _seconds(message.get("timestamp")), _tag(tags, "interface_name")
-                events.append(Neighbour(time, None, source, line, switch, port, *remote))
-            if (meaning := names.gnmi.get(path)) is None or (raw := raw_value(value)) is None:
-                continue
-            fields: dict[Field, str] = {field: _tag(tags, tag) for field, tag in meaning.labels.items()}
-            fields["switch"] = host_of(_tag(tags, "source" if "source" in tags else "target"))
-            time = _seconds(message.get("timestamp"))
-            events.append(meaning.event(raw, fields, time=time, host=None, source=source, line=line))
-    return events
+class GnmiTools:
+    def __init__(self, tables: Tables, source: str) -> None:
+        self._values, self._source, self._unnamed = GnmiValues(tables), source, switch_of(source)
+        self._telegraf = Telegraf(self._values, source)
+
+    def line(self, text: str, number: int) -> list[Event] | None:
+        return self._telegraf.line(text, number)
+
+    def document(self, document: object, number: int) -> list[Event] | None:
+        messages = document if isinstance(document, list) else [document]
+        if not any(map(_is_message, messages)):
+            return self._telegraf.document(document, number)
+        self._values.abandon()
+        return [event for message in messages for event in self._message(_object(message, "message"), number)]
+
+    def close(self) -> list[Event]:
+        return []
+
+    def _message(self, message: dict[str, Any], number: int) -> list[Event]:
+        values: list[_Value]
+        if "tags" in message:
+            tags = _object(message["tags"], "tags")
+            switch = self._sender(tags)
+            values = [(path, v, tags) for path, v in _object(message.get("values", {}), "values").items()]
+        elif "update" in message:
+            message = _object(message["update"], "update")
+            switch = self._sender(_object(message.get("prefix", {}), "prefix"))
+            values = list(_protojson_values(message))
+        else:
+            switch, values = self._sender(message), list(_notification_values(message))
+        stamp = raw_value(message.get("timestamp"))
+        at = At(stamp / 1_000_000_000 if stamp else None, self._source, number, switch)
+        return [event for value in values for event in self._values.read(*value, at)] + self._values.finish(
+            at
+        )
+
+    def _sender(self, tags: Mapping[str, object]) -> str:
+        if "source" in tags:
+            return host_of(tag(tags, "source"))
+        # SONiC's target is a database.
+        named = tags.get("target") and not str(tags["target"]).endswith("_DB")
+        return host_of(tag(tags, "target")) if named else self._unnamed
 
 
 def _is_message(message: object) -> bool:
@@ -55,79 +69,54 @@ def _is_message(message: object) -> bool:
         return isinstance(message["tags"], dict) and ("values" in message or "deletes" in message)
     if "updates" in message or "deletes" in message:
         return "timestamp" in message and not message.keys().isdisjoint(("source", "target", "prefix"))
-    return "sync-response" in message
+    if isinstance(update := message.get("update"), dict):
+        return "timestamp" in update and ("update" in update or "delete" in update)
+    return not message.keys().isdisjoint(("sync-response", "syncResponse", "sync_response"))
 
 
-def _event_leaves(event: dict[str, Any]) -> Iterator[_Leaf]:
-    tags = _object(event["tags"], "tags")
-    for path, value in _object(event.get("values", {}), "values").items():
-        yield from _flatten(_split(path)[0], value, tags)
-
-
-def _notification_leaves(notification: dict[str, Any]) -> Iterator[_Leaf]:
+def _notification_values(notification: dict[str, Any]) -> Iterator[_Value]:
     prefix, updates = notification.get("prefix", ""), notification.get("updates", [])
     if not isinstance(prefix, str) or not isinstance(updates, list):
         raise ValueError("a gnmic notification needs a text prefix and a list of updates")
-    sender = {name: value for name, value in notification.items() if name in ("source", "target")}
     for update in updates:
         if not isinstance(below := _object(update, "update").get("Path", ""), str):
             raise ValueError("gnmic's Path should be text")
-        path, keys = _split(f"{prefix}/{below}")
         for value in _object(update.get("values", {}), "values").values():
-            yield from _flatten(path, value, {**keys, **sender})
+            yield f"{prefix}/{below}", value, {}
 
 
-def _flatten(path: str, value: object, tags: Mapping[str, object], depth: int = 0) -> Iterator[_Leaf]:
-    """The leaves of a value, which is a whole subtree in the JSON encodings."""
-    if depth > MAX_DEPTH:
-        raise ValueError("a gnmic value is nested too deeply")
-    if isinstance(value, dict):
-        for name, child in value.items():
-            yield from _flatten(f"{path}/{_split(name)[0]}".lstrip("/"), child, tags, depth + 1)
-    elif isinstance(value, list):
-        element = path.rpartition("/")[2]
-        for entry in value:
-            if isinstance(entry, dict):
-                # An entry of a YANG list holds its own keys as leaves.
-                keys = {f"{element}_{name.rpartition(':')[2]}": key for name, key in entry.items()}
-                yield from _flatten(path, entry, {**tags, **keys}, depth + 1)
-    else:
-        yield path, value, tags
+class _Element(msgspec.Struct):
+    name: str = ""
+    key: dict[str, str] = {}
 
 
-def _split(path: str) -> tuple[str, Mapping[str, str]]:
-    """The path without origin, module prefixes or keys, and the keys as tags."""
-    if len(path) > 2048:
-        raise ValueError("a gnmic path is too long")
-    return _split_cached(path)
+class _Path(msgspec.Struct):
+    elem: list[_Element] = []
 
 
-@lru_cache(maxsize=4096)
-def _split_cached(path: str) -> tuple[str, Mapping[str, str]]:
-    elements = []
-    tags = {}
-    for qualified, keys in _ELEMENT.findall(path):
-        if element := qualified.rpartition(":")[2]:
-            elements.append(element)
-        for key, value in _KEY.findall(keys):
-            tags[f"{element}_{key}"] = re.sub(r"\\(.)", r"\1", value)
-    return "/".join(elements), tags
+class _Update(msgspec.Struct):
+    path: _Path = msgspec.field(default_factory=_Path)
+    val: dict[str, Any] = {}
+
+
+class _Notification(msgspec.Struct):
+    prefix: _Path = msgspec.field(default_factory=_Path)
+    update: list[_Update] = []
+
+
+def _protojson_values(message: dict[str, Any]) -> Iterator[_Value]:
+    try:
+        notification = msgspec.convert(message, _Notification)
+        for update in notification.update:
+            path = joined((e.name, e.key) for e in notification.prefix.elem + update.path.elem)
+            for kind, value in update.val.items():
+                is_json = kind.startswith("json")
+                yield path, msgspec.json.decode(base64.b64decode(str(value))) if is_json else value, {}
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"not a gNMI notification: {error}") from None
 
 
 def _object(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"gnmic's {what} should be an object")
     return value
-
-
-def _tag(tags: Mapping[str, object], name: str) -> str:
-    value = tags.get(name)
-    if type(value) not in (str, int) or value == "":
-        raise ValueError(f"a gnmic sample lacks its {'source' if name == 'target' else name}")
-    return str(value)
-
-
-def _seconds(nanoseconds: object) -> float | None:
-    if not (stamp := raw_value(nanoseconds)):
-        return None
-    return stamp / 1_000_000_000

@@ -2,20 +2,27 @@
 
 Nearly every line of a large log is a COLL record whose prefix and tail have been seen before. The
 first of each kind takes the general path, which fills the caches; the rest cost a few string splits.
+Every part of such a line is looked up or checked, so both paths give the same events.
 """
 
+import re
+
 from fabricwatch.events import Collective, Event
-from fabricwatch.parsing.documents import Documents
+from fabricwatch.parsing.documents import TOO_DEEP, Documents
 from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.framing import Framer
 from fabricwatch.parsing.messages import Messages, Process
-from fabricwatch.parsing.nccl import CallFields
+from fabricwatch.parsing.nccl import BUFFERS, CallFields
 from fabricwatch.parsing.promtext import PromText
 from fabricwatch.parsing.stamps import Calendar, Stamp, Stamps
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.parsing.wrappers import Wrappers
+from fabricwatch.parsing.wrappers import Unwrapped, Wrappers
 
 MAX_CACHED = 8192
+
+_WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\]", re.ASCII)
+# By all that follows "sendbuff". Jobs reuse their buffers, and one cache for all sources keeps memory flat.
+_calls: dict[str, CallFields] = {}
 
 
 class Tally:
@@ -38,10 +45,11 @@ class Parser:
         self._framer = Framer(tally.problem)
         self._stamps = Stamps(calendar)
         self._wrappers = Wrappers()
-        self._fabric = FabricFormats(tables, source)
-        self._documents = Documents(tables.counters, self._fabric, self._stamps, source, tally.problem)
+        self._fabric = FabricFormats(tables, source, self._stamps)
+        self._documents = Documents(self._fabric, self._stamps, source, tally.problem)
         self._samples = PromText(tables.counters, source)
         self._messages = Messages(tables, self._stamps, source, tally.problem)
+        self._mid_line = False
         self._processes: dict[str, Process] = {}
         self._operations: dict[str, str] = {}
         self._tails: dict[str, CallFields] = {}
@@ -51,36 +59,32 @@ class Parser:
     def feed(self, data: bytes, final: bool = False) -> list[Event]:
         events: list[Event] = []
         text = self._framer.feed(data, final)
-        lines = text.split("\n")
+        lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
         self._lines(lines, events)
         self.line += len(lines) - 1
-        self._tally.lines += len(lines) - 1 + bool(final and lines[-1])
+        self._mid_line = bool(lines[-1]) if text else self._mid_line
+        self._tally.lines += len(lines) - 1 + (final and self._mid_line)
         if final:
-            for stamp, rest in list(self._wrappers.partial.values()):
-                self._inner(rest, stamp, self.line - 1, events)
-            self._wrappers.partial.clear()
+            for unwrapped in self._wrappers.close():
+                self._guarded(unwrapped.text, unwrapped, self.line - 1, events)
             events += self._messages.close() + self._fabric.close()
         return events
 
-    def take_over(self, rotated: "Parser") -> None:
-        """A container runtime can begin a record in one file and end it in the next."""
-        self._wrappers.partial, rotated._wrappers.partial = rotated._wrappers.partial, {}
-
     def _lines(self, lines: list[str], events: list[Event]) -> None:
         source, append = self.source, events.append
-        processes, operations, tails = self._processes, self._operations, self._tails
+        processes, operations, calls = self._processes, self._operations, _calls
         seconds, times = self._seconds, self._times
-        undisturbed = self._undisturbed()
+        undisturbed = self._undisturbed() and not self._mid_line
         known = 0
         for number, line in enumerate(lines, self.line):
             if undisturbed:
                 head, _, message = line.partition(" NCCL INFO ")
-                call, _, tail = message.partition(" count ")
-                if (fields := tails.get(tail)) is not None:
-                    before, _, who = head[:-4].rstrip().rpartition(" ")
-                    process, op = processes.get(who), operations.get(call[:12])
-                    if process is not None and op is not None and "NCCL" not in call and "\r" not in line:
-                        second, _, fraction = before.rpartition(".")
+                call, _, rest = message.partition(" sendbuff ")
+                if rest and (fields := calls.get(rest) or self._new_buffers(rest)):
+                    cut = head.rfind(" ", 0, -5) + 1
+                    process, op = processes.get(head[cut:]), operations.get(call.rstrip("0123456789abcdef"))
+                    if process is not None and op is not None:
+                        second, _, fraction = (before := head[:cut]).rpartition(".")
                         time: float | None = -1.0
                         if (stamp := seconds.get(second)) is None:
                             time = times.get(before, -1.0)
@@ -93,30 +97,49 @@ class Parser:
                             known += 1
                             continue
             if line:
-                self._pieces(line, number, events)
+                for piece in line.split("\r") if "\r" in line else (line,):
+                    if piece:
+                        self._guarded(piece, None, number, events)
                 undisturbed = self._undisturbed()
         self._tally.recognised += known
+
+    def _new_buffers(self, rest: str) -> CallFields | None:
+        buffers, _, tail = rest.partition(" count ")
+        if (fields := self._tails.get(tail)) is None or not BUFFERS.fullmatch(buffers):
+            return None
+        if len(_calls) >= MAX_CACHED:
+            _calls.clear()
+        _calls[rest] = fields
+        return fields
 
     def _undisturbed(self) -> bool:
         """Whether no earlier line is waiting for its continuation."""
         return not (self._documents.open or self._messages.held or self._wrappers.partial)
 
-    def _pieces(self, line: str, number: int, events: list[Event]) -> None:
-        for piece in line.split("\r") if "\r" in line else (line,):
-            try:
-                if unwrapped := self._wrappers.unwrap(piece):
-                    self._inner(unwrapped.text, unwrapped.stamp, number, events)
-                elif piece and self._one(piece, None, number, events) and self._messages.plain_call:
-                    self._remember(piece, events[-1])
-            except ValueError as error:
-                self._tally.problem("bad_line")
-                self._tally.first_bad = self._tally.first_bad or f"{self.source}:{number}: {error}"
+    def _guarded(self, line: str, inner: Unwrapped | None, number: int, events: list[Event]) -> None:
+        try:
+            if not (inner := inner or self._wrappers.unwrap(line, number)):
+                if self._one(line, None, number, events) and self._messages.plain_call:
+                    self._remember(line, events[-1], *self._messages.plain_call)
+            else:
+                self._unwrapped(line, inner, number, events)
+        except (ValueError, RecursionError) as error:
+            self._tally.problem("bad_line")
+            why = TOO_DEEP if isinstance(error, RecursionError) else str(error)[:200]
+            self._tally.first_bad = self._tally.first_bad or f"{self.source}:{number}: {why}"
 
-    def _inner(self, text: str, stamp: str, number: int, events: list[Event]) -> None:
-        outer = self._stamps.find(stamp)
-        for piece in self._framer.clean(text).replace("\r", "\n").split("\n"):
-            if piece:
-                self._one(piece, outer, number, events)
+    def _unwrapped(self, line: str, inner: Unwrapped, number: int, events: list[Event]) -> None:
+        outer = self._stamps.find(inner.stamp)
+        for piece in self._framer.clean(inner.text).replace("\r", "\n").split("\n"):
+            if (
+                piece
+                and self._one(piece, outer, number, events)
+                and inner.offset
+                and self._messages.plain_call
+            ):
+                process, stamp = self._messages.plain_call
+                placed = stamp if not stamp or stamp is outer else stamp.moved(inner.offset)
+                self._remember(line, events[-1], process, placed)
 
     def _one(self, line: str, outer: Stamp | None, number: int, events: list[Event]) -> bool:
         self._messages.plain_call = None
@@ -133,24 +156,28 @@ class Parser:
             events += found
         return bool(found)
 
-    def _remember(self, line: str, event: Event) -> None:
-        assert self._messages.plain_call
-        process, stamp = self._messages.plain_call
+    def _remember(self, line: str, event: Event, process: Process, stamp: Stamp | None) -> None:
         head, _, message = line.partition(" NCCL INFO ")
-        call, _, tail = message.partition(" count ")
-        before, _, who = head[:-4].rstrip().rpartition(" ")
-        if not isinstance(event, Collective) or process[0] is None or ":" not in who or len(line) > 1024:
+        rest = message.partition(" sendbuff ")[2]
+        cut = head.rfind(" ", 0, -5) + 1
+        before, who = head[:cut], head[cut:]
+        if not isinstance(event, Collective) or not process[0] or len(line) > 1024:
             return
-        if stamp and event.time is not None and self._stamps.find(before.lstrip()[-64:]) is None:
-            return  # the stamp touches the host's name
-        caches = self._processes, self._operations, self._tails, self._times, self._seconds
-        for cache in caches:
+        # Not where the name was mended, or where the stamp touches it.
+        name = _WHO.fullmatch(who)
+        if not name or name[1] != process[0] or (stamp and stamp.end > cut):
+            return
+        for cache in self._processes, self._operations, self._tails:
             if len(cache) >= MAX_CACHED:
                 cache.clear()
+        # Only the current second is of use, and there may be thousands of sources.
+        if len(self._seconds) + len(self._times) > 8 + 4 * len(self._processes):
+            self._seconds.clear()
+            self._times.clear()
         self._processes[who] = process
-        if len(event.op) < 12 or event.op == "ReduceScatter":
-            self._operations[call[:12]] = event.op
-        self._tails[tail] = event.count, event.datatype, event.bytes, event.root, event.comm, event.nranks
+        self._operations[f"{event.op}: opCount "] = event.op
+        fields = event.count, event.datatype, event.bytes, event.root, event.comm, event.nranks
+        self._tails[rest.partition(" count ")[2]] = fields
         second, _, fraction = before.rpartition(".")
         if stamp and stamp.fraction[0] == len(second) + 1 and second:
             digits = stamp.fraction[1] - stamp.fraction[0]

@@ -2,8 +2,9 @@ import pytest
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.counter_names import CounterNames, raw_value
-from fabricwatch.parsing.gnmic import parse_gnmic
+from fabricwatch.parsing.gnmic import GnmiTools
 from fabricwatch.parsing.promtext import PromText
+from fabricwatch.parsing.tables import Tables
 
 
 def with_rows(folder, rows):
@@ -62,7 +63,7 @@ def test_a_user_can_add_a_switchs_exporter_and_a_gnmi_path(tmp_path):
         "tags": {"source": "tor", "port_id": "p1", "pfc_class": "4"},
         "values": {"acme:/ports/port/pfc/sent": 2},
     }
-    (pause,) = parse_gnmic(event, names, "s", 1)
+    (pause,) = GnmiTools(Tables([tmp_path]), "s").document(event, 1)
     assert (pause.port, pause.direction, pause.priority) == ("p1", "tx", "4")
 
 

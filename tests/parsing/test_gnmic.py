@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fabricwatch.events import Buffer, Counter
-from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.parsing.gnmic import parse_gnmic
+from fabricwatch.parsing.gnmic import GnmiTools
+from fabricwatch.parsing.tables import Tables
 
-NAMES = CounterNames()
+TABLES = Tables()
 STAMP = 1_700_000_000_500_000_000
 QUEUE = "/qos/interfaces/interface/output/queues/queue/state/"
 TAGS = {"source": "tor3.example:6030", "interface_interface-id": "Ethernet9/2", "queue_name": "4"}
@@ -25,7 +25,7 @@ MARKED = Counter(name="ecn_marked_packets", value=42, **WHERE)
 
 
 def parse(document):
-    return parse_gnmic(document, NAMES, "s", 3)
+    return GnmiTools(TABLES, "s").document(document, 3)
 
 
 def event(values, tags=TAGS):

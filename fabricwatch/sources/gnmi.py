@@ -1,0 +1,93 @@
+"""A live gNMI subscription to one switch. Threads fill a bounded buffer, which ``poll`` drains."""
+
+import threading
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from fabricwatch.config import Switch
+from fabricwatch.errors import FabricwatchError, missing_extra
+from fabricwatch.events import Event
+from fabricwatch.parsing.gnmi_values import GnmiValues
+from fabricwatch.parsing.sonic_db import At
+from fabricwatch.parsing.sonic_pace import Pacer
+from fabricwatch.parsing.tables import Tables
+from fabricwatch.resources import load_rows
+from fabricwatch.sources.switch_link import name_of
+
+MAX_BUFFERED = 100_000  # events
+
+
+class SubscriptionRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    platforms: tuple[Literal["openconfig", "arista", "cumulus", "sonic"], ...]
+    paths: Annotated[tuple[Annotated[str, Meta(pattern=r"^/\w", max_length=2048)], ...], Meta(min_length=1)]
+    target: str = ""
+    origin: str = ""
+    on_change: bool = False
+
+
+class GnmiChannel:
+    def __init__(self, switch: Switch, tables: Tables, problem: Callable[[str], None]) -> None:
+        try:
+            from fabricwatch.sources import gnmi_stream, gnmi_wire
+        except ImportError:
+            raise missing_extra("gNMI", "gnmi") from None
+        self.target = name_of(switch)
+        self._problem, self._lock = problem, threading.Lock()
+        self._buffer: list[Event] = []
+        self._decoder = gnmi_wire.Decoder(GnmiValues(tables, live=True, problem=problem), problem)
+        self._pacer = Pacer() if switch.platform == "sonic" else None
+        self._source, self._started = f"gnmi:{self.target}", False
+        try:
+            gnmi_stream.credentials(switch)
+        except FabricwatchError as error:
+            raise FabricwatchError(f"switch {self.target}: {error}") from None
+        # Switches limit their subscriptions, so paths share one wherever the protocol lets them.
+        groups: dict[tuple[str, str, bool], list[str]] = {}
+        shipped = load_rows("subscription", SubscriptionRow)
+        for row in shipped + load_rows("subscription", SubscriptionRow, tables.user_folders):
+            if switch.platform in row.platforms:
+                groups.setdefault((row.target, row.origin, row.on_change), []).extend(row.paths)
+        self._streams = [
+            gnmi_stream.Stream(switch, gnmi_wire.Ask(tuple(dict.fromkeys(paths)), *key), self._take, problem)
+            for key, paths in groups.items()
+        ]
+
+    @property
+    def blind_spots(self) -> list[str]:
+        """What the switch will not give, though it answers."""
+        if self._streams[0].error:
+            return []
+        failed = [(stream.ask.paths if stream.error else stream.rejected) for stream in self._streams]
+        return [f"switch {self.target} does not give {path}" for paths in failed for path in paths]
+
+    def poll(self, now: float) -> list[Event]:
+        if not self._started:
+            self._started = True
+            for stream in self._streams:
+                stream.start()
+        for stream in self._streams:
+            stream.watch()
+        with self._lock:
+            events, self._buffer = self._buffer, []
+        # The first shipped stream has the counters. The others, such as LANZ, are often not enabled.
+        if not events and (error := self._streams[0].error):
+            raise FabricwatchError(f"switch {self.target}: {error}")
+        return events
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.close()
+
+    def _take(self, message: bytes, arrived: float) -> bool:
+        # The switch's stamp is not used: Arista's is the time of the last change, and clocks differ.
+        with self._lock:
+            events = self._decoder.decode(message, At(arrived, self._source, 0, self.target))
+            if events is None:
+                return False
+            self._buffer += self._pacer.fresh(events, arrived) if self._pacer else events
+            if len(self._buffer) > MAX_BUFFERED:
+                del self._buffer[: len(self._buffer) - MAX_BUFFERED * 3 // 4]
+                self._problem("switch_backlog")
+        return True
