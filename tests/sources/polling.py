@@ -1,0 +1,32 @@
+"""Polls a switch's channel as the daemon does, until something happens."""
+
+import time
+
+from fabricwatch.errors import FabricwatchError
+from tests.parsing.switch_text import brief
+from tests.services import wait_for
+
+
+def until_seen(channel, *wanted):
+    events = []
+
+    def seen():
+        try:
+            events.extend(channel.poll(time.time()))
+        except FabricwatchError:
+            return False
+        return set(wanted) <= set(brief(events))
+
+    wait_for(seen, wanted, 30)
+    return events
+
+
+def until_error(channel, words=""):
+    def error():
+        try:
+            channel.poll(time.time())
+        except FabricwatchError as error:
+            return words in str(error) and str(error)
+        return None
+
+    return wait_for(error, f"an error that says {words!r}", 30)
