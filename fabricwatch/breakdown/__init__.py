@@ -1,0 +1,1 @@
+"""Where the time goes: communication against the step, by operation, waiting against transfer."""
