@@ -1,11 +1,13 @@
 """``fabricwatch parse`` and ``fabricwatch diagnose``."""
 
 import gc
+import re
 import sys
+from collections.abc import Sequence
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -16,6 +18,8 @@ from fabricwatch.errors import FabricwatchError
 if TYPE_CHECKING:
     from fabricwatch.config import Config
     from fabricwatch.drivers.analysis import Analysis
+    from fabricwatch.drivers.timeline import Emit
+    from fabricwatch.events import Event
 
 
 class Format(StrEnum):
@@ -41,6 +45,21 @@ def _tell(analysis: "Analysis") -> None:
         complain(note)
 
 
+def _escaped(json: bytes) -> bytes:
+    """JSON allows DEL and the C1 controls as they are, and some terminals obey them."""
+    return re.sub(rb"\x7f|\xc2[\x80-\x9f]", lambda match: b"\\u%04x" % match[0][-1], json)
+
+
+def _json_lines(stream: TextIO) -> "Emit":
+    from fabricwatch.sinks.jsonl import encode, write_events
+
+    def show(events: "Sequence[Event]") -> None:
+        stream.buffer.write(_escaped(encode(events)))
+        stream.buffer.flush()
+
+    return show if stream.isatty() else partial(write_events, stream.buffer)
+
+
 def parse(
     paths: Paths = None,
     format_: Annotated[
@@ -57,9 +76,9 @@ def parse(
     if tee:
         from fabricwatch.drivers.tee import tee as forward
 
-        if any(str(path) != "-" for path in paths or ()):
-            raise FabricwatchError("--tee passes standard input on, so it takes no path")
-        return forward(lambda pipe: run_quietly(partial(_watch, pipe, format_, timezone, config)))
+        return forward(
+            lambda pipe: run_quietly(partial(_watch, pipe, paths or [], format_, timezone, config))
+        )
     loaded = settings(config, timezone)
     analysis = start(loaded, paths)
     if format_ == Format.text or (format_ is None and sys.stdout.isatty()):
@@ -71,25 +90,25 @@ def parse(
         if not analysis.recognised:
             _tell(analysis)
     else:
-        from fabricwatch.sinks.jsonl import write_events
-
-        analysis.read(paths or [], partial(write_events, sys.stdout.buffer))
+        analysis.read(paths or [], _json_lines(sys.stdout))
         _tell(analysis)
     return 0
 
 
-def _watch(pipe: int, format_: Format | None, timezone: str | None, config: Path | None) -> int:
-    """The analysis behind --tee."""
+def _watch(
+    pipe: int, paths: list[Path], format_: Format | None, timezone: str | None, config: Path | None
+) -> int:
+    """The analysis behind --tee. Errors are raised here, where they cannot break the job's pipe."""
     from fabricwatch.events import Alert
-    from fabricwatch.sinks.jsonl import write_events
     from fabricwatch.sinks.terminal import Terminal
 
+    if any(str(path) != "-" for path in paths):
+        raise FabricwatchError("--tee passes standard input on, so it takes no path")
     loaded = settings(config, timezone)
     analysis, terminal = start(loaded, [Path("-")]), Terminal(sys.stderr, loaded.zone)
     if format_ == Format.jsonl:
-        analysis.read(
-            [], lambda events: write_events(sys.stderr.buffer, [e for e in events if type(e) is Alert]), pipe
-        )
+        write = _json_lines(sys.stderr)
+        analysis.read([], lambda events: write([event for event in events if type(event) is Alert]), pipe)
     else:
         analysis.read([], terminal.alerts, pipe)
         if (report := analysis.report()).incidents:
@@ -115,7 +134,9 @@ def diagnose(
         if json:
             import msgspec
 
-            sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n")
+            sys.stdout.buffer.write(
+                _escaped(msgspec.json.format(msgspec.json.encode(report), indent=1)) + b"\n"
+            )
             _tell(analysis)
         else:
             from fabricwatch.sinks.terminal import Terminal

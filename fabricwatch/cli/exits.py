@@ -1,6 +1,7 @@
 """How a command ends: one line for an error, and nothing for a closed pipe."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -19,7 +20,18 @@ def complain(message: str) -> None:
         print(f"fabricwatch: {plain(message)}", file=sys.stderr)
 
 
+def _fill_closed_outputs() -> None:
+    """Otherwise the next file to be opened would take their place."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            if (null := os.open(os.devnull, os.O_WRONLY)) != descriptor:
+                os.dup2(null, descriptor)
+                os.close(null)
+            setattr(sys, name, os.fdopen(descriptor, "w", closefd=False))
+
+
 def run_quietly(command: Callable[[], int]) -> int:
+    _fill_closed_outputs()
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")

@@ -79,21 +79,24 @@ class Stream:
 
 def follow(stream: Stream, descriptor: int) -> None:
     while True:
-        began = time.monotonic()
         try:
-            ready = select.select([descriptor], [], [], TICK)[0]
+            began = time.monotonic()
+            data = _read(descriptor)
             # Being suspended is no silence of the job's.
             stream.wait(min(time.monotonic() - began, 2 * TICK), time.time())
-            data = os.read(descriptor, BLOCK) if ready else None
-        except BlockingIOError:
-            continue
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise FabricwatchError(f"cannot read standard input: {reason(error)}") from None
         except KeyboardInterrupt:
             data = b""  # the verdict so far is still wanted
         if data is not None:
             stream.feed(data)
             if not data:
                 return
+
+
+def _read(descriptor: int) -> bytes | None:
+    """None if nothing came within a tick."""
+    try:
+        return os.read(descriptor, BLOCK) if select.select([descriptor], [], [], TICK)[0] else None
+    except BlockingIOError:
+        return None
+    except OSError as error:
+        raise FabricwatchError(f"cannot read standard input: {reason(error)}") from None

@@ -10,11 +10,15 @@ import select
 import signal
 import stat
 import sys
+import time
 from collections import deque
 from collections.abc import Callable
 
+from fabricwatch.errors import FabricwatchError
+
 BLOCK = 1 << 20
 MAX_BEHIND = 32 << 20
+PATIENCE = 30.0  # seconds for which a stuck analysis may hold up the end of the pipeline
 _DROPPED = (
     b'\n{"kind":"loss","time":null,"host":null,"source":"<stdin>","line":0,"reason":"torn",'
     b'"text":"the analysis fell behind, and lines were passed on unread"}\n'
@@ -23,13 +27,15 @@ _DROPPED = (
 
 def tee(analyse: Callable[[int], int]) -> int:
     """``analyse`` reads the descriptor it is given, and returns the exit status."""
+    if sys.stdin is None:
+        raise FabricwatchError("standard input is closed")
     reader, writer = os.pipe()
     for descriptor in (0, writer):
         with contextlib.suppress(OSError, AttributeError):
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, BLOCK)
     if not os.isatty(0):
         # The job gets these too, and may have a checkpoint to log before it stops.
-        for number in (signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
     if not (child := os.fork()):
         os.close(writer)
@@ -42,11 +48,30 @@ def tee(analyse: Callable[[int], int]) -> int:
         os._exit(status)
     os.close(reader)
     signal.signal(signal.SIGTERM, _hand_over)
-    _forward(writer)
+    return _reap(child, PATIENCE if _forward(writer) else 0)
+
+
+def _reap(child: int, patience: float) -> int:
+    deadline = time.monotonic() + patience
     try:
-        return 2 if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2 else 0
+        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            if time.monotonic() >= deadline:
+                os.kill(child, signal.SIGKILL)
+                _say("the analysis was stuck, and was ended")
+                return 0
+            time.sleep(0.01)
     except ChildProcessError:
         return 0
+    if (status := os.waitstatus_to_exitcode(ended[1])) < 0:
+        _say(f"the analysis was ended by signal {-status}, and the rest was passed on unread")
+    return 2 if status == 2 else 0
+
+
+def _say(message: str) -> None:
+    """Never waits: standard error may be what is stuck."""
+    with contextlib.suppress(OSError):
+        if select.select([], [2], [], 0)[1]:
+            os.write(2, f"fabricwatch: {message}\n".encode())
 
 
 def _hand_over(*_: object) -> None:
@@ -56,14 +81,20 @@ def _hand_over(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _forward(analysis: int) -> None:
+def _forward(analysis: int) -> bool:
+    """False if the analysis got stuck."""
     from_file = stat.S_ISREG(os.fstat(0).st_mode)
     os.set_blocking(analysis, False)
     queue: deque[bytes] = deque()
     queued, passing, analysing, reading = 0, True, True, True
+    stuck = False
     while reading or queue:
         wanted = [0] if reading and not (from_file and queue) else []
-        readable, writable, _ = select.select(wanted, [analysis] if queue else [], [])
+        readable, writable, _ = select.select(
+            wanted, [analysis] if queue else [], [], None if wanted else PATIENCE
+        )
+        if not readable and not writable:
+            stuck, analysing, queue = True, False, deque()
         if readable:
             try:
                 data = os.read(0, BLOCK)
@@ -93,6 +124,7 @@ def _forward(analysis: int) -> None:
             if rest := queue.popleft()[sent:]:
                 queue.appendleft(rest)
     os.close(analysis)
+    return not stuck
 
 
 def _write(data: bytes) -> bool:
@@ -105,7 +137,6 @@ def _write(data: bytes) -> bool:
             select.select([], [1], [])
         except OSError as error:
             if not isinstance(error, BrokenPipeError):
-                with contextlib.suppress(OSError):
-                    os.write(2, f"fabricwatch: cannot write the output: {error.strerror}\n".encode())
+                _say(f"cannot write the output: {error.strerror}")
             return False
     return True

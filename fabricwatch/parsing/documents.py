@@ -10,7 +10,6 @@ from fabricwatch.events import Event
 from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.inspector import parse_record
 from fabricwatch.parsing.nccl_tests_json import parse_sweep
-from fabricwatch.parsing.nccl_tests import parse_results
 from fabricwatch.parsing.ras import parse_ras_json
 from fabricwatch.parsing.recorded import parse_event
 from fabricwatch.parsing.stamps import Stamps
@@ -87,6 +86,8 @@ class Documents:
         return parse_event(text) if '"source"' in text else None
 
     def _document(self, text: str, number: int) -> list[Event] | None:
+        if (sweep := parse_sweep(text, self._source, number)) is not None:
+            return sweep
         if _is_too_deep(text):
             raise ValueError(TOO_DEEP)
         # Before decoding, so that the environment in a damaged file is not read as a log line.
@@ -106,8 +107,6 @@ class Documents:
             return self._recorded(text)
         if "coll_perf" in document or "p2p_perf" in document:
             return [parse_record(text, self._source, number)]
-        if {"results", "config", "nccl_version"} <= document.keys():
-            return parse_results(document, self._source, number)
         stamp = self._stamps.find(str(document.get("timestamp", "")))
         statuses = parse_ras_json(document, self._source, number, stamp.time if stamp else None)
         return None if statuses is None else list(statuses)

@@ -2,39 +2,107 @@
 
 Processes that share a stream or a file cut into each other's lines, so the name before ``:pid:tid`` can
 have lost its start or gained the end of something else. Either way the real name and the torn one end
-alike. That alone proves nothing, since containers on different hosts often have the same pids.
+alike. That alone proves nothing, since containers on different hosts often have the same pids. So a name
+is real after all if it is shaped like a known one, starts up as a process of its own, or keeps coming.
 """
 
-MAX_NAMES = 100_000
+import re
+from typing import NamedTuple
+
+MAX_ENTRIES = 500_000
+MAX_NAME = 64  # Linux allows no more
+RECURS, WITHIN = 3, 64  # no tear gives the same name this many times in so few lines
+
+_DIGITS = re.compile(r"\d+")
+# Each is printed once by a process.
+_OPENING = re.compile(r"cudaDriverVersion|Bootstrap ?: Using|[NR]CCL version|NCCL_SOCKET_IFNAME set")
+
+
+class Sighting(NamedTuple):
+    name: str
+    pid: int
+    line: int
+    message: str  # its start
+    follows_text: bool
+    follows_record: bool  # or a piece of one, so the line is certainly torn
+
+
+def _shape(name: str) -> str:
+    return _DIGITS.sub("0", name)
 
 
 class HostNames:
     def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
         self.known: set[str] = set()
         self._starts: set[str] = set()
+        self._shapes: set[str] = set()
         self._by_pid: dict[int, list[str]] = {}
+        self._seen_once: set[str] = set()
+        self._opened: set[tuple[str, int, str]] = set()
+        self._suspects: dict[tuple[str, int], list[int]] = {}
 
-    def add(self, name: str, pid: int | None = None) -> str:
-        if len(self.known) + len(self._by_pid) > MAX_NAMES:
-            self.known, self._starts, self._by_pid = set(), set(), {}
-        if name not in self.known:
+    def add(self, name: str, pid: int) -> str:
+        if len(self.known) + len(self._starts) + len(self._by_pid) + len(self._opened) > MAX_ENTRIES:
+            self._forget()
+        if name in self.known:
+            self._seen_once.discard(name)
+        else:
             self.known.add(name)
-            self._starts.update(name[:end] for end in range(1, len(name) + 1))
-        if pid is not None and name not in (names := self._by_pid.setdefault(pid, [])) and len(names) < 8:
+            self._seen_once.add(name)
+            self._shapes.add(_shape(name))
+            self._starts.update(name[:end] for end in range(1, min(len(name), MAX_NAME) + 1))
+        if name not in (names := self._by_pid.setdefault(pid, [])) and len(names) < 8:
             names.append(name)
         return name
 
-    def resolve(self, name: str, pid: int, follows_text: bool, follows_record: bool) -> str | None:
+    def resolve(self, seen: Sighting) -> str | None:
         """The real host behind a printed name, or None if a torn one cannot be traced to any."""
-        if name in self.known:
-            return self.add(name, pid)
-        same_pid = self._by_pid.get(pid, [])
-        for host in same_pid:
-            if name.endswith(host) or (host.endswith(name) and (name or len(same_pid) == 1)):
-                return host
-        for cut in range(1, len(name)):
-            if name[cut:] in self.known and (follows_text or name[:cut] in self._starts):
-                return self.add(name[cut:], pid)
-        if follows_record or not name:
+        opening = match[0] if (match := _OPENING.match(seen.message)) else ""
+        host = seen.name if seen.name in self.known else self._unknown(seen, opening)
+        if host:
+            self.add(host, seen.pid)
+            if opening:
+                self._opened.add((host, seen.pid, opening))
+        return host
+
+    def _unknown(self, seen: Sighting, opening: str) -> str | None:
+        name, same_pid = seen.name, self._by_pid.get(seen.pid, [])
+        if not name:
             return same_pid[0] if len(same_pid) == 1 else None
-        return self.add(name, pid)
+        if _shape(name) in self._shapes and not (seen.follows_record and same_pid):
+            return name
+        if not (whole := self._mended(seen)):
+            if seen.follows_record:
+                return same_pid[0] if len(same_pid) == 1 else None
+            return name
+        if seen.follows_record:
+            return whole
+        if whole in self._seen_once and whole.endswith(name):
+            # It may as well be the earlier one that was torn.
+            self.known.discard(whole)
+            self._seen_once.discard(whole)
+            same_pid[:] = [host for host in same_pid if host != whole]
+            return name
+        starts_anew = (whole, seen.pid, opening) in self._opened and not seen.follows_text
+        return name if starts_anew or self._recurs(seen) else whole
+
+    def _mended(self, seen: Sighting) -> str | None:
+        name = seen.name
+        cuts = range(max(1, len(name) - MAX_NAME), len(name))
+        for host in self._by_pid.get(seen.pid, []):
+            spliced = any(name[:cut] in self._starts and host.endswith(name[cut:]) for cut in cuts)
+            if spliced or name.endswith(host) or host.endswith(name):
+                return host
+        ends = [name[cut:] for cut in cuts if seen.follows_text or name[:cut] in self._starts]
+        known = next((end for end in ends if end in self.known), None)
+        return known or next((end for end in ends if _shape(end) in self._shapes), None)
+
+    def _recurs(self, seen: Sighting) -> bool:
+        if len(self._suspects) > 4096:
+            self._suspects.clear()
+        earlier = self._suspects.get((seen.name, seen.pid), [])
+        lines = self._suspects[seen.name, seen.pid] = [*earlier, seen.line][-RECURS:]
+        return len(lines) == RECURS and seen.line - lines[0] <= WITHIN

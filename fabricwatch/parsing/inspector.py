@@ -8,21 +8,21 @@ import msgspec
 from fabricwatch.events import P2pTiming, Timing, short_host
 from fabricwatch.parsing.nccl import normal_id
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=10_000_000)]
 _Microseconds = Annotated[float, msgspec.Meta(ge=0, le=1e16)]
 
 
 class _Header(msgspec.Struct, gc=False):
-    id: str
+    id: Annotated[str, msgspec.Meta(max_length=18)]
     rank: _Count
     n_ranks: _Size
-    nnodes: _Count = 0
+    nnodes: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] = 0
 
 
 class _Metadata(msgspec.Struct, gc=False):
-    hostname: str
-    pid: int
+    hostname: Annotated[str, msgspec.Meta(max_length=255)]
+    pid: _Count
     dump_timestamp_us: _Microseconds | None = None
 
 
@@ -37,7 +37,7 @@ class _Collective(msgspec.Struct, gc=False):
 class _PointToPoint(msgspec.Struct, gc=False):
     p2p: str
     p2p_sn: _Count
-    p2p_peer: int
+    p2p_peer: _Count
     p2p_msg_size_bytes: _Count
     p2p_exec_time_us: _Microseconds
     p2p_timing_source: str = "unknown"
@@ -61,6 +61,8 @@ def parse_record(text: str, source: str, line: int) -> Timing:
     except msgspec.DecodeError as error:
         raise ValueError(f"Inspector record: {error}") from None
     head, meta = record.header, record.metadata
+    if head.rank >= head.n_ranks:
+        raise ValueError("Inspector record: rank is not below n_ranks")
     time = meta.dump_timestamp_us / 1e6 if meta.dump_timestamp_us else None
     host, comm = short_host(meta.hostname), _normal_id(head.id)
     if c := record.coll_perf:

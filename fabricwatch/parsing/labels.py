@@ -4,14 +4,15 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
+from fabricwatch.events import short_host
 from fabricwatch.parsing.stamps import Stamp, Stamps
 
 _LABEL = re.compile(
     r"""
-      \ {0,8}(?:P\d+\ +)?\d{1,7}:(?:\ |$)                       # srun -l
+      \ {0,8}(?:P\d+\ +\d{1,7}|(?P<task>\d{1,7})):(?:\ |$)      # srun -l
     | \ {0,4}\[rank(?P<rank>\d{1,7})\]:\ ?                      # PyTorch
-    | \[[A-Za-z_][\w.-]{0,63}\d\]:\ ?                           # torchrun --tee
-    | (?:\[[^\]\s]{1,128}\]){1,3}<std(?:out|err)>:\ ?           # mpirun --tag-output
+    | (?P<local>\[[A-Za-z_][\w.-]{0,63}\d\]:)\ ?                # torchrun --tee
+    | (?P<tag>(?:\[[^\]\s]{1,128}\]){1,3})<std(?:out|err)>:\ ?  # mpirun --tag-output
     | \[pod/[^\]\s]{1,512}\]\ ?                                 # kubectl logs --prefix
     | \([^()]{0,128}?pid=(?P<pid>\d{1,9})[^()]{0,64}\)\ ?       # Ray
     | (?P<stamp>\d{4}-\d\d-\d\dT[\d:.]{8,18}Z)\ (?!\S+\ kernel:) # kubectl logs --timestamps
@@ -20,6 +21,10 @@ _LABEL = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+_MPI_RANK = re.compile(r",(?:mpirank:)?(\d{1,7})[,\]]", re.ASCII)
+_RANK_FOLLOWS = re.compile(r"\[(?:rank|default)\d{1,7}\]:", re.ASCII)
+_GLOBAL_RANK = re.compile(r"(?<![\w-])(?<!local )(?<!node )(?:global_)?rank[ =:]{1,8}(\d{1,7})\b", re.ASCII)
+_LOCAL_RANK = re.compile(r"local[_ ]rank[ =:]{1,8}[1-9]", re.ASCII)
 
 
 class Labels(NamedTuple):
@@ -29,24 +34,52 @@ class Labels(NamedTuple):
     host: str | None = None
     pid: int | None = None
     stamp: Stamp | None = None
+    task: int | None = None  # srun's or mpirun's number for the writer
 
 
-def split_labels(line: str, hosts: Container[str], stamps: Stamps) -> Labels:
-    """A leading ``name:`` is a label only if the name is a known host: messages start that way too."""
+def split_labels(line: str, hosts: Container[str], stamps: Stamps, aliases: Container[str] = ()) -> Labels:
+    """A leading ``name:`` is a label only if the name is known to be a host's: messages start that way too."""
     at, writer = 0, ""
-    rank = host = pid = stamp = None
+    rank = host = pid = stamp = task = None
     while at < 1024 and (match := _LABEL.match(line, at)):
-        if match["host"]:
-            if (name := match["host"].partition(".")[0]) not in hosts:
+        if (name := match["host"]) and name not in aliases:
+            numbered = any(map(str.isdigit, name)) and _RANK_FOLLOWS.match(line, match.end())
+            if not numbered and name.partition(".")[0] not in hosts:
                 break
-            host = name
+            host = short_host(name)
         at = match.end()
         if match["rank"]:
             # torchtitan's outer label is a local rank, and PyTorch's global one follows it.
             rank = int(match["rank"])
         elif match["stamp"]:
-            stamp = stamps.find(match["stamp"])
+            stamp = found.moved(match.start()) if (found := stamps.find(match["stamp"])) else None
         else:
             writer += match[0].strip().replace("<stderr>", "<stdout>")
             pid = int(match["pid"]) if match["pid"] else pid
-    return Labels(writer, line[at:], rank, host, pid, stamp)
+            if match["task"]:
+                task = int(match["task"])
+            elif match["tag"] and (number := _MPI_RANK.search(match["tag"])):
+                task = int(number[1])
+            elif match["local"]:
+                task = None
+    return Labels(writer, line[at:], rank, host, pid, stamp, task)
+
+
+class Tasks:
+    """Learns whether a launcher's tasks are ranks, since a thread's traceback has no label of PyTorch's.
+
+    A task is as often a whole node, and then task 0 is the only one that holds the rank of its own number.
+    """
+
+    def __init__(self) -> None:
+        self._are_ranks: bool | None = None
+
+    def rank(self, labels: Labels) -> int | None:
+        if labels.task is None or self._are_ranks is False:
+            return labels.rank
+        shown = labels.rank
+        if shown is None and _LOCAL_RANK.search(text := labels.body[:256].lower()):
+            shown = int(match[1]) if (match := _GLOBAL_RANK.search(text)) else None
+        if shown is not None and (shown or labels.task):
+            self._are_ranks = shown == labels.task
+        return labels.task if self._are_ranks else labels.rank

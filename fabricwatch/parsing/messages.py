@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from fabricwatch.events import Collective, Event, Fault, Loss, NcclWarning, Setup, short_host
 from fabricwatch.parsing import nccl, pytorch
-from fabricwatch.parsing.hosts import HostNames
-from fabricwatch.parsing.labels import Labels, split_labels
+from fabricwatch.parsing.hosts import HostNames, Sighting
+from fabricwatch.parsing.labels import Labels, Tasks, split_labels
 from fabricwatch.parsing.nccl import Origin
 from fabricwatch.parsing.nccl_tests import ROW, NcclTests
 from fabricwatch.parsing.ras import RasText
-from fabricwatch.parsing.stamps import Stamp, Stamps
+from fabricwatch.parsing.stamps import Stamp, Stamps, overhang
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.parsing.trainers import progress_events
 
@@ -21,14 +21,27 @@ _LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN)\b ?")
 _IDS = re.compile(r"(?<!\d)(\d{1,9}):\d{1,9} \[-?\d{1,10}\] ", re.ASCII)
 _NAME_REVERSED = re.compile(r"[\w.-]{0,255}", re.ASCII)
 _FULL_NAME = re.compile(r"[A-Za-z][\w-]*(?:\.[A-Za-z][\w-]*)+", re.ASCII)
+_ALIAS = re.compile(r"([A-Za-z0-9][\w.-]{0,252}): (?:\[[^\]]{1,64}\] )?", re.ASCII)
+_TORN_PREFIX = re.compile(r"(?:^|[\s\]:])([\w.-]+):(?:\d+:)?$", re.ASCII)
 
 Process = tuple[str | None, int | None]
+
+
+def _best(own: Stamp | None, outer: Stamp | None) -> Stamp | None:
+    """The writer's own stamp, unless it lacks the zone that a container runtime's has."""
+    return own if own and (own.zoned or not outer) else outer
+
+
+def _has_text(lead: str, stamp: Stamp | None) -> bool:
+    return bool((lead[: stamp.start] + lead[stamp.end :] if stamp else lead).strip(" []"))
 
 
 class Messages:
     def __init__(self, tables: Tables, stamps: Stamps, source: str, problem: Callable[[str], None]) -> None:
         self._tables, self._stamps, self._source, self._problem = tables, stamps, source, problem
         self._hosts = HostNames()
+        self._aliases: set[str] = set()  # what pdsh calls hosts that call themselves something else
+        self._tasks = Tasks()
         self._pytorch = pytorch.PyTorchMessages()
         self._benchmarks = NcclTests(self._hosts)
         self._ras = RasText(source)
@@ -48,7 +61,7 @@ class Messages:
         else:
             events = self.close_message() + self._records(line, levels, number, outer)
         if "x across cluster]" in line and not self._folded:
-            self._folded = True
+            self._folded, self.plain_call = True, None
             return [Loss(None, None, self._source, number, "folded", line[:MAX_MESSAGE]), *(events or [])]
         return events
 
@@ -59,10 +72,8 @@ class Messages:
         held, self.held = self.held, None
         return (self._pytorch.parse(held[0].body, held[1], held[0].rank) or []) if held else []
 
-    def _stamp(self, labels: Labels, outer: Stamp | None) -> Stamp | None:
-        """The writer's own stamp, unless it lacks the zone that a container runtime's has."""
-        own, outer = self._stamps.find(labels.body), labels.stamp or outer
-        return own if own and (own.zoned or not outer) else outer
+    def _labels(self, line: str) -> Labels:
+        return split_labels(line, self._hosts.known, self._stamps, self._aliases)
 
     def _records(
         self, line: str, levels: list[re.Match[str]], number: int, outer: Stamp | None
@@ -72,26 +83,28 @@ class Messages:
         start = 0
         earlier: tuple[str, Origin, int | None, str] | None = None
         for level in levels:
+            message = line[level.end() : level.end() + 32]
             lead = line[start : level.start()]
-            lead, (host, pid), location = self._prefix(lead, earlier is not None)
-            labels = split_labels(lead, self._hosts.known, self._stamps)
-            stamp = self._stamp(labels, outer)
+            lead, (host, pid), location = self._prefix(lead, message, number, earlier is not None)
+            labels = self._labels(lead)
+            own = self._stamps.find(labels.body)
+            stamp = _best(own and own.moved(len(lead) - len(labels.body)), labels.stamp or outer)
             if earlier:
                 events += self._message(lead, *earlier)
-            elif labels.body[stamp.end if stamp and stamp is not labels.stamp else 0 :].strip(" []"):
+            elif _has_text(labels.body, own):
                 events += self._other(lead[: MAX_MESSAGE + 1024], number, outer) or []
-            elif len(levels) == 1 and not labels.stamp:
-                offset = len(lead) - len(labels.body)
-                fraction = (stamp.fraction[0] + offset, stamp.fraction[1] + offset) if stamp else (-1, -1)
-                self.plain_call = (host, pid), stamp._replace(fraction=fraction) if stamp else None
+            elif len(levels) == 1 and not location:
+                self.plain_call = (host, pid), stamp
             if host and not earlier:
                 self._note_writer(labels.writer, host, pid)
+                if ": opCount " not in message:
+                    self._last_host = host
             at = Origin(stamp.time if stamp else None, host, self._source, number)
             earlier, start = (level[1], at, pid, location), level.end()
         assert earlier
         return events + self._message(line[start : start + 2 * MAX_MESSAGE], *earlier)
 
-    def _prefix(self, text: str, follows_record: bool) -> tuple[str, Process, str]:
+    def _prefix(self, text: str, message: str, number: int, follows_record: bool) -> tuple[str, Process, str]:
         """Splits what precedes a level into other text, the process, and a WARN's place in the source."""
         matches = list(_IDS.finditer(text, max(0, len(text) - 1024)))
         if not matches:
@@ -102,21 +115,35 @@ class Messages:
             found = _NAME_REVERSED.match(lead[-256:-1][::-1])
             name = found[0][::-1] if found else ""
             lead = lead[: len(lead) - len(name) - 1]
+        if name[:1].isdigit() and (cut := overhang(lead, name)):
+            lead, name = lead + name[:cut], name[cut:]
         printed = name
         if "." in name:
             name = short_host(name) if _FULL_NAME.fullmatch(name) else name.rpartition(".")[2]
-        follows_text = follows_record or bool(split_labels(lead, (name,), self._stamps).body.strip())
-        follows_record = follows_record or bool(ROW.search(lead[-200:]))
-        host = self._hosts.resolve(
-            name, int(ids[1]), follows_text and not lead.endswith("] "), follows_record
-        )
+        follows_text = False
+        if name not in self._hosts.known:
+            torn = _TORN_PREFIX.search(lead[-128:])
+            follows_record |= len(matches) > 1 or bool(torn and torn[1] in self._hosts.known)
+            follows_record = follows_record or bool(ROW.search(lead[-200:]))
+            body = split_labels(lead, (name,), self._stamps, self._aliases).body
+            if not follows_record and self._is_alias(body):
+                body = ""
+            follows_text = follows_record or _has_text(body, self._stamps.find(body))
+        host = self._hosts.resolve(Sighting(name, int(ids[1]), number, message, follows_text, follows_record))
         if host and printed.endswith(host):
             lead += printed[: -len(host)]
         # Without a name before it, the pid may have lost digits too.
         return lead, (host, int(ids[1]) if host else None), text[ids.end() :].strip()
 
+    def _is_alias(self, lead: str) -> bool:
+        """Whether all that precedes a new host's first line is pdsh's name for it."""
+        if not (match := _ALIAS.fullmatch(lead)) or not any(map(str.isdigit, match[1])):
+            return False
+        if len(self._aliases) < MAX_WRITERS:
+            self._aliases.add(match[1])
+        return True
+
     def _note_writer(self, writer: str, host: str, pid: int | None) -> None:
-        self._last_host = host
         if writer and len(self._writers) < MAX_WRITERS:
             known = self._writers.setdefault(writer, (host, pid))
             if known != (host, pid):
@@ -157,7 +184,7 @@ class Messages:
 
     def _other(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
         """A line, or a piece of one, that is not NCCL's own."""
-        labels = split_labels(line, self._hosts.known, self._stamps)
+        labels = self._labels(line)
         if self.held:
             first, at = self.held
             joined = first.body + labels.body
@@ -175,16 +202,18 @@ class Messages:
     def _recognise(self, labels: Labels, number: int, outer: Stamp | None) -> list[Event] | None:
         text = labels.body[:MAX_MESSAGE].rstrip()
         host, pid = self._writers.get(labels.writer, (None, None))
-        stamp = self._stamp(labels, outer)
+        stamp = _best(self._stamps.find(labels.body), labels.stamp or outer)
         at = Origin(stamp.time if stamp else None, labels.host or host, self._source, number)
-        pid, rank = labels.pid or pid, labels.rank
+        pid, rank = labels.pid or pid, self._tasks.rank(labels)
+        if not pid and labels.writer in self._writers:
+            rank = labels.rank  # NCCL has shown several processes behind this label
         if (events := self._pytorch.failure_table(text, at)) is not None:
             return events
         if self._pytorch.failed:
             host, pid, rank = self._pytorch.failed
             at = at._replace(host=host)
         if pytorch.is_cut_short(text):
-            self.held = labels, at
+            self.held = labels._replace(rank=rank), at
             return []
         if (events := self._pytorch.parse(text, at, rank)) is not None:
             return events

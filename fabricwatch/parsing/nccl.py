@@ -27,9 +27,8 @@ class Origin(NamedTuple):
 CallFields = tuple[int, str, int | None, int, str, int | None]
 
 _POINTER = r"(?:0x[0-9a-f]{1,16}|\(nil\))"
-_CALL = re.compile(
-    rf"(\w+): opCount [0-9a-f]+ sendbuff {_POINTER} recvbuff {_POINTER}(?: acc {_POINTER})? count "
-)
+BUFFERS = re.compile(rf"{_POINTER} recvbuff {_POINTER}(?: acc {_POINTER})?")
+_CALL = re.compile(rf"(\w+): opCount [0-9a-f]* sendbuff {BUFFERS.pattern} count ")
 _CALL_TAIL = re.compile(
     r"(\d{1,20}) datatype (\d{1,9}) op \d+ root (-?\d{1,9}) comm (0x[0-9a-f]{1,16}) "
     rf"(?:\[nranks=(\d{{1,7}})\] )?stream {_POINTER}(?: task \d+ globalrank \d+)?",

@@ -25,6 +25,10 @@ OPERATIONS = {
 }  # fmt: skip
 
 
+def _is_result(word: str) -> bool:
+    return word != "N/A" and 0 <= float(word) <= 1e15
+
+
 class NcclTests:
     def __init__(self, hosts: HostNames) -> None:
         self._hosts = hosts
@@ -82,8 +86,8 @@ class NcclTests:
         if row is None:
             return []
         halves = [numbers[at : at + 4] for at in (0, self._width)]
-        halves = [half for half in halves if len(half) == 4 and "N/A" not in half[:3]]
-        results = [(float(half[0]) / 1e6, round(float(half[2]) * 1e9)) for half in halves]
+        halves = [half for half in halves if len(half) == 4 and all(map(_is_result, half[:3]))]
+        results = [(round(float(half[0]) / 1e6, 12), round(float(half[2]) * 1e9)) for half in halves]
         if results:
             row.duration, row.bus_bandwidth = results[0]
         if results[1:]:

@@ -70,6 +70,10 @@ class Parser:
             events += self._messages.close() + self._fabric.close()
         return events
 
+    def take_over(self, rotated: "Parser") -> None:
+        """A container runtime can begin a record in one file and end it in the next."""
+        self._wrappers.partial, rotated._wrappers.partial = rotated._wrappers.partial, {}
+
     def _lines(self, lines: list[str], events: list[Event]) -> None:
         source, append = self.source, events.append
         processes, operations, calls = self._processes, self._operations, _calls

@@ -18,6 +18,10 @@ _GLOG = re.compile(rf"(?:^|\[|\s)[IWEF](?P<month>\d\d?)(?P<day>\d\d) {_CLOCK}", 
 _SYSLOG = re.compile(
     rf"\[?(?:\w{{3}} )?(?P<month>{_MONTHS}) +(?P<day>\d\d?) {_CLOCK}(?: (?P<year>\d{{4}})\])?", re.ASCII
 )
+_ENDING = re.compile(
+    r"T\d\d:\d\d:\d\d(?:\.\d{1,9})?Z|(?:\d\d:\d\d:\d\d|(?<![\w.-])[12]\d{9}(?=\.\d))(?:[.,]\d{1,9})?(?:[+-]\d{4})?",
+    re.ASCII,
+)
 _LEAD = 48  # how far into a line its own stamp may start; later ones belong to the message
 _SAYS_WHEN = ("AT ", "datetime: ")
 
@@ -28,6 +32,11 @@ class Stamp(NamedTuple):
     start: int
     end: int
     fraction: tuple[int, int]  # its span, or (-1, -1)
+
+    def moved(self, by: int) -> "Stamp":
+        """For a stamp that was found in a part of the line."""
+        fraction = (self.fraction[0] + by, self.fraction[1] + by) if self.fraction[0] >= 0 else self.fraction
+        return Stamp(self.time, self.zoned, self.start + by, self.end + by, fraction)
 
 
 @dataclass
@@ -86,6 +95,15 @@ class Stamps:
             except ValueError:
                 continue  # 29 February
         return None
+
+
+def overhang(before: str, name: str) -> int:
+    """How much of a name belongs to a stamp: NCCL puts no separator between the two."""
+    before = before[-32:]
+    for match in _ENDING.finditer(before + name):
+        if match.start() <= len(before) < match.end():
+            return match.end() - len(before)
+    return 0
 
 
 def first_full_stamp(text: str, zone: tzinfo | None) -> float | None:

@@ -21,13 +21,14 @@ def _whole(groups: dict[str, str], name: str) -> int | None:
 def progress_events(
     row: ProgressLine, groups: dict[str, str], text: str, at: Origin, rank: int | None
 ) -> list[Event]:
-    if time_ms := _number(groups, "time_ms"):
+    if (time_ms := _number(groups, "time_ms")) and time_ms < 1e13:
         at = at._replace(time=time_ms / 1000)
     step = _whole(groups, "step")
     match row.kind:
         case "step":
             ms, rate = _number(groups, "ms"), _number(groups, "rate")
             duration = _number(groups, "seconds") or (ms / 1000 if ms else 1 / rate if rate else None)
+            duration = duration if duration and duration < 1e9 else None
             return [Step(*at, row.trainer, step, _whole(groups, "total"), duration)]
         case "checkpoint_begin" | "checkpoint_end" | "evaluation_begin" | "evaluation_end":
             pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation

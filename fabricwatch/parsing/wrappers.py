@@ -1,6 +1,7 @@
 """Container runtimes' log files: Kubernetes CRI and Docker's json-file. Both split long lines."""
 
 import re
+from io import StringIO
 from typing import NamedTuple
 
 import msgspec
@@ -21,29 +22,48 @@ class _Docker(msgspec.Struct):
 class Unwrapped(NamedTuple):
     stamp: str
     text: str  # empty while the line is still incomplete
+    offset: int | None = None  # where the text starts in the line, if it stands there whole and as it is
 
 
 class Wrappers:
     def __init__(self) -> None:
-        self.partial: dict[str, Unwrapped] = {}
+        self.partial: dict[str, tuple[str, StringIO]] = {}
+        self._record: tuple[int, re.Match[str]] | None = None
 
-    def unwrap(self, line: str) -> Unwrapped | None:
+    def unwrap(self, line: str, number: int) -> Unwrapped | None:
         """None if the line has no wrapper. Raises ValueError if it has a damaged one."""
         if line.startswith('{"log":'):
             try:
                 record = msgspec.json.decode(line, type=_Docker)
             except msgspec.DecodeError as error:
+                if '"stream":' not in line and line.rstrip().endswith("}"):
+                    return None  # some other program's JSON
                 raise ValueError(f"Docker log record: {error}") from None
             stream = "stderr" if record.stream == "stderr" else "stdout"
             return self._join(stream, record.time, record.log, record.log.endswith(("\n", "\r")))
         if line[10:11] == "T" and (match := _CRI.match(line)):
+            self._record = number, match
+            if match[3] == "F" and match[2] not in self.partial:
+                return Unwrapped(match[1], line[match.end() :], match.end())
             return self._join(match[2], match[1], line[match.end() :], match[3] == "F")
+        if self._record and self._record[0] == number:
+            # A progress bar's carriage return does not end the record.
+            match = self._record[1]
+            return self._join(match[2], match[1], "\r" + line, match[3] == "F")
         return None
 
     def _join(self, stream: str, stamp: str, text: str, complete: bool) -> Unwrapped:
-        if earlier := self.partial.pop(stream, None):
-            text = (earlier.text + text)[:MAX_LINE]
-        if complete:
-            return Unwrapped(stamp, text)
-        self.partial[stream] = Unwrapped(stamp, text)
-        return Unwrapped(stamp, "")
+        held = self.partial.pop(stream, ("", StringIO(newline="")))[1]
+        end = len(text) if complete else max(text.rfind("\r"), text.rfind("\n")) + 1
+        ready = ""
+        if complete or end:
+            ready, held = held.getvalue() + text[:end], StringIO(newline="")
+        if not complete:
+            held.write(text[end:][: MAX_LINE - held.tell()])
+            self.partial[stream] = stamp, held
+        return Unwrapped(stamp, ready)
+
+    def close(self) -> list[Unwrapped]:
+        """The lines that never ended."""
+        partial, self.partial = self.partial, {}
+        return [Unwrapped(stamp, held.getvalue()) for stamp, held in partial.values()]

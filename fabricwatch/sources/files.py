@@ -13,6 +13,9 @@ MAX_FILES = 200_000
 # Logs of identical lines reach about 300. Deflate's own ceiling is about 1,030.
 MAX_EXPANSION = 600
 EXPANSION_FROM = 64 << 20
+# Time goes by lines, and a bomb of very short ones has millions within that.
+MAX_LINES_A_BYTE = 30
+LINES_FROM = 100_000
 
 _ARCHIVES = {
     b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2",
@@ -74,7 +77,7 @@ class Inflater:
         self._gzip: bool | None = None
         self._stream = zlib.decompressobj(31)
         self._between = False
-        self._read = self._written = 0
+        self._read = self._written = self._lines = 0
 
     def put(self, data: bytes) -> None:
         self._input += data
@@ -100,8 +103,12 @@ class Inflater:
             self._between = self._stream.eof
             self._input = self._stream.unused_data if self._between else self._stream.unconsumed_tail
             self._written += len(data)
-            if self._written > max(EXPANSION_FROM, MAX_EXPANSION * (self._read - len(self._input))):
+            self._lines += data.count(b"\n") + data.count(b"\r")
+            used = self._read - len(self._input)
+            if self._written > max(EXPANSION_FROM, MAX_EXPANSION * used):
                 raise Damaged(f"gzip data expands past the limit of {MAX_EXPANSION} times")
+            if self._lines > max(LINES_FROM, MAX_LINES_A_BYTE * used):
+                raise Damaged(f"gzip data expands past the limit of {MAX_LINES_A_BYTE} lines a byte")
             if data or not self._between:
                 break
         if not data and final:
