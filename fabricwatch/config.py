@@ -208,6 +208,16 @@ class Otlp(_Section):
     tls: Tls = Tls()  # with a certificate, TLS; with a CA too, clients must show one
 
 
+class FleetConfig(_Section):
+    """How the sidecars' summaries are read back from Prometheus."""
+
+    token: Secret | None = None
+    tls: Tls = Tls()
+    interval: Annotated[Period, Field(ge=0.5)] = 5
+    timeout: Period = 30
+    stale_after: Period = 90
+
+
 class RunConfig(_Section):
     logs: tuple[str, ...] = ()
     sysfs_root: Path = Path("/sys")
@@ -216,6 +226,10 @@ class RunConfig(_Section):
     ras: Annotated[str, AfterValidator(_address)] | None = None
     alertmanager: tuple[Url, ...] = ()
     listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
+    token: Secret | None = None
+    tls: Tls = Tls()  # with a certificate, TLS; with a CA too, clients must show one
+    serve_evidence: bool = False
+    prometheus: Url | None = None  # makes this daemon the fleet's watcher
     state_dir: Path | None = None
     events: Path | None = None
     switches: tuple[Switch, ...] = ()
@@ -242,6 +256,7 @@ class Config(BaseSettings):
     buffer: BufferConfig = BufferConfig()
     baseline: BaselineConfig = BaselineConfig()
     prometheus: PrometheusConfig = PrometheusConfig()
+    fleet: FleetConfig = FleetConfig()
     run: RunConfig = RunConfig()
 
     @property

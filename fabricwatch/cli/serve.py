@@ -24,6 +24,12 @@ def run(
         str | None,
         typer.Option(metavar="HOST:PORT", help="The job's NCCL RAS port, usually localhost:28028."),
     ] = None,
+    prometheus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="Be the fleet's watcher: judge every node from the sidecars' metrics."
+        ),
+    ] = None,
     alertmanager: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="Where to send alerts. Repeat for each peer.")
     ] = None,
@@ -51,7 +57,7 @@ def run(
 
     loaded = settings(
         config, timezone, baseline, logs=logs, sysfs_root=sysfs_root, scrape=scrape, ras=ras, alertmanager=alertmanager,
-        listen=listen, state_dir=state_dir, events=events,
+        listen=listen, state_dir=state_dir, events=events, prometheus=prometheus,
     )  # fmt: skip
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("fabricwatch").setLevel(logging.INFO)

@@ -9,6 +9,7 @@ from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.exposition import choose_encoder
 
 from fabricwatch import __version__
+from fabricwatch.daemon.access import servable
 from fabricwatch.daemon.server import Response, Route, text
 from fabricwatch.engine import Engine
 from fabricwatch.sinks.exposition import Exposition
@@ -49,7 +50,8 @@ class Endpoints:
             nothing = (
                 [] if engine.state.seen else ["nothing recognised yet, so nothing is known about any job"]
             )
-            body = msgspec.json.encode(engine.report([*nothing, *self._service.blind_spots()]))
+            report = engine.report([*nothing, *self._service.blind_spots()])
+            body = msgspec.json.encode(servable(report, engine.config.run))
         return Response(200, "application/json", body)
 
     def _metrics(self, accept: str) -> Response:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fabricwatch.config import Config
 from fabricwatch.daemon import liveness, snapshot
+from fabricwatch.daemon.access import Access
 from fabricwatch.daemon.endpoints import Endpoints
 from fabricwatch.daemon.problems import Problems, log, log_alerts
 from fabricwatch.daemon.server import Server
@@ -39,7 +40,7 @@ class Service:
         self.problems, self.lock = Problems(), threading.Lock()
         self._shared = Shared(queue.SimpleQueue(), threading.Event(), self.problems)
         self._notes: list[str] = []
-        self._server = Server(run.listen, Endpoints(self).routes, self.problems.bug)
+        self._server = Server(run.listen, Endpoints(self).routes, self.problems.bug, Access(run))
         self._store = self._open_store(config)
         saved = snapshot.Snapshot(snapshot.VERSION)
         if self._store:
@@ -82,7 +83,7 @@ class Service:
         engine.watching_since = engine.blind_until = now
         self.sources.start()
         self._server.start()
-        log.info("serving /metrics, /healthz and /api/v1/status on http://%s", self._server.address)
+        log.info("serving /metrics, /healthz and /api/v1/status on %s", self._server.url)
         try:
             while not stopping():
                 self._turn()
