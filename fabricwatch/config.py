@@ -284,6 +284,8 @@ def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None
     path = path or (Path(named) if (named := os.environ.get("FABRICWATCH_CONFIG")) else None)
     flags = flags or {}
     stored = read_toml(path) if path else {}
+    if private := [name for name in stored if name.startswith("_")]:  # pydantic would obey these
+        raise FabricwatchError(f"{path}: {private[0]}: unknown setting")
     try:
         environment = EnvSettingsSource(Config)()
         return Config(**_merged(_merged(stored, environment), flags))

@@ -37,7 +37,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise FabricwatchError(f"cannot read {path}: {reason(error)}") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:  # also a number with thousands of digits
         raise FabricwatchError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:
         raise FabricwatchError(f"{path}: nested too deeply") from None
