@@ -8,14 +8,14 @@ groups:
       # The only alert that should page. It outlasts a failed scrape, which would page twice.
       - alert: TrainingIncident
         expr: |-
-          max by (job_id, cause, culprit) (fabricwatch_incident{severity="critical"} == 1)
+          max by (job_id, cause, culprit, owner) (fabricwatch_incident{severity="critical"} == 1)
         keep_firing_for: 60s
         labels:
           severity: critical
         annotations:
           summary: "A training job has a critical incident."
           description: >-
-            Job {{ $labels.job_id }}: {{ $labels.cause }},
+            {{ with $labels.job_id }}Job {{ . }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
             {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.
           runbook: fabricwatch rules --runbook TrainingIncident
 
@@ -130,6 +130,18 @@ groups:
             its baseline, waiting excluded; the limit is 1.5.
           runbook: fabricwatch rules --runbook CollectiveLatencyHigh
 
+      - alert: TailLatencyShift
+        expr: |-
+          max by (job_id, op) (fabricwatch_collective_tail_ratio) > 0.001
+        labels:
+          severity: warning
+        annotations:
+          summary: "A collective's slowest transfers have become slower."
+          description: >-
+            At least {{ $value | humanizePercentage }} of {{ $labels.op }} transfers in job {{ $labels.job_id }}
+            are well above the baseline's p99.9.
+          runbook: fabricwatch rules --runbook TailLatencyShift
+
   # Needs sidecars that read NIC counters or switch telemetry.
   - name: fabricwatch-fabric
     rules:
@@ -200,6 +212,216 @@ groups:
             {{ $labels.switch_port }}{{ with $labels.queue }} queue {{ . }}{{ end }}
             peaks at {{ $value | humanize1024 }}B.
           runbook: fabricwatch rules --runbook SwitchBufferHigh
+
+  # Needs sidecars that read NIC counters or switch telemetry. Keep the rules in this order.
+  - name: fabricwatch-links
+    rules:
+      - alert: LinkDown
+        expr: |-
+          min by (host, device, port, switch_port, queue) (fabricwatch_link_up) == 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A link in use is down."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }} is down.
+          runbook: fabricwatch rules --runbook LinkDown
+
+      # Subtracts the minimum, since increase() extrapolates and could make two events of one.
+      - alert: LinkFlapping
+        expr: |-
+          max by (host, device, port, switch_port, queue) (
+            fabricwatch_link_downs_total
+            - min_over_time(fabricwatch_link_downs_total[600s])
+          ) >= 2
+        keep_firing_for: 60s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A link keeps going down."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }} went down {{ $value }} times in 600s.
+          runbook: fabricwatch rules --runbook LinkFlapping
+
+      - alert: LinkErrors
+        expr: |-
+          max by (host, device, port, switch_port, queue, counter) (
+            fabricwatch_link_errors_total
+            - min_over_time(fabricwatch_link_errors_total[60s])
+          ) > 0
+        keep_firing_for: 60s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A link is corrupting data."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}:
+            {{ $labels.counter }} rose by {{ $value | printf "%.0f" }} in 60s.
+          runbook: fabricwatch rules --runbook LinkErrors
+
+      # Every timeout counts. Plain retransmits count only as a share of the packets.
+      - alert: RdmaRetransmissions
+        expr: |-
+          max by (host, device, port, switch_port, queue, counter) (
+            (
+              fabricwatch_rdma_retransmissions_total
+              - min_over_time(fabricwatch_rdma_retransmissions_total[60s])
+            ) > 0
+            unless (
+              fabricwatch_rdma_retransmissions_total{counter="retransmits"}
+              - min_over_time(fabricwatch_rdma_retransmissions_total{counter="retransmits"}[60s])
+            ) <= 0.0001 * 100000
+            unless (
+              fabricwatch_rdma_retransmissions_total{counter="retransmits"}
+              - min_over_time(fabricwatch_rdma_retransmissions_total{counter="retransmits"}[60s])
+            ) <= ignoring (counter) group_left () 0.0001 * (
+              fabricwatch_rdma_received_packets_total
+              - min_over_time(fabricwatch_rdma_received_packets_total[60s])
+            )
+          )
+        keep_firing_for: 60s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A NIC has to send packets again."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}:
+            {{ $labels.counter }} rose by {{ $value | printf "%.0f" }} in 60s.
+          runbook: fabricwatch rules --runbook RdmaRetransmissions
+
+      - alert: LosslessDrops
+        expr: |-
+          max by (host, device, port, switch_port, queue, priority) (
+            fabricwatch_lossless_drops_total
+            - min_over_time(fabricwatch_lossless_drops_total[60s])
+          ) > 0
+        keep_firing_for: 60s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A lossless class is dropping packets."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}
+            dropped {{ $value | printf "%.0f" }} packets{{ with $labels.priority }} at priority {{ . }}{{ end }}
+            in 60s.
+          runbook: fabricwatch rules --runbook LosslessDrops
+
+      # Ticks a second. A tick's length is the vendor's own, so NICs and switches are judged apart.
+      - record: fabricwatch:transmit_wait:port
+        expr: |-
+          label_replace(
+            label_replace(
+              max by (host, device, port, switch_port, queue) (rate(fabricwatch_transmit_wait_ticks_total[60s])),
+              "kind", "nic", "switch_port", ""
+            ),
+            "kind", "switch", "switch_port", ".+"
+          )
+
+      # Idle ports never wait, and would make every busy one stand out.
+      - record: fabricwatch:transmit_wait:busy
+        expr: |-
+          fabricwatch:transmit_wait:port and on (host, device, port, switch_port, queue) rate(fabricwatch_rdma_transmitted_bytes_total[60s]) > 100000
+          or fabricwatch:transmit_wait:port > 0 unless on (host, device, port, switch_port, queue) fabricwatch_rdma_transmitted_bytes_total
+
+      # The median of all busy ports but the highest.
+      - record: fabricwatch:transmit_wait:peers
+        expr: |-
+          quantile by (kind) (0.5, fabricwatch:transmit_wait:busy unless topk by (kind) (1, fabricwatch:transmit_wait:busy))
+          and count by (kind) (fabricwatch:transmit_wait:busy) > 3
+
+      # The past of a port with too few peers.
+      - record: fabricwatch:transmit_wait:alone
+        expr: |-
+          fabricwatch:transmit_wait:busy > 0 unless on (kind) fabricwatch:transmit_wait:peers
+
+      # One burst stays in the range for a window, so the wait has to outlast it.
+      - alert: TransmitWaitHigh
+        expr: |-
+          max by (host, device, port, switch_port, queue) (
+            fabricwatch:transmit_wait:port > on (kind) group_left () 10 * fabricwatch:transmit_wait:peers
+            or (
+              fabricwatch:transmit_wait:port > 10 * quantile_over_time(0.5, fabricwatch:transmit_wait:alone[1d] offset 60s)
+              and count_over_time(fabricwatch:transmit_wait:alone[1d] offset 60s) >= 10
+              unless on (kind) fabricwatch:transmit_wait:peers
+            )
+          ) >= 1000000
+        for: 60s
+        keep_firing_for: 60s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A port waits unusually long for credit to send."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}
+            waits {{ $value | humanize }} ticks a second, over 10 times the usual.
+          runbook: fabricwatch rules --runbook TransmitWaitHigh
+
+      - alert: PfcStorm
+        expr: |-
+          max by (host, device, port, switch_port, queue, direction, priority) (
+            clamp_max(rate(fabricwatch_pause_seconds_total[60s]), 1) > 0.5
+          )
+          or max by (host, device, port, switch_port, queue) (
+            fabricwatch_pfc_watchdog_stormed == 1
+            or (
+              fabricwatch_pfc_watchdog_events_total
+              - min_over_time(fabricwatch_pfc_watchdog_events_total[60s])
+            ) > 0
+          )
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A port is in a pause storm."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}
+            {{- if $labels.direction }}
+            {{ if eq $labels.direction "tx" }}pauses its neighbour{{ else }}is paused{{ end }}
+            {{ $value | humanizePercentage }} of the time.
+            {{- else }}: the PFC watchdog has fired.{{ end }}
+          runbook: fabricwatch rules --runbook PfcStorm
+
+  # Needs `fabricwatch baseline compare --textfile`, and node_exporter to serve the file.
+  - name: fabricwatch-baseline
+    rules:
+      - alert: BaselineRegression
+        expr: |-
+          max without (verdict) (fabricwatch_baseline_verdict{verdict="regression"}) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "The cluster is slower than its baseline."
+          description: >-
+            The latest comparison with {{ $labels.baseline }} found a slower sweep, or wrong values.
+          runbook: fabricwatch rules --runbook BaselineRegression
+
+      - alert: BaselineUnchecked
+        expr: |-
+          fabricwatch_baseline_verdict{verdict!~"pass|regression"} == 1
+          or ignoring (verdict)
+          time() - fabricwatch_baseline_last_run_timestamp_seconds > 10 * 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: "The baseline check has no usable result."
+          description: >-
+            The latest comparison with {{ $labels.baseline }}
+            {{ with $labels.verdict }}ended as {{ . }}{{ else }}is {{ $value | humanizeDuration }} old{{ end }}.
+          runbook: fabricwatch rules --runbook BaselineUnchecked
 
   # Watches the sidecars themselves.
   - name: fabricwatch-sidecar

@@ -9,22 +9,36 @@ tests:
   - name: "TrainingIncident fires: once for several sidecars, and through a failed scrape"
     interval: 15s
     input_series:
-      - {series: 'fabricwatch_incident{instance="a", job_id="j", cause="rank_missing", severity="critical", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
-      - {series: 'fabricwatch_incident{instance="b", job_id="j", cause="rank_missing", severity="critical", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
-      - {series: 'fabricwatch_incident{instance="c", job_id="k", cause="unknown", severity="critical"}', values: 1x4}
+      - {series: 'fabricwatch_incident{instance="a", job_id="j", cause="rank_missing", severity="critical", owner="job", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
+      - {series: 'fabricwatch_incident{instance="b", job_id="j", cause="rank_missing", severity="critical", owner="job", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
+      - {series: 'fabricwatch_incident{instance="c", job_id="k", cause="unknown", severity="critical", owner="job"}', values: 1x4}
     alert_rule_test:
       - alertname: TrainingIncident
         eval_time: 45s
         exp_alerts:
-          - exp_labels: {severity: critical, job_id: j, cause: rank_missing, culprit: rank 13 on gpu-07}
+          - exp_labels: {severity: critical, job_id: j, cause: rank_missing, owner: job, culprit: rank 13 on gpu-07}
             exp_annotations:
               summary: A training job has a critical incident.
               description: "Job j: rank_missing, caused by rank 13 on gpu-07."
               runbook: fabricwatch rules --runbook TrainingIncident
-          - exp_labels: {severity: critical, job_id: k, cause: unknown}
+          - exp_labels: {severity: critical, job_id: k, cause: unknown, owner: job}
             exp_annotations:
               summary: A training job has a critical incident.
               description: "Job k: unknown, with no proven culprit."
+              runbook: fabricwatch rules --runbook TrainingIncident
+
+  - name: "TrainingIncident fires: a pause storm belongs to no job"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_incident{cause="pfc_storm", severity="critical", owner="operator", culprit="mlx5_0 on a"}', values: 1x1}
+    alert_rule_test:
+      - alertname: TrainingIncident
+        eval_time: 15s
+        exp_alerts:
+          - exp_labels: {severity: critical, cause: pfc_storm, owner: operator, culprit: mlx5_0 on a}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "The fabric: pfc_storm, caused by mlx5_0 on a."
               runbook: fabricwatch rules --runbook TrainingIncident
 
   - name: "TrainingIncident stays quiet: the incident is a warning"
@@ -651,3 +665,378 @@ tests:
       - {series: 'rdma_port_rcv_packets_total{device="few"}', values: 0+2400x4}
     alert_rule_test:
       - {alertname: EcnMarkingHigh, eval_time: 1m, exp_alerts: []}
+
+  # Links
+
+  - name: "LinkDown fires: a NIC, and a switch port that two sidecars read"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_link_up{host="a", device="mlx5_0", port="1"}', values: 1 1 0}
+      - {series: 'fabricwatch_link_up{instance="a", switch_port="leaf1:Eth1"}', values: 1 0 0}
+      - {series: 'fabricwatch_link_up{instance="b", switch_port="leaf1:Eth1"}', values: 1 1 0}
+    alert_rule_test:
+      - alertname: LinkDown
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: A link in use is down.
+              description: "a mlx5_0 port 1 is down."
+              runbook: fabricwatch rules --runbook LinkDown
+          - exp_labels: {severity: warning, switch_port: "leaf1:Eth1"}
+            exp_annotations:
+              summary: A link in use is down.
+              description: "leaf1:Eth1 is down."
+              runbook: fabricwatch rules --runbook LinkDown
+
+  - name: "LinkDown stays quiet: the link is back, or its state is unknown"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_link_up{host="a", device="mlx5_0", port="1"}', values: 1 0 1}
+      - {series: 'fabricwatch_link_up{host="b", device="mlx5_0", port="1"}', values: 1 1 stale}
+    alert_rule_test:
+      - {alertname: LinkDown, eval_time: 30s, exp_alerts: []}
+
+  - name: "LinkFlapping fires: twice in nine minutes"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_link_downs_total{host="a", device="mlx5_0", port="1"}', values: 0 1x35 2}
+    alert_rule_test:
+      - alertname: LinkFlapping
+        eval_time: 9m15s
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: A link keeps going down.
+              description: "a mlx5_0 port 1 went down 2 times in 600s."
+              runbook: fabricwatch rules --runbook LinkFlapping
+
+  - name: "LinkFlapping stays quiet: once, twice in eleven minutes, or a restart"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_link_downs_total{host="once", device="mlx5_0", port="1"}', values: _x44 7 8}
+      - {series: 'fabricwatch_link_downs_total{host="apart", device="mlx5_0", port="1"}', values: 0 1x43 2}
+      - {series: 'fabricwatch_link_downs_total{host="restart", device="mlx5_0", port="1"}', values: 5x43 1}
+    alert_rule_test:
+      - {alertname: LinkFlapping, eval_time: 11m15s, exp_alerts: []}
+
+  - name: "LinkErrors fires: one symbol error"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_link_errors_total{host="a", device="mlx5_0", port="1", counter="symbol_errors"}', values: 0 0 0 1 1}
+    alert_rule_test:
+      - alertname: LinkErrors
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1", counter: symbol_errors}
+            exp_annotations:
+              summary: A link is corrupting data.
+              description: "a mlx5_0 port 1: symbol_errors rose by 1 in 60s."
+              runbook: fabricwatch rules --runbook LinkErrors
+
+  - name: "LinkErrors stays quiet: old errors, or a restart"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_link_errors_total{host="a", device="mlx5_0", port="1", counter="symbol_errors"}', values: 90x4}
+      - {series: 'fabricwatch_link_errors_total{host="b", device="mlx5_0", port="1", counter="symbol_errors"}', values: 90 90 90 3 3}
+    alert_rule_test:
+      - {alertname: LinkErrors, eval_time: 1m, exp_alerts: []}
+
+  - name: "RdmaRetransmissions fires: 0.011% of packets, one timeout, or 11 with no packet count"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_rdma_retransmissions_total{host="a", device="mlx5_0", port="1", counter="retransmits"}', values: 0+110x3}
+      - {series: 'fabricwatch_rdma_received_packets_total{host="a", device="mlx5_0", port="1"}', values: 0+1000000x3}
+      - {series: 'fabricwatch_rdma_retransmissions_total{host="b", device="mlx5_0", port="1", counter="ack_timeouts"}', values: 0 0 0 1}
+      - {series: 'fabricwatch_rdma_received_packets_total{host="b", device="mlx5_0", port="1"}', values: 0+1000000x3}
+      - {series: 'fabricwatch_rdma_retransmissions_total{host="c", device="mlx5_0", port="1", counter="retransmits"}', values: 0 0 0 11}
+    alert_rule_test:
+      - alertname: RdmaRetransmissions
+        eval_time: 45s
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1", counter: retransmits}
+            exp_annotations:
+              summary: A NIC has to send packets again.
+              description: "a mlx5_0 port 1: retransmits rose by 330 in 60s."
+              runbook: fabricwatch rules --runbook RdmaRetransmissions
+          - exp_labels: {severity: warning, host: b, device: mlx5_0, port: "1", counter: ack_timeouts}
+            exp_annotations:
+              summary: A NIC has to send packets again.
+              description: "b mlx5_0 port 1: ack_timeouts rose by 1 in 60s."
+              runbook: fabricwatch rules --runbook RdmaRetransmissions
+          - exp_labels: {severity: warning, host: c, device: mlx5_0, port: "1", counter: retransmits}
+            exp_annotations:
+              summary: A NIC has to send packets again.
+              description: "c mlx5_0 port 1: retransmits rose by 11 in 60s."
+              runbook: fabricwatch rules --runbook RdmaRetransmissions
+
+  - name: "RdmaRetransmissions stays quiet: 0.009% of packets, or nine on a quiet port"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_rdma_retransmissions_total{host="a", device="mlx5_0", port="1", counter="retransmits"}', values: 0+90x3}
+      - {series: 'fabricwatch_rdma_received_packets_total{host="a", device="mlx5_0", port="1"}', values: 0+1000000x3}
+      - {series: 'fabricwatch_rdma_retransmissions_total{host="b", device="mlx5_0", port="1", counter="retransmits"}', values: 0+3x3}
+      - {series: 'fabricwatch_rdma_received_packets_total{host="b", device="mlx5_0", port="1"}', values: 0+100x3}
+    alert_rule_test:
+      - {alertname: RdmaRetransmissions, eval_time: 45s, exp_alerts: []}
+
+  - name: "LosslessDrops fires: on a NIC and in a switch queue"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_lossless_drops_total{host="a", device="mlx5_0", port="1", priority="3"}', values: 0 0 2}
+      - {series: 'fabricwatch_lossless_drops_total{switch_port="leaf1:Eth1", queue="3"}', values: 4 4 9}
+    alert_rule_test:
+      - alertname: LosslessDrops
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1", priority: "3"}
+            exp_annotations:
+              summary: A lossless class is dropping packets.
+              description: "a mlx5_0 port 1 dropped 2 packets at priority 3 in 60s."
+              runbook: fabricwatch rules --runbook LosslessDrops
+          - exp_labels: {severity: warning, switch_port: "leaf1:Eth1", queue: "3"}
+            exp_annotations:
+              summary: A lossless class is dropping packets.
+              description: "leaf1:Eth1 queue 3 dropped 5 packets in 60s."
+              runbook: fabricwatch rules --runbook LosslessDrops
+
+  - name: "LosslessDrops stays quiet: old drops, or a restart"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_lossless_drops_total{host="a", device="mlx5_0", port="1", priority="3"}', values: 7x2}
+      - {series: 'fabricwatch_lossless_drops_total{host="b", device="mlx5_0", port="1", priority="3"}', values: 7 7 0}
+    alert_rule_test:
+      - {alertname: LosslessDrops, eval_time: 30s, exp_alerts: []}
+
+  - name: "TransmitWaitHigh fires: two of five nodes wait 11 times as long as the rest"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="a", device="mlx5_0", port="1"}', values: 0+165000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="b", device="mlx5_0", port="1"}', values: 0+165000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="c", device="mlx5_0", port="1"}', values: 0+15000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="d", device="mlx5_0", port="1"}', values: 0+15000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="e", device="mlx5_0", port="1"}', values: 0+15000000x12}
+    alert_rule_test:
+      - alertname: TransmitWaitHigh
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: A port waits unusually long for credit to send.
+              description: "a mlx5_0 port 1 waits 11M ticks a second, over 10 times the usual."
+              runbook: fabricwatch rules --runbook TransmitWaitHigh
+          - exp_labels: {severity: warning, host: b, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: A port waits unusually long for credit to send.
+              description: "b mlx5_0 port 1 waits 11M ticks a second, over 10 times the usual."
+              runbook: fabricwatch rules --runbook TransmitWaitHigh
+
+  - name: "TransmitWaitHigh fires: busy peers never wait"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="a", device="mlx5_0", port="1"}', values: 0+30000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="b", device="mlx5_0", port="1"}', values: 0+0x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="c", device="mlx5_0", port="1"}', values: 0+0x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="d", device="mlx5_0", port="1"}', values: 0+0x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="a", device="mlx5_0", port="1"}', values: 0+15000000000x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="b", device="mlx5_0", port="1"}', values: 0+15000000000x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="c", device="mlx5_0", port="1"}', values: 0+15000000000x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="d", device="mlx5_0", port="1"}', values: 0+15000000000x12}
+    alert_rule_test:
+      - alertname: TransmitWaitHigh
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: A port waits unusually long for credit to send.
+              description: "a mlx5_0 port 1 waits 2M ticks a second, over 10 times the usual."
+              runbook: fabricwatch rules --runbook TransmitWaitHigh
+
+  - name: "TransmitWaitHigh fires: with no peers, 11 times its own past"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="a", device="mlx5_0", port="1"}', values: 0+15000000x20 465000000+165000000x12}
+    alert_rule_test:
+      - alertname: TransmitWaitHigh
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1"}
+            exp_annotations:
+              summary: A port waits unusually long for credit to send.
+              description: "a mlx5_0 port 1 waits 11M ticks a second, over 10 times the usual."
+              runbook: fabricwatch rules --runbook TransmitWaitHigh
+
+  - name: "TransmitWaitHigh stays quiet: nine times its peers, and a switch port has another tick"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="a", device="mlx5_0", port="1"}', values: 0+135000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="b", device="mlx5_0", port="1"}', values: 0+15000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="c", device="mlx5_0", port="1"}', values: 0+15000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="d", device="mlx5_0", port="1"}', values: 0+15000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{switch_port="leaf1:Eth1"}', values: 0+1500000000x12}
+    alert_rule_test:
+      - {alertname: TransmitWaitHigh, eval_time: 3m, exp_alerts: []}
+
+  - name: "TransmitWaitHigh stays quiet: far above its peers, but under a million ticks"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="a", device="mlx5_0", port="1"}', values: 0+13500000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="b", device="mlx5_0", port="1"}', values: 0+150x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="c", device="mlx5_0", port="1"}', values: 0+150x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="d", device="mlx5_0", port="1"}', values: 0+150x12}
+    alert_rule_test:
+      - {alertname: TransmitWaitHigh, eval_time: 3m, exp_alerts: []}
+
+  - name: "TransmitWaitHigh stays quiet: the other nodes are idle"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="a", device="mlx5_0", port="1"}', values: 0+165000000x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="a", device="mlx5_0", port="1"}', values: 0+15000000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="b", device="mlx5_0", port="1"}', values: 0+0x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="c", device="mlx5_0", port="1"}', values: 0+0x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="d", device="mlx5_0", port="1"}', values: 0+0x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="b", device="mlx5_0", port="1"}', values: 0+1500x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="c", device="mlx5_0", port="1"}', values: 0+1500x12}
+      - {series: 'fabricwatch_rdma_transmitted_bytes_total{host="d", device="mlx5_0", port="1"}', values: 0+1500x12}
+    alert_rule_test:
+      - {alertname: TransmitWaitHigh, eval_time: 3m, exp_alerts: []}
+
+  - name: "TransmitWaitHigh stays quiet: with no peers, nine times its past, an idle past, or one burst"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="a", device="mlx5_0", port="1"}', values: 0+15000000x20 435000000+135000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="b", device="mlx5_0", port="1"}', values: 0x20 0+900000000x12}
+      - {series: 'fabricwatch_transmit_wait_ticks_total{host="c", device="mlx5_0", port="1"}', values: 0+15000000x24 9000000000+15000000x8}
+    alert_rule_test:
+      - {alertname: TransmitWaitHigh, eval_time: 7m, exp_alerts: []}
+
+  - name: "PfcStorm fires: paused 52% of the time, or the watchdog"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_pause_seconds_total{host="a", device="mlx5_0", port="1", direction="tx", priority="3"}', values: 0+7.8x4}
+      - {series: 'fabricwatch_pause_seconds_total{host="b", device="mlx5_0", port="1", direction="rx", priority="3"}', values: 0+15.1x4}
+      - {series: 'fabricwatch_pfc_watchdog_stormed{switch_port="leaf1:Eth1", queue="3"}', values: 1x4}
+      - {series: 'fabricwatch_pfc_watchdog_events_total{switch_port="leaf1:Eth1", queue="3"}', values: 0 1x3}
+      - {series: 'fabricwatch_pfc_watchdog_events_total{switch_port="leaf1:Eth1", queue="4"}', values: 0 0 0 1 1}
+    alert_rule_test:
+      - alertname: PfcStorm
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, device: mlx5_0, port: "1", direction: tx, priority: "3"}
+            exp_annotations:
+              summary: A port is in a pause storm.
+              description: "a mlx5_0 port 1 pauses its neighbour 52% of the time."
+              runbook: fabricwatch rules --runbook PfcStorm
+          - exp_labels: {severity: warning, host: b, device: mlx5_0, port: "1", direction: rx, priority: "3"}
+            exp_annotations:
+              summary: A port is in a pause storm.
+              description: "b mlx5_0 port 1 is paused 100% of the time."
+              runbook: fabricwatch rules --runbook PfcStorm
+          - exp_labels: {severity: warning, switch_port: "leaf1:Eth1", queue: "3"}
+            exp_annotations:
+              summary: A port is in a pause storm.
+              description: "leaf1:Eth1 queue 3: the PFC watchdog has fired."
+              runbook: fabricwatch rules --runbook PfcStorm
+          - exp_labels: {severity: warning, switch_port: "leaf1:Eth1", queue: "4"}
+            exp_annotations:
+              summary: A port is in a pause storm.
+              description: "leaf1:Eth1 queue 4: the PFC watchdog has fired."
+              runbook: fabricwatch rules --runbook PfcStorm
+
+  - name: "PfcStorm stays quiet: paused 48% of the time, and the watchdog fired long ago"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_pause_seconds_total{host="a", device="mlx5_0", port="1", direction="tx", priority="3"}', values: 0+7.2x4}
+      - {series: 'fabricwatch_pfc_watchdog_events_total{switch_port="leaf1:Eth1", queue="3"}', values: 2x4}
+    alert_rule_test:
+      - {alertname: PfcStorm, eval_time: 1m, exp_alerts: []}
+
+  # Tails
+
+  - name: "TailLatencyShift fires: 0.11% in one communicator"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_tail_ratio{job_id="j", op="AllReduce", comm="a"}', values: 0 0.0011}
+      - {series: 'fabricwatch_collective_tail_ratio{job_id="j", op="AllReduce", comm="b"}', values: 0 0}
+    alert_rule_test:
+      - alertname: TailLatencyShift
+        eval_time: 15s
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: j, op: AllReduce}
+            exp_annotations:
+              summary: A collective's slowest transfers have become slower.
+              description: "At least 0.11% of AllReduce transfers in job j are well above the baseline's p99.9."
+              runbook: fabricwatch rules --runbook TailLatencyShift
+
+  - name: "TailLatencyShift stays quiet: exactly 0.1%"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_collective_tail_ratio{job_id="j", op="AllReduce", comm="a"}', values: 0 0.001}
+    alert_rule_test:
+      - {alertname: TailLatencyShift, eval_time: 15s, exp_alerts: []}
+
+  # The weekly baseline. The clock starts at 0, so an old stamp is negative.
+
+  - name: "BaselineRegression fires: the latest verdict"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="regression"}', values: 1x1}
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="pass"}', values: 0x1}
+    alert_rule_test:
+      - alertname: BaselineRegression
+        eval_time: 0s
+        exp_alerts:
+          - exp_labels: {severity: warning, baseline: a}
+            exp_annotations:
+              summary: The cluster is slower than its baseline.
+              description: "The latest comparison with a found a slower sweep, or wrong values."
+              runbook: fabricwatch rules --runbook BaselineRegression
+
+  - name: "BaselineRegression stays quiet: the sweep was not comparable"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="regression"}', values: 0x1}
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="pass"}', values: 0x1}
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="not_comparable"}', values: 1x1}
+    alert_rule_test:
+      - {alertname: BaselineRegression, eval_time: 0s, exp_alerts: []}
+
+  - name: "BaselineUnchecked fires: not comparable, 11 days old, or once for an old error"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="not_comparable"}', values: 1x1}
+      - {series: 'fabricwatch_baseline_last_run_timestamp_seconds{baseline="a"}', values: -86400x1}
+      - {series: 'fabricwatch_baseline_verdict{baseline="b", verdict="pass"}', values: 1x1}
+      - {series: 'fabricwatch_baseline_last_run_timestamp_seconds{baseline="b"}', values: -950400x1}
+      - {series: 'fabricwatch_baseline_verdict{baseline="c", verdict="error"}', values: 1x1}
+      - {series: 'fabricwatch_baseline_last_run_timestamp_seconds{baseline="c"}', values: -950400x1}
+    alert_rule_test:
+      - alertname: BaselineUnchecked
+        eval_time: 0s
+        exp_alerts:
+          - exp_labels: {severity: warning, baseline: a, verdict: not_comparable}
+            exp_annotations:
+              summary: The baseline check has no usable result.
+              description: "The latest comparison with a ended as not_comparable."
+              runbook: fabricwatch rules --runbook BaselineUnchecked
+          - exp_labels: {severity: warning, baseline: b}
+            exp_annotations:
+              summary: The baseline check has no usable result.
+              description: "The latest comparison with b is 11d 0h 0m 0s old."
+              runbook: fabricwatch rules --runbook BaselineUnchecked
+          - exp_labels: {severity: warning, baseline: c, verdict: error}
+            exp_annotations:
+              summary: The baseline check has no usable result.
+              description: "The latest comparison with c ended as error."
+              runbook: fabricwatch rules --runbook BaselineUnchecked
+
+  - name: "BaselineUnchecked stays quiet: a pass nine days ago, or a regression"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="pass"}', values: 1x1}
+      - {series: 'fabricwatch_baseline_verdict{baseline="a", verdict="error"}', values: 0x1}
+      - {series: 'fabricwatch_baseline_last_run_timestamp_seconds{baseline="a"}', values: -777600x1}
+      - {series: 'fabricwatch_baseline_verdict{baseline="b", verdict="regression"}', values: 1x1}
+      - {series: 'fabricwatch_baseline_last_run_timestamp_seconds{baseline="b"}', values: -86400x1}
+    alert_rule_test:
+      - {alertname: BaselineUnchecked, eval_time: 0s, exp_alerts: []}

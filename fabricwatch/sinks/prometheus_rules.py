@@ -1,14 +1,14 @@
 """Writes the Prometheus rule file for a configuration, and finds the runbooks."""
 
 import json
-import math
 import textwrap
 from collections.abc import Iterator
 
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.resources import shipped
-from fabricwatch.sinks.rule_table import Alert, Record, groups
+from fabricwatch.sinks.rule_parts import Alert, Record, duration
+from fabricwatch.sinks.rule_table import groups
 
 HEADER = """\
 # Written by `fabricwatch rules`. To change a threshold, change the settings and run it again.
@@ -46,9 +46,9 @@ def _rule(rule: Alert | Record) -> Iterator[str]:
     if isinstance(rule, Record):
         return
     if rule.for_:
-        yield f"  for: {_duration(rule.for_)}"
+        yield f"  for: {duration(rule.for_)}"
     if rule.keep_firing_for:
-        yield f"  keep_firing_for: {_duration(rule.keep_firing_for)}"
+        yield f"  keep_firing_for: {duration(rule.keep_firing_for)}"
     yield "  labels:"
     yield f"    severity: {rule.severity}"
     if rule.exporter:
@@ -62,8 +62,3 @@ def _rule(rule: Alert | Record) -> Iterator[str]:
 
 def _comment(text: str, indent: str) -> list[str]:
     return textwrap.wrap(text, 100, initial_indent=indent + "# ", subsequent_indent=indent + "# ")
-
-
-def _duration(seconds: float) -> str:
-    """Prometheus takes no fractions in a duration."""
-    return f"{seconds:.0f}s" if seconds == int(seconds) else f"{math.ceil(round(seconds * 1000, 6))}ms"

@@ -5,45 +5,16 @@ In the texts, ``<name>`` stands for a setting: PromQL and alert templates alread
 
 import json
 import re
-import textwrap
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 from fabricwatch.config import Config
+from fabricwatch.sinks.link_rules import link_group
+from fabricwatch.sinks.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed
+from fabricwatch.state.latency import TAIL
 
-
-@dataclass(frozen=True)
-class Record:
-    name: str
-    expr: str
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class Alert:
-    name: str
-    expr: str
-    summary: str
-    description: str
-    severity: Literal["info", "warning", "critical"] = "warning"
-    for_: float = 0
-    keep_firing_for: float = 0
-    exporter: str = ""
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class Group:
-    name: str
-    note: str
-    rules: list[Alert | Record]
-
-
+BASELINE_DAYS = 10  # a week, and time in the queue
 PAUSE_SUMMARY = "Pause frames are rising on a port."
 ECN_SUMMARY = "Too many packets carry an ECN mark."
-SIDECAR_PORT = """{{ if $labels.switch_port }}{{ $labels.switch_port }}
-    {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
-    {{- with $labels.queue }} queue {{ . }}{{ end }}"""
 PAUSED = """{{ if eq $labels.direction "tx" }}sent{{ else }}received{{ end }}
     {{ $value | printf "%.0f" }} pause frames{{ with $labels.priority }} at priority {{ . }}{{ end }}
     in <window>."""
@@ -74,7 +45,7 @@ def groups(config: Config) -> list[Group]:
             rule = replace(rule, description=fill(rule.description))
         return replace(rule, expr=fill(rule.expr))
 
-    table = (_jobs, _latency, _fabric, _sidecar, _node_exporter, _rdma_exporter)
+    table = (_jobs, _latency, _fabric, link_group, _baseline, _sidecar, _node_exporter, _rdma_exporter)
     found = (make(config) for make in table)
     return [replace(group, rules=[filled(rule) for rule in group.rules]) for group in found]
 
@@ -90,15 +61,11 @@ def _rose(counter: str) -> str:
     return f"increase({counter}[<window>])\nand changes({counter}[<window>]) > resets({counter}[<window>])"
 
 
-def _bracketed(expr: str) -> str:
-    return "(\n" + textwrap.indent(expr, "  ") + "\n)"
-
-
 def _marking(marked: list[str], received: list[str]) -> str:
     """Marked over received packets. Of each list, the first counter that a port has is used."""
-    marks = _bracketed("\nor\n".join(_rose(counter) for counter in marked))
+    marks = bracketed("\nor\n".join(_rose(counter) for counter in marked))
     packets = "\nor ".join(f"increase({counter}[<window>])" for counter in received)
-    packets = _bracketed(packets) if received[1:] else packets
+    packets = bracketed(packets) if received[1:] else packets
     return f"{marks}\n/ ({packets} >= <min_packets>)\n> <ecn_ratio>"
 
 
@@ -109,9 +76,9 @@ def _peers(name: str, by: str) -> str:
 def _jobs(config: Config) -> Group:
     incident = Alert(
         "TrainingIncident",
-        'max by (job_id, cause, culprit) (fabricwatch_incident{severity="critical"} == 1)',
+        'max by (job_id, cause, culprit, owner) (fabricwatch_incident{severity="critical"} == 1)',
         "A training job has a critical incident.",
-        """Job {{ $labels.job_id }}: {{ $labels.cause }},
+        """{{ with $labels.job_id }}Job {{ . }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
         {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.""",
         severity="critical",
         keep_firing_for=config.prometheus.window,
@@ -217,16 +184,22 @@ def _latency(config: Config) -> Group:
         note="The transfer is the minimum over all ranks. A partial view takes waiting for slowness, "
         "so this needs two nodes, and a ratio from every sidecar that times the operation.",
     )
+    tail = Alert(
+        "TailLatencyShift",
+        f"max by (job_id, op) (fabricwatch_collective_tail_ratio) > {TAIL}",
+        "A collective's slowest transfers have become slower.",
+        """At least {{ $value | humanizePercentage }} of {{ $labels.op }} transfers in job {{ $labels.job_id }}
+        are well above the baseline's p99.9.""",
+    )
     note = "Needs Inspector records from two or more nodes. Keep the rules in one group, in this order."
-    return Group("fabricwatch-latency", note, [*records, variance, high])
+    return Group("fabricwatch-latency", note, [*records, variance, high, tail])
 
 
 def _fabric(config: Config) -> Group:
-    port = "host, device, port, switch_port, queue"
     marking = _marking(["fabricwatch_ecn_marked_packets_total"], ["fabricwatch_ecn_observed_packets_total"])
     pause = Alert(
         "PfcPauseFrames",
-        f"max by ({port}, direction, priority) " + _bracketed(_rose("fabricwatch_pause_frames_total")),
+        f"max by ({PORT}, direction, priority) " + bracketed(_rose("fabricwatch_pause_frames_total")),
         PAUSE_SUMMARY,
         f"{SIDECAR_PORT}\n{PAUSED}"
         """
@@ -240,7 +213,7 @@ def _fabric(config: Config) -> Group:
     )
     ecn = Alert(
         "EcnMarkingHigh",
-        f"max by ({port}) {_bracketed(marking)}",
+        f"max by ({PORT}) {bracketed(marking)}",
         ECN_SUMMARY,
         f"{SIDECAR_PORT}:\n{MARKED}",
         keep_firing_for=config.ecn.keep_firing_for,
@@ -264,6 +237,28 @@ def _fabric(config: Config) -> Group:
     )
     note = "Needs sidecars that read NIC counters or switch telemetry."
     return Group("fabricwatch-fabric", note, [pause, ecn, buffer])
+
+
+def _baseline(config: Config) -> Group:
+    regression = Alert(
+        "BaselineRegression",
+        'max without (verdict) (fabricwatch_baseline_verdict{verdict="regression"}) == 1',
+        "The cluster is slower than its baseline.",
+        "The latest comparison with {{ $labels.baseline }} found a slower sweep, or wrong values.",
+    )
+    unchecked = Alert(
+        "BaselineUnchecked",
+        f"""
+        fabricwatch_baseline_verdict{{verdict!~"pass|regression"}} == 1
+        or ignoring (verdict)
+        time() - fabricwatch_baseline_last_run_timestamp_seconds > {BASELINE_DAYS} * 86400
+        """,
+        "The baseline check has no usable result.",
+        """The latest comparison with {{ $labels.baseline }}
+        {{ with $labels.verdict }}ended as {{ . }}{{ else }}is {{ $value | humanizeDuration }} old{{ end }}.""",
+    )
+    note = "Needs `fabricwatch baseline compare --textfile`, and node_exporter to serve the file."
+    return Group("fabricwatch-baseline", note, [regression, unchecked])
 
 
 def _sidecar(config: Config) -> Group:

@@ -1,9 +1,15 @@
+import ast
 import re
+import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
+import typer
 import yaml
 
+import fabricwatch
+from fabricwatch.cli import app
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.resources import shipped
@@ -87,6 +93,33 @@ def test_every_alert_has_a_runbook_with_commands(name):
     assert set(re.findall(r"--runbook (\w+)", page)) <= set(NAMES)
 
 
+def test_every_alert_of_the_engine_has_a_rule_and_a_runbook():
+    sources = (path.read_text() for path in Path(fabricwatch.__file__).parent.rglob("*.py"))
+    raised = {
+        name.value
+        for source in sources
+        if "Condition(" in source
+        for call in ast.walk(ast.parse(source))
+        if isinstance(call, ast.Call) and ast.unparse(call.func).lower().endswith("condition")
+        for argument in [*call.args[:1], *(word.value for word in call.keywords if word.arg == "name")]
+        for name in ast.walk(argument)
+        if isinstance(name, ast.Constant)
+    }
+    assert {"TrainingIncident", "LinkDown", "PfcStorm", "TailLatencyShift"} <= raised <= set(NAMES)
+    assert sorted(path.stem for path in (ALERTS / "runbooks").iterdir()) == NAMES
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_command_line_accepts_every_command_in_a_runbook(name):
+    for line in re.findall(
+        r"(?:^|`)fabricwatch ([^`|\n]+)", runbook(name).replace("fabricwatch itself", ""), re.M
+    ):
+        command, words = typer.main.get_command(app), shlex.split(line)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert command.make_context(command.name, words).params, line
+
+
 @pytest.mark.parametrize("name", ["Nope", "", "../runbooks/SilentStall", "two\nlines"])
 def test_an_unknown_runbook_lists_the_known_ones_in_one_line(name):
     with pytest.raises(FabricwatchError) as raised:
@@ -96,7 +129,8 @@ def test_an_unknown_runbook_lists_the_known_ones_in_one_line(name):
 
 
 def test_every_range_follows_the_window_and_no_group_sets_an_interval():
-    text = render_rules(Config(prometheus={"window": 7}))
+    text = render_rules(Config(prometheus={"window": 7}, link={"flap_window": 7}))
+    text = text.replace("transmit_wait:alone[1d]", "")  # a port's own past
     assert set(re.findall(r"(?:\[|offset )(\d+[a-z]+)", text)) == {"7s"}
     assert all(group.keys() == {"name", "rules"} for group in yaml.safe_load(text)["groups"])
 
@@ -120,6 +154,11 @@ def test_promtool_passes_the_shipped_cases():
         ({"latency": {"node_departure": 0.13}}, "NodeLatencyVariance stays quiet: 14%", 1),
         ({"latency": {"min_wait_share": 0.018}}, "NodeLatencyVariance stays quiet: the wait", 1),
         ({"latency": {"baseline_multiple": 1.4}}, "CollectiveLatencyHigh stays quiet: one node is at", 1),
+        ({"link": {"flaps": 3}}, "LinkFlapping fires", 0),
+        ({"link": {"flap_window": 700.5}}, "LinkFlapping stays quiet", 1),
+        ({"link": {"retransmit_ratio": 8e-5}}, "RdmaRetransmissions stays quiet", 2),
+        ({"link": {"wait_multiple": 8}}, "TransmitWaitHigh stays quiet: nine times", 1),
+        ({"pause": {"storm_share": 0.4}}, "PfcStorm stays quiet", 1),
         ({"buffer": {"share": 0.78}}, "SwitchBufferHigh stays quiet", 1),
         ({"buffer": {"bytes": 4_000_000}}, "SwitchBufferHigh stays quiet", 1),
         ({"buffer": {"capacity_bytes": 5_000_000}}, "SwitchBufferHigh stays quiet", 1),
@@ -156,7 +195,7 @@ def test_amtool_accepts_the_example():
 
 
 @pytest.mark.real_service
-@pytest.mark.parametrize("name", [*NAMES, "PfcStorm"])
+@pytest.mark.parametrize("name", NAMES)
 def test_only_a_training_incident_reaches_the_pager(name):
     """The daemon's own alerts can be critical too, so severity must not decide."""
     example = f"--config.file={ALERTS / 'alertmanager.yml'}"
