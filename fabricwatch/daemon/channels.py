@@ -85,8 +85,9 @@ def _scrape(url: str, interval: float, host: str, tables: Tables, shared: Shared
 def _switch(switch: Switch, tables: Tables, shared: Shared) -> Poller:
     channel = _source(switch.channel, _CHANNELS[switch.channel])(switch, tables, shared.problems.problem)
     streams = switch.channel == "gnmi"
+    interval = DRAIN_INTERVAL if streams else switch.interval
     return Poller(
-        switch.channel, channel.target, channel.poll, DRAIN_INTERVAL if streams else switch.interval, shared,
+        switch.channel, switch.name or channel.target, channel.poll, interval, shared,
         close=channel.close, deadline=switch.deadline, back_off=not streams,
     )  # fmt: skip
 

@@ -15,9 +15,10 @@ REPEAT_AFTER = 600
 
 # Prometheus sees no increase in a counter that first appears at 1.
 _REASONS = (
-    "alert_dropped", "alertmanager_rejected", "alertmanager_unavailable", "bad_line", "events_dropped",
-    "internal_error", "large_document", "long_line", "lost_file", "nul_bytes", "poll_failed",
-    "sample_dropped", "series_dropped", "state_damaged", "state_not_saved", "truncated", "unreadable",
+    "alert_dropped", "alertmanager_rejected", "alertmanager_unavailable", "bad_line", "bad_message",
+    "events_dropped", "internal_error", "large_document", "long_line", "lost_file", "nul_bytes", "poll_failed",
+    "sample_dropped", "series_dropped", "state_damaged", "state_not_saved", "switch_backlog", "torn_line",
+    "truncated", "unreadable",
 )  # fmt: skip
 
 log = logging.getLogger("fabricwatch")

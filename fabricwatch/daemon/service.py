@@ -81,6 +81,7 @@ class Service:
         if now < engine.state.now - CLOCK_JUMP:
             self._shift(now - engine.state.now)  # set back while the daemon was down
         engine.watching_since = engine.blind_until = now
+        self.problems.tell(filter(None, [self._store and self._store.damage]))
         self.sources.start()
         self._server.start()
         log.info("serving /metrics, /healthz and /api/v1/status on %s", self._server.url)

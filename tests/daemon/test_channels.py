@@ -1,0 +1,110 @@
+"""How the daemon drives switch channels. Each protocol is tested with its own source."""
+
+import json
+import queue
+import socket
+import threading
+
+from fabricwatch.daemon.problems import Problems
+from fabricwatch.daemon.workers import LONGEST_BACK_OFF, Poller, Shared
+
+FAKES = """
+import time
+from fabricwatch.daemon import channels, workers
+from fabricwatch.errors import FabricwatchError
+from fabricwatch.events import Buffer, Gpu
+workers.STUCK_AFTER, channels.DRAIN_INTERVAL = 0.5, 0.1
+
+class Channel:
+    def __init__(self, switch, tables, problem):
+        self.target = switch.name
+    def poll(self, now):
+        if self.target == "mute":
+            time.sleep(600)
+        if self.target == "down":
+            raise FabricwatchError("refused")
+        peak = lambda n: 9 << 20 if n < 100 else 1
+        return [Buffer(now, None, "s", 0, "queue_peak_bytes", peak(n), "leaf", f"E{n}", "3") for n in range(3000)]
+    def close(self):
+        pass
+
+class Receiver(Channel):
+    def __init__(self, *_):
+        pass
+    def poll(self, now):
+        return []
+    def last_heard(self):
+        return {"talks": time.time(), "gone": time.time() - 1000}
+
+class Gpus(Receiver):
+    def poll(self, now):
+        return [Gpu(now, "node-a", "nvml", 0, 0, utilisation=1)]
+
+channels._source = lambda module, name: {"otlp": Receiver, "nvml": Gpus}.get(module, Channel)
+"""
+CONFIG = """
+run.nvml = true
+run.otlp.listen = "127.0.0.1:0"
+run.switches = [
+  { channel = "snmp", name = "mute", address = "127.0.0.1:1", deadline = 0.1, community.env = "PYTEST_VERSION" },
+  { channel = "sonic", name = "down", address = "127.0.0.1:2" },
+  { channel = "gnmi", name = "leaf", address = "127.0.0.1:3" },
+]
+"""
+
+
+def test_each_channel_has_its_own_health_and_a_dead_one_delays_nothing(run):
+    daemon = run(config=CONFIG, prelude=FAKES)
+    daemon.wait_until(lambda: len(daemon.firing("SwitchBufferHigh")) == 100, "the live switch's alerts")
+    daemon.wait_until(lambda: "mute: no answer" in daemon.blind_spots(), "the mute switch")
+    up = {
+        (s.labels["source"], s.labels.get("target")): s.value
+        for s in daemon.samples()
+        if "source" in s.labels
+    }
+    assert up == {
+        ("logs", None): 1, ("snmp", "mute"): 0, ("sonic", "down"): 0, ("gnmi", "leaf"): 1, ("nvml", None): 1,
+        ("otlp", "127.0.0.1:0"): 1, ("otlp_sender", "talks"): 1, ("otlp_sender", "gone"): 0,
+    }  # fmt: skip
+    assert "sonic down: refused" in daemon.blind_spots()
+    assert "gone has gone silent" in daemon.blind_spots()
+    assert daemon.get("/healthz")[0] == 200
+    assert daemon.stop() == 0
+    assert "and 80 more" in daemon.log()
+    # Only the queues with an alert are worth saving.
+    assert len(json.loads((daemon.state / "state.json").read_text())["state"]["ports"]["ports"]) == 100
+
+
+def test_the_real_channels_report_a_silent_switch_and_let_the_daemon_exit(run, stack):
+    tcp, udp = (
+        stack.enter_context(socket.socket(type=kind)) for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM)
+    )
+    for each in (tcp, udp):
+        each.bind(("127.0.0.1", 0))
+    tcp.listen()
+    stream, datagram = (
+        f'address = "127.0.0.1:{each.getsockname()[1]}", deadline = 0.5' for each in (tcp, udp)
+    )
+    config = f"""
+run.otlp.listen = "127.0.0.1:0"
+run.switches = [
+  {{ channel = "gnmi", name = "a", {stream}, plaintext = true }},
+  {{ channel = "sonic", name = "b", {stream} }},
+  {{ channel = "snmp", name = "c", {datagram}, community.env = "PYTEST_VERSION" }},
+]
+"""
+    daemon = run(config=config)
+    for name in "abc":
+        daemon.wait_until(lambda name=name: daemon.metric("source_up", target=name) == 0, f"switch {name}")
+    assert daemon.get("/healthz")[0] == 200
+    assert daemon.stop() == 0
+
+
+def test_a_failing_switch_is_asked_less_and_less_often_and_not_in_step_with_others():
+    shared = Shared(queue.SimpleQueue(), threading.Event(), Problems())
+    poller = Poller("snmp", "leaf", lambda now: [], 10, shared, back_off=True)
+    assert poller.pause(1) == 9
+    for poller.failures, least, most in ((1, 10, 20), (3, 40, 80), (10_000, 60, LONGEST_BACK_OFF)):
+        pauses = {poller.pause(1) for _ in range(20)}
+        assert len(pauses) > 1
+        assert least <= min(pauses) <= max(pauses) <= most
