@@ -63,7 +63,7 @@ class Documents:
             return [parse_record(text, self._source, number)]
         if text.startswith(('{"kind":', '{"observed":')):
             return self._recorded(text)
-        if text.rstrip().endswith((",", "{", "[")) and _nesting(text) > 0:
+        if text.rstrip().endswith((",", "{", "[")) and 0 < _nesting(text) <= MAX_DEPTH:
             self._first_line, self._depth, self._size = number, 0, 0
             return self._extend(text)
         return self._document(text, number)

@@ -64,15 +64,19 @@ class HostNames:
         host = seen.name if seen.name in self.known else self._unknown(seen, opening)
         if host:
             self.add(host, seen.pid)
+            if ": opCount " in seen.message:
+                self._seen_once.discard(host)  # later ones are cached, and never come here
             if opening:
-                self._opened.add((host, seen.pid, opening))
+                self._opened.update({(host, seen.pid, opening), (host, seen.pid, "any")})
         return host
 
     def _unknown(self, seen: Sighting, opening: str) -> str | None:
         name, same_pid = seen.name, self._by_pid.get(seen.pid, [])
         if not name:
             return same_pid[0] if len(same_pid) == 1 else None
-        if _shape(name) in self._shapes and not (seen.follows_record and same_pid):
+        # Where start-up lines are in view, a real process would have begun with its own.
+        abrupt = not opening and any((host, seen.pid, "any") in self._opened for host in same_pid)
+        if _shape(name) in self._shapes and not abrupt and not (seen.follows_record and same_pid):
             return name
         if not (whole := self._mended(seen)):
             if seen.follows_record:
@@ -80,7 +84,7 @@ class HostNames:
             return name
         if seen.follows_record:
             return whole
-        if whole in self._seen_once and whole.endswith(name):
+        if whole in self._seen_once and whole.endswith(name) and _shape(name) != _shape(whole):
             # It may as well be the earlier one that was torn.
             self.known.discard(whole)
             self._seen_once.discard(whole)

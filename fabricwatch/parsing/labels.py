@@ -17,7 +17,7 @@ _LABEL = re.compile(
     | \([^()]{0,128}?pid=(?P<pid>\d{1,9})[^()]{0,64}\)\ ?       # Ray
     | (?P<stamp>\d{4}-\d\d-\d\dT[\d:.]{8,18}Z)\ (?!\S+\ kernel:) # kubectl logs --timestamps
     | (?P<host>[A-Za-z0-9][\w.-]{0,252}):(?:\ |$)               # pdsh
-    | [\w.-]{1,128}\ +\|\ (?=\S)(?<=\d\ \ \|\ )                 # docker compose
+    | [\w.-]{1,128}\ +\|\ (?<=\d\ \ \|\ )                       # docker compose
     """,
     re.VERBOSE | re.ASCII,
 )

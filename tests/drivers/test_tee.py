@@ -1,0 +1,86 @@
+"""``parse --tee`` passes every byte on, whatever becomes of the analysis."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from random import Random
+from subprocess import DEVNULL, PIPE
+
+import pytest
+
+from tests.logs import command, environment, job
+
+DATA = Random(1).randbytes(100_000) + b"\r\n\x1b[0m\0\n" + job().encode() + b"no newline"
+IMPATIENT = (
+    "from fabricwatch.drivers import tee; tee.PATIENCE = 0.5; from fabricwatch.cli import main; main()"
+)
+
+
+@contextlib.contextmanager
+def running(output, **options):
+    """The process, once it passes bytes on, and its analysis's pid."""
+    arguments = [sys.executable, "-c", IMPATIENT, "parse", "--tee"]
+    with output.open("wb") as file:
+        process = subprocess.Popen(arguments, stdin=PIPE, stdout=file, env=environment(), **options)
+    with process:
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+        while not output.stat().st_size and process.poll() is None:
+            time.sleep(0.01)
+        yield process, int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+
+
+def test_bytes_pass_unchanged_and_alerts_go_to_standard_error():
+    done = command("parse", "--tee", "--format", "jsonl", data=DATA)
+    assert (done.returncode, done.stdout) == (0, DATA)
+    assert "TrainingIncident" in [
+        json.loads(line)["name"] for line in done.stderr.splitlines() if line[:1] == b"{"
+    ]
+
+
+@pytest.mark.parametrize("wrong", [["--config", "absent.toml"], ["a-path"]])
+def test_a_wrong_setting_is_told_and_the_bytes_still_pass(wrong):
+    done = command("parse", "--tee", *wrong, data=DATA * 30)
+    assert (done.returncode, done.stderr.count(b"\n"), done.stdout == DATA * 30) == (2, 1, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_stopped_or_killed_analysis_holds_nothing_up(number, tmp_path):
+    with running(tmp_path / "out", stderr=PIPE) as (process, analysis):
+        os.kill(analysis, number)
+        told = process.communicate(DATA * 400, timeout=60)[1]
+    assert (process.returncode, (tmp_path / "out").read_bytes() == b"\n" + DATA * 400) == (0, True)
+    assert b"the analysis was" in told
+
+
+def test_a_stalled_standard_error_holds_nothing_up(tmp_path):
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    os.write(writer, bytes(1 << 20))
+    os.set_blocking(writer, True)
+    with running(tmp_path / "out", stderr=writer) as (process, _):
+        process.communicate(DATA, timeout=60)
+    os.close(reader)
+    os.close(writer)
+    assert (process.returncode, (tmp_path / "out").read_bytes()) == (0, b"\n" + DATA)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1, signal.SIGTERM])
+def test_signals_meant_for_the_job_do_not_break_its_pipe(number, tmp_path):
+    with running(tmp_path / "out", stderr=PIPE) as (process, _):
+        process.send_signal(number)
+        process.communicate(DATA * 3, timeout=60)
+    assert (tmp_path / "out").read_bytes() == b"\n" + DATA * 3
+
+
+def test_the_input_is_drained_after_the_output_has_closed():
+    arguments = [sys.executable, "-c", IMPATIENT, "parse", "--tee"]
+    with subprocess.Popen(arguments, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment()) as process:
+        process.stdout.close()
+        assert process.stdin.write(bytes(8 << 20)) == 8 << 20
+    assert process.returncode == 0
