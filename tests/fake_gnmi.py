@@ -1,8 +1,10 @@
 """A switch's gNMI server on loopback, built on the published definitions."""
 
+import contextlib
 import json
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -29,12 +31,28 @@ def response(prefix, values):
     return gnmi_pb2.SubscribeResponse(update=notification).SerializeToString()
 
 
+def _end_with(requests, over):
+    with contextlib.suppress(grpc.RpcError):
+        next(requests, None)
+    over.set()
+
+
 class FakeSwitch:
     """``answer(path)`` gives one sample's messages for a path without its keys, or None to reject it."""
 
-    def __init__(self, answer, *, port=0, tls=None, password=None, encodings=("PROTO", "JSON_IETF")):
+    def __init__(
+        self,
+        answer,
+        *,
+        port=0,
+        tls=None,
+        password=None,
+        encodings=("PROTO", "JSON_IETF"),
+        needs_open_side=False,
+    ):
         self.answer, self.requests = answer, []
         self._password, self._encodings = password, encodings
+        self._needs_open_side = needs_open_side
         handler = grpc.stream_stream_rpc_method_handler(self._subscribe, gnmi_pb2.SubscribeRequest.FromString)
         service = grpc.method_handlers_generic_handler("gnmi.gNMI", {"Subscribe": handler})
         self._server = grpc.server(ThreadPoolExecutor(8), [service])
@@ -57,9 +75,11 @@ class FakeSwitch:
         if gnmi_pb2.Encoding.Name(asked.encoding) not in self._encodings:
             context.abort(grpc.StatusCode.UNIMPLEMENTED, "unsupported encoding")
         paths = ["/".join(element.name for element in s.path.elem) for s in asked.subscription]
-        over, synced = threading.Event(), False
+        over, synced, due = threading.Event(), False, time.monotonic()
         context.add_callback(over.set)
-        while context.is_active():
+        if self._needs_open_side:
+            threading.Thread(target=_end_with, args=(requests, over), daemon=True).start()
+        while not over.is_set():
             answers = [self.answer(name) for name in paths]
             if None in answers:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"no such path for {given.get('password')}")
@@ -68,4 +88,5 @@ class FakeSwitch:
             if not synced:
                 synced = True
                 yield SYNC
-            over.wait(asked.subscription[0].sample_interval / 1e9 or None)
+            due += asked.subscription[0].sample_interval / 1e9 or 3600
+            over.wait(due - time.monotonic())

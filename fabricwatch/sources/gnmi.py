@@ -1,5 +1,6 @@
 """A live gNMI subscription to one switch. Threads fill a bounded buffer, which ``poll`` drains."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -29,6 +30,7 @@ class SubscriptionRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
 
 class GnmiChannel:
     def __init__(self, switch: Switch, tables: Tables, problem: Callable[[str], None]) -> None:
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC logs each lost connection itself
         try:
             from fabricwatch.sources import gnmi_stream, gnmi_wire
         except ImportError:

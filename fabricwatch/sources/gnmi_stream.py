@@ -2,9 +2,13 @@
 
 A switch that lacks one path refuses the whole subscription. Each path is then tried alone, and the
 subscription is made again with those that it accepts.
+
+gRPC's Python library reads a call at half the cost if the client has finished sending, which nearly all
+servers allow. For one that takes it as goodbye, the next attempt keeps the sending side open.
 """
 
 import contextlib
+import random
 import ssl
 import threading
 import time
@@ -17,10 +21,13 @@ import grpc
 from fabricwatch.config import Switch, Tls
 from fabricwatch.errors import FabricwatchError, plain, reason
 from fabricwatch.sources.gnmi_wire import MAX_MESSAGE, Ask, request
-from fabricwatch.sources.switch_link import host_and_port, wait_after
+from fabricwatch.sources.switch_link import host_and_port
 
+FIRST_WAIT = 0.5
+LONGEST_WAIT = 30
 ASK_AGAIN_AFTER = 300  # when every path was rejected
 
+_SUBSCRIBE = "/gnmi.gNMI/Subscribe"
 _CODE = grpc.StatusCode
 # SONiC answers UNKNOWN, and some switches authorise each path by itself.
 _REJECTIONS = frozenset(
@@ -30,6 +37,7 @@ _REJECTIONS = frozenset(
 _OPTIONS = (
     # Past gRPC's limit the stream is lost, not only the message.
     ("grpc.max_receive_message_length", 2 * MAX_MESSAGE),
+    ("SingleThreadedUnaryStream", 1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.service_config_disable_resolution", 1),
@@ -39,6 +47,11 @@ _OPTIONS = (
 )
 
 _Metadata = tuple[tuple[str, str], ...]
+
+
+def _wait_after(failures: int) -> float:
+    """Jitter keeps collectors from returning to a rebooted switch all at once."""
+    return min(FIRST_WAIT * 2.0 ** min(failures, 16), LONGEST_WAIT) * random.uniform(0.5, 1)
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -97,7 +110,7 @@ class Stream(threading.Thread):
         self._call: Any = None
         self._metadata: _Metadata = ()
         self._silent_at: float | None = None  # when the open call will have been silent for too long
-        self._heard = False
+        self._heard = self._keep_sending = False
 
     def watch(self) -> None:
         call, silent_at = self._call, self._silent_at
@@ -114,6 +127,7 @@ class Stream(threading.Thread):
         failures = 0
         while not self._halt.is_set():
             began, self._heard, wait = time.monotonic(), False, 0.0
+            reached = True
             try:
                 with self._connect() as channel:
                     self._follow(channel)
@@ -122,14 +136,18 @@ class Stream(threading.Thread):
                 self.error = str(error)
             except grpc.RpcError as error:
                 self.error = self._cause(error)
+                reached = error.code() not in (_CODE.UNAVAILABLE, _CODE.UNAUTHENTICATED)
                 if error.code() in _REJECTIONS and failures >= 5:
                     wait = ASK_AGAIN_AFTER
             except Exception as error:
                 self._problem("internal_error")
                 self.error = f"internal error ({type(error).__name__}); please report it"
-            if self._heard and time.monotonic() - began > self._switch.interval:
+            lasted = time.monotonic() - began
+            if self._heard and lasted > self._switch.interval:
                 failures = 0
-            self._halt.wait(wait + wait_after(failures))
+            if reached and lasted < 3 * (self._switch.interval + self._switch.deadline):
+                self._keep_sending = not self._keep_sending
+            self._halt.wait(wait + _wait_after(failures))
             failures += 1
 
     @property
@@ -188,14 +206,18 @@ class Stream(threading.Thread):
     def _subscribed(
         self, channel: grpc.Channel, ask: Ask, encoding: str, timeout: float | None = None
     ) -> Iterator[Iterator[bytes]]:
-        over = threading.Event()
+        over, asked = threading.Event(), request(ask, encoding, self._switch.interval)
 
         def requests() -> Iterator[bytes]:
-            yield request(ask, encoding, self._switch.interval)
-            over.wait()  # some servers end the subscription when the client stops sending
+            yield asked
+            over.wait()
 
-        subscribe: Any = channel.stream_stream("/gnmi.gNMI/Subscribe")
-        self._call = call = subscribe(requests(), metadata=self._metadata, timeout=timeout)
+        untyped: Any = channel  # its stubs do not allow for messages as plain bytes
+        if self._keep_sending:
+            call = untyped.stream_stream(_SUBSCRIBE)(requests(), timeout, self._metadata)
+        else:
+            call = untyped.unary_stream(_SUBSCRIBE)(asked, timeout, self._metadata)
+        self._call = call
         try:
             if self._halt.is_set():
                 call.cancel()
@@ -207,7 +229,7 @@ class Stream(threading.Thread):
 
     def _cause(self, error: Any) -> str:
         code, details = error.code(), error.details() or ""
-        if code == _CODE.CANCELLED and "Locally cancelled" in details:
+        if code == _CODE.CANCELLED and self.error == self._silence:
             return self._silence
         if code == _CODE.UNAUTHENTICATED:
             return "the switch refused the credentials"

@@ -13,7 +13,7 @@ from fabricwatch.events import Event, short_host
 from fabricwatch.parsing.sonic_db import NAME_MAPS, At, facts, sonic_fields
 from fabricwatch.parsing.sonic_pace import DEFAULT_PERIODS, Pacer
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.switch_link import host_and_port, name_of, wait_after
+from fabricwatch.sources.switch_link import host_and_port, name_of
 
 APPL_DB, COUNTERS_DB, CONFIG_DB = 0, 2, 4
 MAX_OBJECTS = 65_536  # in one name map
@@ -46,11 +46,10 @@ class SonicChannel:
         self._switch, self._problem = switch, problem
         self._fields, self._pacer = sonic_fields(tables.user_folders, problem), Pacer()
         self._connection: Any = None
-        self._error, self._failures, self._retry_at, self._give_up_at = "", 0, 0.0, 0.0
+        self._give_up_at = 0.0
 
     def poll(self, now: float) -> list[Event]:
-        if time.monotonic() < self._retry_at:
-            raise FabricwatchError(self._error)
+        """Connects if need be. Backing off after an error is the caller's job."""
         self._give_up_at = time.monotonic() + self._switch.deadline
         # A socket's timeout starts again with every byte, so it cannot bound the whole read.
         alarm = threading.Timer(self._switch.deadline, self.close)
@@ -68,13 +67,9 @@ class SonicChannel:
             AttributeError,
         ) as error:
             self.close()
-            self._error = f"switch {self.target}: {self._cause(error)}"
-            self._retry_at = time.monotonic() + wait_after(self._failures)
-            self._failures += 1
-            raise FabricwatchError(self._error) from None
+            raise FabricwatchError(f"switch {self.target}: {self._cause(error)}") from None
         finally:
             alarm.cancel()
-        self._failures = 0
         return self._pacer.fresh(events, now)
 
     def close(self) -> None:

@@ -1,13 +1,8 @@
-"""What the gNMI and SONiC channels share: a switch's name, and how long to wait before trying again."""
-
-import random
+"""A configured switch's address and name."""
 
 from fabricwatch.config import Switch, split_address
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
-
-FIRST_WAIT = 0.5
-LONGEST_WAIT = 30
 
 
 def host_and_port(switch: Switch) -> tuple[str, int]:
@@ -23,8 +18,3 @@ def host_and_port(switch: Switch) -> tuple[str, int]:
 
 def name_of(switch: Switch) -> str:
     return switch.name or short_host(host_and_port(switch)[0])
-
-
-def wait_after(failures: int) -> float:
-    """Jitter keeps collectors from returning to a rebooted switch all at once."""
-    return min(FIRST_WAIT * 2.0 ** min(failures, 16), LONGEST_WAIT) * random.uniform(0.5, 1)

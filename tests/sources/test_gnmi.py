@@ -1,5 +1,6 @@
 import datetime
 import sys
+import threading
 import time
 
 import grpc
@@ -12,7 +13,7 @@ import fabricwatch.sources
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources import gnmi, gnmi_wire, switch_link
+from fabricwatch.sources import gnmi, gnmi_stream, gnmi_wire
 from tests.fake_gnmi import FakeSwitch, response
 from tests.parsing.switch_text import brief
 from tests.services import wait_for
@@ -45,7 +46,7 @@ def problems():
 
 @pytest.fixture
 def connect(monkeypatch, problems):
-    monkeypatch.setattr(switch_link, "FIRST_WAIT", 0.05)
+    monkeypatch.setattr(gnmi_stream, "FIRST_WAIT", 0.05)
     channels = []
 
     def connect(server, **settings):
@@ -118,6 +119,22 @@ def test_a_switch_that_dies_is_an_error_until_it_returns(serve, connect):
     serve(only_marks, port=server.port)
     until_seen(channel, MARKED)
     assert set(brief(channel.poll(time.time()))) <= {MARKED}
+
+
+def test_a_switch_that_hangs_up_on_a_client_that_stops_sending_keeps_streaming(serve, connect):
+    channel = connect(server := serve(only_marks, needs_open_side=True))
+    for _ in range(5):
+        until_seen(channel, MARKED)
+    assert len(server.requests) == 2
+
+
+def test_closing_ends_the_threads(serve, connect):
+    channel = connect(server := serve(only_marks), platform="arista")
+    until_seen(channel, MARKED)
+    channel.close()
+    assert wait_for(
+        lambda: all(t.name != f"gnmi 127.0.0.1:{server.port}" for t in threading.enumerate()), "the end"
+    )
 
 
 def test_a_silent_switch_is_an_error_and_is_subscribed_to_again(serve, connect):

@@ -12,7 +12,7 @@ import redis
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources import sonic, switch_link
+from fabricwatch.sources import sonic
 from tests.parsing.switch_text import brief
 from tests.services import free_port, program, wait_for
 from tests.sources.polling import until_error, until_seen
@@ -82,8 +82,7 @@ def problems():
 
 
 @pytest.fixture
-def connect(monkeypatch, problems):
-    monkeypatch.setattr(switch_link, "FIRST_WAIT", 0.05)
+def connect(problems):
     channels = []
 
     def connect(where, **settings):
