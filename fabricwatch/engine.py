@@ -10,6 +10,7 @@ from fabricwatch.diagnosis import coverage, slowdown
 from fabricwatch.diagnosis.case import Case
 from fabricwatch.diagnosis.fabric import clean_bill, track_storm
 from fabricwatch.diagnosis.failure import failure, timed_out
+from fabricwatch.diagnosis.laggards import laggards
 from fabricwatch.diagnosis.setup import quiet_faults
 from fabricwatch.events import Event
 from fabricwatch.parsing.tables import Tables
@@ -124,6 +125,14 @@ class Engine:
     def _seen_until(self, job: Job) -> float:
         now = self.state.now
         return now if job.stalled_at else min(now, max(0.0, self.read_until.get(job.key, now)))
+
+    def watched_until(self, job: Job) -> float:
+        """Any progress before this time has been seen."""
+        in_backlog = self.blind_until >= self.state.now and not job.stalled_at
+        return job.last_active if in_backlog else self._seen_until(job)
+
+    def case(self, job: Job) -> Case:
+        return Case(job, self.state, self._signatures)
 
     def date(self, source: str, time: float) -> None:
         """What was read from this source without a time happened no later than this."""
@@ -249,6 +258,8 @@ class Engine:
         for job in jobs:
             case = Case(job, self.state, self._signatures)
             summary = coverage.summary(case)
+            found = self._findings.get(job.key)
+            summary.laggards = laggards(case, found[1].late if found else [])
             report.jobs.append(summary)
             for incident in self._incidents(job, case):
                 incident.job_id = job.id
@@ -277,6 +288,7 @@ class Engine:
             yield job.failure
         for incident in (slow.incident for slow in job.slowdowns.values()):
             if job.failure and job.failure.cause == incident.cause == "pfc_storm":
+                job.failure.harm = incident.harm
                 continue
             if self._finished or (incident.resolved_at is None and not job.end):
                 yield incident

@@ -18,7 +18,8 @@ _ATTEMPT = re.compile(r"attempt[_-]?(\d+)")
 
 
 def _is_orphan(job: Job) -> bool:
-    return not any(group.members for group in job.groups.values())
+    """A log that was not read from its start names processes, but no communicator that they share."""
+    return all(group.identity == "none" for group in job.groups.values())
 
 
 def adopt(jobs: Jobs) -> None:
@@ -58,6 +59,9 @@ def adopt(jobs: Jobs) -> None:
 def _could_be_one(one: Job, other: Job) -> bool:
     if one.sources.keys() & other.sources.keys():
         return False  # attempts in one stream
+    callers = [any(group.members for group in job.groups.values()) for job in (one, other)]
+    if all(callers) and _folders(one).isdisjoint(_folders(other)) and _sizes(one).isdisjoint(_sizes(other)):
+        return False
     for early, late in ((one, other), (other, one)):
         ended = early.end.time if early.end else 0
         if late.first_seen and ended and late.first_seen > max(ended, early.last_active) + APART:
@@ -84,6 +88,14 @@ def _could_be_one(one: Job, other: Job) -> bool:
         key in large.statuses and isinstance(noted.event, GroupStatus) and noted.event.origin == "dump"
         for key, noted in small.statuses.items()
     )
+
+
+def _folders(job: Job) -> set[str]:
+    return {os.path.dirname(source) for source in job.sources}
+
+
+def _sizes(job: Job) -> set[int]:
+    return {group.nranks for group in job.groups.values()}
 
 
 def _same_stem(one: Job, other: Job) -> bool:

@@ -95,6 +95,15 @@ class Noted(Struct):
     read_at: float = 0.0  # the engine's time then, for evidence that has none
     repeats: int = 0  # RAS: later reports with the same count
 
+    def following(self, earlier: "Noted") -> "Noted":
+        """Counts a repeat if this is a later report of the same status, and keeps the time it began."""
+        one, other = self.event, earlier.event
+        if isinstance(one, GroupStatus) and isinstance(other, GroupStatus) and one.origin == "ras":
+            copy = one.time is not None and one.time == other.time
+            if one.enqueued is not None and one.enqueued == other.enqueued:
+                self.time, self.repeats = earlier.time, earlier.repeats + self.repeats + (not copy)
+        return self
+
 
 class Source(Struct):
     steps: int = 0
@@ -225,7 +234,9 @@ class Job(Struct):
         self.latency.absorb(other.latency)
         self.faults.update(other.faults)
         self.timeouts.update(other.timeouts)
-        self.statuses.update(other.statuses)
+        for key, noted in other.statuses.items():
+            both = sorted(filter(None, (self.statuses.get(key), noted)), key=lambda n: (n.time, n.order))
+            self.statuses[key] = both[-1].following(both[0]) if both[1:] else noted
         ends = [end for end in (self.end, other.end) if end]
         self.end = min(ends, key=lambda end: end.order, default=None)
         self.first_seen = min(filter(None, (self.first_seen, other.first_seen)), default=0.0)

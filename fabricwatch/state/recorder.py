@@ -237,9 +237,8 @@ class Recorder:
         key = f"ras|{event.group}|{operations}|{who}"
         earlier, noted = job.statuses.get(key), self._noted(job, event, time)
         if earlier and isinstance(before := earlier.event, e.GroupStatus) and event.enqueued is not None:
-            if before.enqueued == event.enqueued:
-                noted.time, noted.repeats = earlier.time, earlier.repeats + 1
-            elif before.enqueued is not None and not operations:
+            noted.following(earlier)
+            if before.enqueued not in (None, event.enqueued) and not operations:
                 self._moved(job, "ras", time, "ras", 2)
         elif event.enqueued and event.observed and not operations and "ras" not in job.progress.signals:
             job.progress.beat("ras", time)

@@ -46,7 +46,7 @@ class Topology(Struct):
 
     def device(self, host: str, name: str | None) -> str | None:
         """The RDMA device behind a netdev or a MAC address, where that is known."""
-        wanted = (name or "").lower().replace(".", "").replace(":", "").replace("-", "")
+        wanted = (name or "").lower().replace(".", "").replace(":", "").replace("-", "").removeprefix("0x")
         for device, link in self.nics.get(host, {}).items():
             if name in (device, link.netdev) or (
                 wanted and wanted == (link.address or "").lower().replace(":", "")

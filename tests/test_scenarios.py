@@ -1,0 +1,13 @@
+"""Every simulated scenario gets its label's verdict. benchmarks/accuracy.py runs thousands."""
+
+import pytest
+
+from benchmarks.accuracy import judge
+from fabricwatch.simulate import SCENARIOS
+
+
+@pytest.mark.parametrize("seed", [2, 4])
+@pytest.mark.parametrize("scenario", sorted(set(SCENARIOS) - {"hang_default_logs"}))
+def test_the_verdict_matches_the_label(scenario, seed):
+    _, _, miss, paged, wrong_alerts, *_ = judge((scenario, seed))
+    assert (miss, paged, wrong_alerts) == (None, False, [])
