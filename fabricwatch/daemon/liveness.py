@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fabricwatch.daemon.pod_pids import PodPids, pod_of
 from fabricwatch.events import Liveness
 from fabricwatch.state.job import Job
 
@@ -24,17 +25,33 @@ def started_at(pid: int, now: float, proc: Path = Path("/proc")) -> float | None
         return None
 
 
-def changes(jobs: Iterable[Job], host: str, now: float) -> Iterator[Liveness]:
+def blind_spots() -> Iterator[str]:
+    if os.getpid() == 1:
+        yield (
+            "no process outside this container is in view, so a job that vanishes looks like one that hangs: "
+            "share the host's pids (hostPID) or the pod's (shareProcessNamespace)"
+        )
+
+
+def changes(jobs: Iterable[Job], host: str, now: float, pods: PodPids) -> Iterator[Liveness]:
     """A log's pid may be a container's, or long reused. It counts only if its process fits the job's times."""
     for job in jobs:
-        if job.end or host not in job.hosts:
+        if job.end or not (host in job.hosts or any(map(pod_of, job.sources))):
             continue
         looking = now - max(job.last_active, job.discovered or now) < LOOK_FOR
         for process in job.processes.values():
             known = process.liveness
-            if process.host != host or not process.pid or not (known.alive if known else looking):
+            if not process.pid or not (known.alive if known else looking):
                 continue
-            started = started_at(process.pid, now)
+            if pod := pod_of(process.source):
+                pids = pods.find(pod, process.pid)
+            elif process.host == host:
+                pids = [process.pid]
+            else:
+                continue
+            if not known and len(pids) != 1:
+                continue
+            started = min(filter(None, (started_at(pid, now, pods.proc) for pid in pids)), default=None)
             if known:
                 changed = started is None or started > (known.observed or now) + 5
             else:
@@ -42,7 +59,7 @@ def changes(jobs: Iterable[Job], host: str, now: float) -> Iterator[Liveness]:
                     started is not None and job.first_seen - LONGEST_START_UP < started < job.last_active + 5
                 )
             if changed:
-                yield Liveness(now, host, process.source, 0, process.pid, not known, observed=now)
+                yield Liveness(now, process.host, process.source, 0, process.pid, not known, observed=now)
 
 
 def shift(jobs: Iterable[Job], delta: float) -> None:

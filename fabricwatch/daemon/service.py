@@ -14,6 +14,7 @@ from fabricwatch.config import Config
 from fabricwatch.daemon import liveness, snapshot
 from fabricwatch.daemon.access import Access
 from fabricwatch.daemon.endpoints import Endpoints
+from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.daemon.problems import Problems, log, log_alerts
 from fabricwatch.daemon.server import Server
 from fabricwatch.daemon.sources import Sources
@@ -39,7 +40,8 @@ class Service:
         self.host = short_host(run.host or socket.gethostname())
         self.problems, self.lock = Problems(), threading.Lock()
         self._shared = Shared(queue.SimpleQueue(), threading.Event(), self.problems)
-        self._notes: list[str] = []
+        self._notes = list(liveness.blind_spots())
+        self._pods = PodPids()
         self._server = Server(run.listen, Endpoints(self).routes, self.problems.bug, Access(run))
         self._store = self._open_store(config)
         saved = snapshot.Snapshot(snapshot.VERSION)
@@ -154,7 +156,7 @@ class Service:
         waited, self._ticked = time.monotonic() - self._ticked, time.monotonic()
         if waited > SUSPENDED or self.sources.in_backlog():
             engine.blind_until = now
-        processes = list(liveness.changes(engine.state.jobs.values(), self.host, now))
+        processes = list(liveness.changes(engine.state.jobs.values(), self.host, now, self._pods))
         engine.feed(processes)
         engine.read_until = self.sources.read_until(engine.state.jobs.values(), now)
         changes = engine.tick(now)
