@@ -1,0 +1,47 @@
+"""Starts a pod's fabricwatch container as a plain process, with its volumes in a scratch folder."""
+
+import re
+
+from tests.daemon_process import Daemon
+
+FIELDS = {"status.podIP": "127.0.0.1", "spec.nodeName": "node-a"}
+
+
+class Pod:
+    """``files`` holds each ConfigMap's and Secret's data, by its name. A path that is not mounted is absent."""
+
+    def __init__(self, root, spec, files):
+        self.root, self.spec = root, spec
+        self.container = next(
+            c for c in spec.get("initContainers", spec["containers"]) if c["name"] == "fabricwatch"
+        )
+        self.env = {v["name"]: FIELDS[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in self.container["env"]}
+        volumes = {volume["name"]: volume for volume in spec["volumes"]}
+        for mount in self.container["volumeMounts"]:
+            self.path(mount["mountPath"]).mkdir(parents=True)
+            volume = volumes[mount["name"]]
+            data = files[volume["configMap"]["name"]] if "configMap" in volume else {}
+            if secret := volume.get("secret"):
+                data = {item["path"]: files[secret["secretName"]][item["key"]] for item in secret["items"]}
+            for name, text in data.items():
+                (self.path(mount["mountPath"]) / name).write_text(self._moved(text))
+        self.args = [
+            re.sub(r"\$\((\w+)\)", lambda m: self.env[m[1]], self._moved(a)) for a in self.container["args"]
+        ]
+
+    def path(self, inside):
+        return self.root / inside.lstrip("/")
+
+    def _moved(self, text):
+        return re.sub(r'(?<=["=])/(?=(etc|var|host)/)', f"{self.root}/", text)
+
+    def daemon(self, *flags, prelude=""):
+        """On a free port, after checking that the pod would have listened on the one that it declares."""
+        assert self.args[0] == "run"
+        assert f"--listen=127.0.0.1:{self.container['ports'][0]['containerPort']}" in self.args
+        prelude = f"import os\nos.environ.update({self.env!r})\n{prelude}"
+        if not (self.spec.get("hostPID") or self.spec.get("shareProcessNamespace")):
+            prelude += "\nos.getpid = lambda: 1"
+        return Daemon(
+            self.root, *self.args[1:], "--listen=127.0.0.1:0", *flags, prelude=prelude, defaults=False
+        )
