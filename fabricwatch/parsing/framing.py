@@ -36,6 +36,8 @@ class Framer:
 
     @staticmethod
     def clean(text: str) -> str:
+        if not text.isascii():  # pasted from a web page or a document
+            text = text.replace("\xa0", " ").replace(" \u2013 ", " - ")
         return _COLOUR.sub("", text) if "\x1b" in text else text
 
     def _whole(self, text: str) -> str:

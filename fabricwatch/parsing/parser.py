@@ -74,10 +74,6 @@ class Parser:
         """A container runtime can begin a record in one file and end it in the next."""
         self._wrappers.partial, rotated._wrappers.partial = rotated._wrappers.partial, {}
 
-    def take_over(self, rotated: "Parser") -> None:
-        """For the daemon: a container runtime can begin a record in one file and end it in the next."""
-        self._wrappers.partial, rotated._wrappers.partial = rotated._wrappers.partial, {}
-
     def _lines(self, lines: list[str], events: list[Event]) -> None:
         source, append = self.source, events.append
         processes, operations, calls = self._processes, self._operations, _calls

@@ -36,6 +36,7 @@ FORMS = {
     "no last newline": lambda text: text.rstrip().encode(),
     "nul holes": lambda text: b"\0" * 70_000 + text.encode().replace(b"\n", b"\n" + b"\0" * 999, 3),
     "junk": lambda text: text.encode().replace(b"\n", b"\n" + Random(1).randbytes(3000) + b"\n", 2),
+    "pasted": lambda text: text.replace(" - ", " \u2013 ").replace(" ", "\xa0").encode(),
     "colour": each_line(lambda line: f"\x1b[1;32m{line}\x1b[0m"),
     "docker": each_line(lambda line: docker(line[:60]) + "\n" + docker(line[60:] + "\n")),
     "cri": each_line(lambda line: f"{STAMP} stdout P {line[:60]}\n{STAMP} stdout F {line[60:]}"),
