@@ -83,7 +83,8 @@ class Service:
         if now < engine.state.now - CLOCK_JUMP:
             self._shift(now - engine.state.now)  # set back while the daemon was down
         engine.watching_since = engine.blind_until = now
-        self.problems.tell(filter(None, [self._store and self._store.damage]))
+        if self._store and self._store.damage:
+            self.problems.tell([self._store.damage])
         self.sources.start()
         self._server.start()
         log.info("serving /metrics, /healthz and /api/v1/status on %s", self._server.url)

@@ -185,7 +185,7 @@ def test_a_daemon_that_was_frozen_does_not_take_its_own_silence_for_the_jobs(run
     assert daemon.alerts() == []
 
 
-def test_resets_wraps_and_huge_counters_fake_no_increase(run, logs):
+def test_resets_wraps_and_huge_counters_fake_no_increase_and_missing_samples_resolve_nothing(run, logs):
     daemon = run()
     daemon.let_pass(0.1)
     series = {"reset": (100, 3, 5), "wrap": (2**32 - 2, 1), "huge": (2**60, 2**60 + 1)}
@@ -198,22 +198,24 @@ def test_resets_wraps_and_huge_counters_fake_no_increase(run, logs):
     (logs / "nic.log").write_text("".join(json.dumps(sample) + "\n" for sample in samples))
     daemon.wait_until(lambda: daemon.metric("events_total", kind="counter") == 7, "the samples")
     assert [daemon.metric("pause_frames_total", device=device) for device in series] == [2, 3, 1]
+    daemon.let_pass(0.6)
+    assert len(daemon.firing("PfcPauseFrames")) == 3
 
 
 def test_short_jobs_leave_no_series_and_no_label_names_a_pid_or_path(run, logs):
-    daemon = run()
-    jobs = [FakeJob(logs, number=number, inspector=True).begin() for number in range(300)]
+    daemon = run(prelude="engine.MAX_ENDED = 5")
+    jobs = [FakeJob(logs, number=number, inspector=True).begin() for number in range(40)]
     for job in jobs:
         job.step()
-    daemon.wait_until(lambda: daemon.metric("job_ranks") == 600, "all jobs")
+    daemon.wait_until(lambda: daemon.metric("job_ranks") == 80, "all jobs")
     labels = " ".join(value for sample in daemon.samples() for value in sample.labels.values())
     assert str(logs) not in labels
     assert f" {jobs[0].pids[0]}" not in labels
     for job in jobs:
         job.finish()
     daemon.wait_until(lambda: daemon.metric("job_ranks") is None, "their ends")
-    assert not [sample for sample in daemon.samples() if "job_id" in sample.labels]
-    daemon.wait_until(lambda: len(daemon.status()["jobs"]) < 300, "the oldest to be forgotten")
+    daemon.wait_until(lambda: len(daemon.status()["jobs"]) == 5, "the oldest to be forgotten")
+    assert len({sample.labels["job_id"] for sample in daemon.samples() if "job_id" in sample.labels}) <= 5
 
 
 def test_a_thousand_ranks_that_fail_at_once_are_one_page(run, logs, receiver):

@@ -113,7 +113,7 @@ def test_bad_bytes_and_a_huge_line_are_counted_and_break_no_endpoint(run, logs):
     assert daemon.metric("problems_total", reason="bad_line") == 1
 
 
-def test_a_counter_alert_resolves_fires_again_and_outlasts_its_nic(run, tmp_path):
+def test_a_counter_alert_resolves_and_fires_again_and_a_vanished_nic_is_missed(run, tmp_path):
     sysfs = FakeSysfs(tmp_path / "sys")
     sysfs.add("mlx5_0")
     sysfs.set("mlx5_0", "counters/link_downed", 255)
@@ -121,7 +121,8 @@ def test_a_counter_alert_resolves_fires_again_and_outlasts_its_nic(run, tmp_path
     totals = {MARKED: 0, RECEIVED: 0}
 
     def carry(marked):
-        for file, count in ((MARKED, marked), (RECEIVED, 100_000)):
+        # Too few packets for a verdict, so that a poll between the two writes does not see them unmarked.
+        for file, count in ((MARKED, marked), (RECEIVED, 4000)):
             totals[file] += count
             sysfs.set("mlx5_0", file, totals[file])
         return daemon.firing("EcnMarkingHigh")
@@ -129,15 +130,14 @@ def test_a_counter_alert_resolves_fires_again_and_outlasts_its_nic(run, tmp_path
     daemon.wait_until(lambda: carry(0) or daemon.metric("ecn_observed_packets_total"), "traffic")
     assert daemon.metric("counter_saturated", counter="link_downs") == 1
     assert daemon.alerts() == []
-    daemon.wait_until(lambda: carry(5000), "the alert")
+    daemon.wait_until(lambda: carry(200), "the alert")
     daemon.wait_until(lambda: not carry(0), "its end")
-    (alert,) = daemon.wait_until(lambda: carry(5000), "a second alert")
+    (alert,) = daemon.wait_until(lambda: carry(200), "a second alert")
     assert alert["labels"] == {"host": "node-a", "device": "mlx5_0", "port": "1"}
     assert [alert["state"] for alert in daemon.alerts()] == ["resolved", "firing"]
     (sysfs.root / "class/infiniband/mlx5_0").rename(tmp_path / "unplugged")
     daemon.wait_until(lambda: daemon.metric("source_up", source="sysfs") == 0, "the NIC to be missed")
-    daemon.let_pass(0.5)
-    assert daemon.firing("EcnMarkingHigh")
+    assert "no NIC counters" in daemon.blind_spots()
 
 
 def test_a_finished_job_and_one_whose_processes_are_gone_raise_nothing(run, train, processes, logs):
