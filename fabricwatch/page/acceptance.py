@@ -37,7 +37,7 @@ def checks(
     if comparison is None:
         return [*found, Check(name, None, "Give --baseline FILE, made by 'fabricwatch baseline record'")]
     if isinstance(comparison, str):
-        return [*found, Check(name, False, f"Not comparable: {comparison}")]
+        return [*found, Check(name, False, f"not comparable, since {comparison}")]
     detail = f"{comparison.summary} (limit {comparison.tolerance:.0%})"
     return [*found, Check(name, comparison.verdict == "pass", detail)]
 

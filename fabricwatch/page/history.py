@@ -102,6 +102,8 @@ class History:
             self.transfers.add(key, time, fastest.duration)
             self.sizes[key] = fastest.bytes
         # The last to arrive waits least. Against the median, one early rank makes nobody late.
+        # Waiting counts against lateness, or a victim would look late at its next collective.
         usual = call[len(call) // 2][1].duration
         for stream, event in call:
-            self.lateness.add(stream.rank, time, max(0.0, usual - event.duration))
+            late, waited = max(0.0, usual - event.duration), event.duration - fastest.duration
+            self.lateness.add(stream.rank, time, late - waited)

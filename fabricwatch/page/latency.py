@@ -31,6 +31,7 @@ def over_time(
     own, archived = set(history.ledger.series(job)), False
     factor = math.ceil(history.period(job) / history.transfers.width)
     curves: dict[str, dict[int, float]] = {}
+    labels: dict[tuple[str, int, int, int], str] = {}
     weights: dict[str, float] = {}
     for (series, kind), row in history.transfers.rows.items():
         if series not in own:
@@ -44,7 +45,8 @@ def over_time(
             continue
         archived |= bool(reference)
         nodes = f" on {first.nnodes} node{'s' * (first.nnodes > 1)}" if first.nnodes else ""
-        name = f"{canvas.label(first.op)} {size(kind)}, {first.nranks} ranks{nodes}"
+        label = f"{canvas.label(first.op)} {size(bytes_)}, {first.nranks} ranks{nodes}"
+        name = labels.setdefault((first.op, kind, first.nranks, first.nnodes), label)
         curve = curves.setdefault(name, {})
         weights[name] = max(weights.get(name, 0), sum(cell.total for cell in row.values()))
         for index, cell in fold({}, row, factor).items():
@@ -60,7 +62,11 @@ def over_time(
         axes.plot(times, ratios, color=colour, linewidth=1.1, marker=".", markersize=2, label=name)
     axes.axhline(limit, color=c.RED, linewidth=1, linestyle=":", label=f"Limit, {limit:g} times")
     later = [curves[name][index] for name in names for index in sorted(curves[name])[1:]]
-    axes.set_ylim(0, 1.15 * max([limit * 1.2, *later]))  # the first call also connects
+    top = 1.15 * max([limit * 1.2, *later])  # the first call also connects
+    if top > 8:
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter(c.ticks("{:g}".format))
+    axes.set_ylim(0.5 if top > 8 else 0, top)
     axes.set_ylabel("Transfer time / baseline")
     axes.grid(axis="y")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -29,11 +29,11 @@ def _culprits(report: Report, job: Job) -> set[int]:
     }
 
 
-def _bars(axes: Axes, bars: list[tuple[float, str, bool]], canvas: c.Canvas) -> None:
+def _bars(axes: Axes, bars: list[tuple[float, str, bool]], canvas: c.Canvas, slots: int = 0) -> None:
     colours = [c.RED if accused else c.GREY for _, _, accused in bars]
     axes.barh(range(len(bars)), [value for value, _, _ in bars], 0.7, color=colours)
     axes.set_yticks(range(len(bars)), [canvas.label(name) for _, name, _ in bars])
-    axes.set_ylim(len(bars) - 0.5, -0.5)
+    axes.set_ylim(max(len(bars), slots) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
 
@@ -67,15 +67,18 @@ def lateness(history: History, report: Report, job: Job, canvas: c.Canvas) -> c.
         sum(cell.total for cell in row.values()) / sum(cell.weight for cell in row.values()) for row in rows
     ]
     bars = [
-        (mean, _name(n, rank.process), n in culprits) for mean, (n, rank) in zip(means, ranks, strict=True)
+        (max(mean, 0), _name(n, rank.process), n in culprits)
+        for mean, (n, rank) in zip(means, ranks, strict=True)
     ]
-    _bars(side, sorted(bars, key=lambda bar: -bar[0])[:MAX_NAMED], canvas)
+    bars.sort(key=lambda bar: -bar[0])
+    _bars(side, [bar for bar in bars[:MAX_NAMED] if bar[0]] or [(0, "none", False)], canvas, MAX_NAMED)
     side.xaxis.set_major_locator(MaxNLocator(2))
     side.xaxis.set_major_formatter(c.ticks(seconds))
+    side.set_xlim(0, max(side.get_xlim()[1], usual / 4, 1e-6))
     side.set_title("Latest overall")
     caption = (
-        "How much later than its median peer a rank reached each collective. "
-        "A rank can be late because it waited elsewhere, so only the verdict accuses one"
+        "How much later than its median peer a rank reached a collective, less its own waiting in others. "
+        "Lateness can be the workload's, so only the verdict accuses one"
         + (" (red)." if culprits else ".")
         + f" Each line shows the latest of {share} ranks." * (share > 1)
     )

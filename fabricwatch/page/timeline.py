@@ -69,7 +69,7 @@ def _draw_steps(axes: Axes, row: Row, width: float) -> None:
         axes.annotate(
             f"first step {seconds(peaks[0])}",
             (places[0], top),
-            (6, -10),
+            (14, -10),
             textcoords="offset points",
             color=c.BLUE,
         )
@@ -111,6 +111,7 @@ def timeline(history: History, report: Report, job: Job | None, canvas: c.Canvas
         times += [min(row) * width, (max(row) + 1) * width] if row else []
     if not times:
         return _by_number(history, job)
+    times += [job.first_seen, job.last_active] if job and job.first_seen and not steps else []
     start, end = min(times), max(times)
     if len(report.jobs) <= 1 and any(span[1] is None for spans in lanes.values() for span in spans):
         end = max(end, history.ledger.state.now)
