@@ -12,6 +12,7 @@ Cause = Literal[
     "network_congestion", "pfc_storm", "checkpoint_contention",
 ]  # fmt: skip
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+MAX_LAGGARDS = 16  # for each job
 
 
 def ranges(numbers: list[int], limit: int = 8) -> str:
@@ -78,6 +79,15 @@ class Incident(Struct):
     network: str | None = None  # why it isn't the network, where that can be shown
 
 
+class Laggard(Struct):
+    """A rank that others wait for now. It is no accusation: only an incident has a culprit."""
+
+    rank: int | None
+    host: str | None
+    kind: Literal["behind", "late"]  # in counts of collectives, or by timing
+    summary: str
+
+
 class JobSummary(Struct):
     job_id: str
     state: str
@@ -90,6 +100,15 @@ class JobSummary(Struct):
     step: int | None
     step_seconds: float | None
     last_progress: float | None
+    laggards: list[Laggard] = []
+
+
+class Offender(Struct):
+    """A host that was the culprit in several jobs."""
+
+    host: str
+    job_ids: list[str]
+    causes: list[Cause]
 
 
 class Report(Struct):
@@ -99,3 +118,4 @@ class Report(Struct):
     blind_spots: list[str] = []
     jobs: list[JobSummary] = []
     events: dict[str, int] = {}
+    repeat_offenders: list[Offender] = []  # from Prometheus only
