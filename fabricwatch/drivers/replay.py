@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
+from fabricwatch.drivers.progress_bar import progress_bar
 from fabricwatch.drivers.timeline import Emit, Run, Slicer, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError
@@ -33,6 +34,7 @@ class _Input:
         self.is_inspector = self.has_begun = False
         self._parser, self._tally, self._block = parser, tally, block
         self._done = self._postponed = False
+        self.on_block: Callable[[], None] = lambda: None
 
     def open(self, named: bool) -> None:
         head = self.reader.peek(HEAD)
@@ -70,6 +72,7 @@ class _Input:
         except Damaged as error:
             data, damage = b"", error
         self._done = not data
+        self.on_block()
         self.runs += self.slicer.runs(self._parser.feed(data, final=not data))
         if damage:
             self._skip(f"the rest, since {damage}")
@@ -131,6 +134,12 @@ class Replay:
         return isinstance(event, (e.Timeout, e.JobEnd, e.GroupStatus))
 
     def run(self, emit: Emit) -> None:
+        with progress_bar([source.reader for source in self.inputs]) as advance:
+            for source in self.inputs:
+                source.on_block = advance
+            self._merge(emit)
+
+    def _merge(self, emit: Emit) -> None:
         timeline, clock = Timeline(self._engine, emit), 0.0
         # One stream is in the right order as it is.
         is_outcome = self._is_outcome if len(self.inputs) > 1 else lambda _: False

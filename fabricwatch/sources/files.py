@@ -127,6 +127,14 @@ class FileReader:
         self._ended = False
         self._peeked = b""
 
+    def size(self) -> int | None:
+        """Where ``offset`` will end. None for a pipe."""
+        try:
+            status = os.stat(self.path if self._pipe is None else self._pipe)
+        except OSError:
+            return None
+        return {stat.S_IFREG: status.st_size, stat.S_IFDIR: 0}.get(stat.S_IFMT(status.st_mode))
+
     def peek(self, size: int) -> bytes:
         try:
             while len(self._peeked) < size and (data := self._next(size)):
@@ -159,6 +167,8 @@ class FileReader:
                     self.offset += len(data)
                     return data
                 self._pipe = descriptor
-            return os.read(self._pipe, size)
+            data = os.read(self._pipe, size)
+            self.offset += len(data)
+            return data
         except OSError as error:
             raise FabricwatchError(f"cannot read {printable(self.path)}: {reason(error)}") from None
