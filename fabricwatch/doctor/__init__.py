@@ -1,0 +1,1 @@
+"""What this node lets fabricwatch see, and the settings that would show more."""

@@ -1,0 +1,1 @@
+"""A live terminal view of a running daemon."""
