@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fabricwatch.drivers.analysis import Analysis
     from fabricwatch.drivers.timeline import Emit
     from fabricwatch.events import Event
+    from fabricwatch.report import Report
 
 
 class Format(StrEnum):
@@ -117,19 +118,48 @@ def _watch(
     return 0
 
 
+def _ask_fleet(config: "Config", url: str, since: str | None, until: str | None) -> "Report":
+    from fabricwatch.fleet import history
+    from fabricwatch.fleet.verdict import Fleet
+
+    first, last = (
+        None if text is None else history.parse_time(text, flag, config.zone)
+        for flag, text in (("--since", since), ("--until", until))
+    )
+    gc.set_threshold(100_000, 50, 100)
+    return history.diagnose(Fleet(url, config), first, last)
+
+
 def diagnose(
     paths: Paths = None,
     json: Annotated[bool, typer.Option("--json", help="Print the diagnosis document.")] = False,
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="URL", help="Judge the whole fleet from its sidecars' metrics.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="With --prometheus: from 2026-03-05T14:30, or 6h ago.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="With --prometheus: up to then. Now by default.")
+    ] = None,
     baseline: Baseline = None,
     timezone: Timezone = None,
     config: ConfigFile = None,
 ) -> int:
     """Name the cause and the culprit. Exits 0 with no incident, 1 with one, 3 if nothing was recognised."""
-    loaded = settings(config, timezone, baseline)
-    analysis = start(loaded, paths)
-    analysis.read(paths or [], lambda events: None)
-    report = analysis.report()
-    status = 1 if report.incidents else 0 if analysis.recognised else 3
+    loaded, analysis = settings(config, timezone, baseline, prometheus=prometheus), None
+    if prometheus is not None:
+        if paths or baseline:
+            raise FabricwatchError("--prometheus takes no path or baseline: the sidecars have those")
+        report = _ask_fleet(loaded, prometheus, since, until)
+    elif since is not None or until is not None:
+        raise FabricwatchError("--since and --until need --prometheus")
+    else:
+        analysis = start(loaded, paths)
+        analysis.read(paths or [], lambda events: None)
+        report = analysis.report()
+    recognised = analysis.recognised if analysis else bool(report.events)
+    status = 1 if report.incidents else 0 if recognised else 3
     with until_output_closes(status):
         if json:
             import msgspec
@@ -137,9 +167,10 @@ def diagnose(
             sys.stdout.buffer.write(
                 _escaped(msgspec.json.format(msgspec.json.encode(report), indent=1)) + b"\n"
             )
-            _tell(analysis)
+            if analysis:
+                _tell(analysis)
         else:
             from fabricwatch.sinks.terminal import Terminal
 
-            Terminal(sys.stdout, loaded.zone).verdict(report, analysis.recognised)
+            Terminal(sys.stdout, loaded.zone).verdict(report, recognised)
     return status

@@ -62,7 +62,12 @@ def run(
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("fabricwatch").setLevel(logging.INFO)
     logging.raiseExceptions = False
-    Service(loaded).run(lambda: bool(signals))
+    if loaded.run.prometheus:
+        from fabricwatch.fleet.watcher import Watcher
+
+        Watcher(loaded, loaded.run.prometheus).run(lambda: bool(signals))
+    else:
+        Service(loaded).run(lambda: bool(signals))
     if sum(not thread.daemon for thread in threading.enumerate()) > 1:
         os._exit(0)  # Python would wait for a library's thread, which may be stuck on a dead switch
 

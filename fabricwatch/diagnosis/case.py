@@ -49,6 +49,8 @@ def suspects(whom: Iterable[Who]) -> Suspects:
 def quote(event: e.Event, note: str = "") -> Evidence:
     """Events that keep no text of their own are put into words."""
     match event:
+        case e.Collective() if event.count < 0:  # from a fleet summary
+            text = f"{event.op} of {event.datatype} in communicator {event.comm}"
         case e.Collective():
             text = f"{event.op}: count {event.count} datatype {event.datatype} comm {event.comm}"
         case e.Timing():

@@ -54,6 +54,8 @@ def _dispute_is_fresh(case: Case, group: Group) -> bool:
 
 
 def _describe(call: Collective) -> str:
+    if call.count < 0:  # from a fleet summary, which has only a name for the size
+        return f"{call.op} of {call.datatype}"
     return f"{call.op} of {call.count} {call.datatype}" + (f" from rank {call.root}" if call.root else "")
 
 

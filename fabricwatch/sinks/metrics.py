@@ -1,17 +1,23 @@
 """The engine's state as Prometheus metrics."""
 
-from fabricwatch.engine import Engine, page_labels
+from msgspec import structs
+
+from fabricwatch.engine import AFTERMATH, Engine, page_labels
+from fabricwatch.fleet.placement import Placement
 from fabricwatch.rules.latency import host_of, transfer_ratio
 from fabricwatch.sinks.exposition import Exposition
 from fabricwatch.sinks.port_metrics import add_fabric
+from fabricwatch.sinks.summaries import Summary, add_kernel_faults
 from fabricwatch.state.job import Job
 
 MAX_JOB_SERIES = 5000
+NODE_SERIES = 900  # for 8 ranks: with the daemon's own, under 1,000
+LEAST_SUMMARY = 300  # whatever the ports have taken, as on a node that also polls switches
 
 
-def add_engine(out: Exposition, engine: Engine) -> bool:
+def add_engine(out: Exposition, engine: Engine, placement: Placement | None = None) -> bool:
     """False if series had to be left out."""
-    state = engine.state
+    state, placement = engine.state, placement or Placement(engine.config.run.host)
     add_fabric(out, engine)
     firing: dict[tuple[str, str], int] = {}
     for alert in (entry.alert for entry in state.alerts.firing.values()):
@@ -36,14 +42,37 @@ def add_engine(out: Exposition, engine: Engine) -> bool:
     limit = len(out) + MAX_JOB_SERIES
     for job in jobs:
         for incident in engine.open_incidents(job):
-            out.add("incident", 1, page_labels(incident, job.id) | {"severity": incident.severity})
+            nodes = placement.nodes(job)
+            hosts = sorted({nodes.get(host, host) for host in incident.culprit.hosts})
+            placed = structs.replace(incident, culprit=structs.replace(incident.culprit, hosts=hosts))
+            out.add("incident", 1, page_labels(placed, job.id) | {"severity": incident.severity})
     if state.storm:
         out.add("incident", 1, page_labels(state.storm, "") | {"severity": state.storm.severity})
     for job in running:
         if len(out) < limit:
             _add_job(out, job, engine)
-            _add_latency(out, job, engine, limit)
-    return len(out) < limit
+            _add_latency(out, job, engine, limit, placement.nodes(job))
+    add_kernel_faults(out, engine, engine.config.run.host)
+    whole = _add_summaries(out, engine, jobs, placement, limit)
+    return whole and len(out) < limit
+
+
+def _add_summaries(
+    out: Exposition, engine: Engine, jobs: list[Job], placement: Placement, limit: int
+) -> bool:
+    ended = [
+        job for job in jobs if job.end and (job.end.time or job.last_active) > engine.state.now - AFTERMATH
+    ]
+    running = [job for job in jobs if not job.end]
+    nodes = max(1.0, sum(len(job.processes) for job in running) / 8)
+    room = min(limit, int(max(NODE_SERIES * nodes, len(out) + LEAST_SUMMARY * nodes)))
+    whole, done = True, set()
+    # Attempts can share an id. The latest comes first, and speaks for it.
+    for job in (*running, *sorted(ended, key=lambda job: not job.failure)):
+        if job.id not in done and len(out) < (limit if not job.end else room + 20):
+            done.add(job.id)
+            whole &= Summary(out, engine, job, placement).add(room) or bool(job.end and not job.failure)
+    return whole
 
 
 def _add_job(out: Exposition, job: Job, engine: Engine) -> None:
@@ -59,7 +88,7 @@ def _add_job(out: Exposition, job: Job, engine: Engine) -> None:
     out.add("drift_score", 0 if job.stalled_at else job.drift.score, labels)
 
 
-def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int) -> None:
+def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int, nodes: dict[str, str]) -> None:
     latency, job_id = job.latency, job.id
     if not latency.ranks:
         return
@@ -86,7 +115,7 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int) -> None:
         comm = max(across)[1]
         labels = {
             "job_id": job_id,
-            "host": host_of(job, process),
+            "host": nodes.get(host := host_of(job, process), host),
             "comm": comm,
             "rank": str(comm_ranks[process, comm]),
         }

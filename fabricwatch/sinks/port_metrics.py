@@ -1,5 +1,6 @@
 """The fabric's and the GPUs' share of the metrics."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 
 from fabricwatch.engine import Engine
@@ -9,6 +10,7 @@ from fabricwatch.state.ports import OCCUPANCY_BINS, Meter, Port
 
 FRESH = 300  # a vanished NIC has no value, which is not the same as its last one
 MAX_HISTOGRAMS = 2000
+HOT_FOR = 60
 
 _PLAIN = {
     "pause_frames": "pause_frames", "pause_seconds": "pause_seconds", "transmit_wait": "transmit_wait_ticks",
@@ -31,12 +33,23 @@ def add_fabric(out: Exposition, engine: Engine) -> None:
         for meter in port.meters.values():
             _add_meter(out, port, meter, around)
         _add_port(out, port, around, engine)
+        for sign, since, level in _signs(port, state.now):
+            out.add("port_sign_timestamp_seconds", since, port.labels | {"sign": sign})
+            out.add("port_sign_level", level, port.labels | {"sign": sign})
         # Most of a switch's queues never hold anything.
         if any(port.occupancy[1:]) and (histograms := histograms + 1) <= MAX_HISTOGRAMS:
             _add_occupancy(out, port)
     for switch_port in state.topology.neighbours:
         if nic := state.topology.nic_at(switch_port):
-            out.add("link_info", 1, {"switch_port": switch_port, "host": nic.host, "device": nic.device})
+            labels = {"switch_port": switch_port, "host": nic.host, "device": nic.device}
+            # Only the host's own sidecar may know which device that interface is.
+            unresolved = None if nic.device else state.topology.neighbours[switch_port].remote_port
+            out.add("link_info", 1, labels | {"interface": unresolved})
+    for host, nics in state.topology.nics.items():
+        for device, link in nics.items():
+            if link.netdev or link.address:
+                labels = {"host": host, "device": device, "netdev": link.netdev, "address": link.address}
+                out.add("nic_info", 1, labels)
     for host, gpus in state.topology.gpus.items():
         for index, gpu in gpus.items():
             if state.now - (gpu.observed or gpu.time or 0) < FRESH:
@@ -81,6 +94,24 @@ def _add_port(out: Exposition, port: Port, around: Surroundings, engine: Engine)
         out.add("switch_queue_peak_bytes", port.buffer.value, port.labels)
         if capacity := port.buffer.capacity or engine.config.buffer.capacity_bytes:
             out.add("switch_queue_capacity_bytes", capacity, port.labels)
+
+
+def _signs(port: Port, now: float) -> Iterator[tuple[str, float, float]]:
+    """What the fleet verdict reads of a port: each sign's name, its start and its strength."""
+    for meter in port.meters.values():
+        if meter.storm_seconds:
+            yield f"storm_{meter.last.direction}", meter.storm_since, min(1.0, meter.rate or 0)
+    if port.watchdog_fired:
+        yield "watchdog", port.seen, 1
+    if port.down or (port.drops and now - port.drops[-1] < 3600):
+        yield "down", port.down_at if port.down else port.drops[-1], bool(port.down)
+    recent = now - HOT_FOR
+    if port.marking and port.marking.heavy and port.marking.heavy_at >= recent:
+        yield "marks", port.hot_since, port.marking.heavy
+    if port.full and port.full_at >= recent:
+        yield "queue", port.hot_since, port.full.value
+    if port.waited_at >= recent > 0:
+        yield "wait", port.hot_since, 1
 
 
 def _add_occupancy(out: Exposition, port: Port) -> None:

@@ -99,6 +99,10 @@ class Terminal:
             )
         for number, incident in enumerate(report.incidents[:50]):
             self._incident(incident, detailed=number < MAX_DETAILED)
+        repeated = [
+            f"{o.host}: {len(o.job_ids)} jobs ({', '.join(o.causes)})" for o in report.repeat_offenders
+        ]
+        self._section("Repeat offenders", repeated)
         self._section("Alerts", list(_alert_lines(report.alerts)))
         self._section("Jobs", [_job_line(job) for job in report.jobs])
         self._section("Read", [", ".join(f"{n:,} {kind}" for kind, n in report.events.items())] * recognised)

@@ -1,0 +1,1 @@
+"""Many nodes: the sidecars' summaries, read back from Prometheus into the one engine."""

@@ -1,0 +1,251 @@
+"""The few series of every sidecar and job that say whether a closer look is needed."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fabricwatch.config import Config, StallConfig
+from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
+from fabricwatch.report import JobSummary, listed
+
+HEARTBEAT = "fabricwatch_last_evaluation_timestamp_seconds"
+SKEW = 3  # a sidecar's clock that is further off than this is corrected
+_OF_JOBS = (
+    "job_info", "job_world_size", "job_watched_timestamp_seconds", "job_event_timestamp_seconds",
+    "job_end_timestamp_seconds", "job_step_seconds", "job_step_baseline_seconds", "job_alive", "job_blind",
+    "job_ranks", "job_stall_limit_seconds", "verdict_timestamp_seconds", "verdict_culprit",
+)  # fmt: skip
+_OF_NODES = (
+    "build_info", "last_evaluation_timestamp_seconds", "port_sign_timestamp_seconds", "port_sign_level",
+    "kernel_fault_timestamp_seconds",
+)  # fmt: skip
+_MISSING = {
+    "everything": "have recognised nothing",
+    "pause": "have no pause counters",
+    "ecn": "have no ECN marking rate",
+}
+PAUSES = ("checkpoint", "evaluation")
+
+
+@dataclass(slots=True)
+class Sidecar:
+    instance: str
+    host: str
+    scraped: float
+    offset: float = 0.0
+
+    def time(self, own: float) -> float:
+        """One of its times, by Prometheus's clock."""
+        return own + self.offset if own else 0.0
+
+
+@dataclass(slots=True)
+class Part:
+    """One sidecar's share of a job."""
+
+    sidecar: Sidecar
+    watched: float = 0.0
+    phase: str = ""
+    events: dict[str, float] = field(default_factory=dict)
+    values: dict[str, float] = field(default_factory=dict)
+    end: tuple[float, str] | None = None
+    blind: set[str] = field(default_factory=set)
+    infos: list[dict[str, str]] = field(default_factory=list)
+    verdicts: list[Row] = field(default_factory=list)
+    culprits: list[Row] = field(default_factory=list)
+    details: list[Row] = field(default_factory=list)
+
+    def take(self, row: Row) -> None:
+        time = self.sidecar.time(row.value)
+        if row.name == "job_watched_timestamp_seconds":
+            if time >= self.watched:
+                self.watched, self.phase = time, row.get("phase") or ""
+        elif row.name == "job_event_timestamp_seconds":
+            self.events[row.get("event") or ""] = time
+        elif row.name == "job_end_timestamp_seconds":
+            if not self.end or self.end[1] == "exited":
+                self.end = time, row.get("outcome") or "exited"
+        elif row.name == "job_blind":
+            self.blind.add(row.get("signal") or "")
+        elif row.name == "job_info":
+            self.infos.append(row.labels)
+        elif row.name == "verdict_timestamp_seconds":
+            self.verdicts.append(row)
+        elif row.name == "verdict_culprit":
+            self.culprits.append(row)
+        else:
+            self.values[row.name] = row.value
+
+
+@dataclass(slots=True)
+class JobView:
+    id: str
+    parts: dict[str, Part] = field(default_factory=dict)
+    lost: list[str] = field(default_factory=list)  # sidecars that had a share of it and are out of view
+
+    def most(self, name: str) -> float:
+        return max((part.values.get(name, 0) for part in self.parts.values()), default=0)
+
+    def times(self, event: str) -> list[float]:
+        return [part.events[event] for part in self.parts.values() if event in part.events]
+
+    def labelled(self, name: str) -> list[str]:
+        return sorted({info[name] for part in self.parts.values() for info in part.infos if name in info})
+
+    @property
+    def signals(self) -> set[str]:
+        return {signal for text in self.labelled("signals") for signal in text.split()}
+
+    @property
+    def phases(self) -> set[str]:
+        return {part.phase for part in self.parts.values() if not part.end}
+
+    @property
+    def moved(self) -> float:
+        return max(self.times("progress"), default=0.0)
+
+    @property
+    def watched(self) -> float:
+        """Every node has been seen up to this time. Nodes are scraped at different moments."""
+        return min(
+            [p.watched for p in self.parts.values() if not p.end] or [p.watched for p in self.parts.values()]
+        )
+
+    @property
+    def end(self) -> tuple[float, str] | None:
+        """One node's word ends a job. Its processes' going does not, while most nodes still have theirs."""
+        ends = sorted(part.end for part in self.parts.values() if part.end)
+        said = [end for end in ends if end[1] != "exited"]
+        return said[0] if said else ends[-1] if 2 * len(ends) > len(self.parts) else None
+
+    def limit(self, config: StallConfig) -> float:
+        """The tightest, unless a node knows of a pause: often only one has the trainer's output."""
+        limits = [p.values.get("job_stall_limit_seconds") for p in self.parts.values()]
+        known = [limit for limit in limits if limit] or [config.allowance]
+        if self.phases & {*PAUSES, "finishing"}:
+            return max(config.allowance, *known)
+        return max(min(known), config.gap_multiple * self.most("job_step_seconds"))
+
+    def stalled_at(self, config: StallConfig) -> float | None:
+        if not (stalls := self.times("stall")) or ("finishing" in self.phases and not self.most("job_alive")):
+            return None
+        deadline = self.moved + self.limit(config) if self.moved else max(stalls)
+        return max(deadline, min(stalls)) if self.watched >= deadline else None
+
+    @property
+    def ranks_seen(self) -> int:
+        by_hosts = {
+            tuple(sorted((i.get("host", ""), i.get("pod", "")) for i in part.infos)): part.values.get(
+                "job_ranks", 0
+            )
+            for part in self.parts.values()
+        }  # two sidecars may read the same files
+        return int(sum(by_hosts.values()))
+
+    def summary(self, config: StallConfig) -> JobSummary:
+        end = self.end
+        state = end[1] if end else "stalled" if self.stalled_at(config) else "running"
+        return JobSummary(
+            self.id, state, self.labelled("host"), self.ranks_seen, int(self.most("job_world_size")) or None,
+            self.labelled("version"), self.labelled("network"), sorted(self.signals - {"p2p"}), None,
+            self.most("job_step_seconds") or None, self.moved or None,
+        )  # fmt: skip
+
+    def blind_spots(self) -> Iterator[str]:
+        def hosts(signal: str) -> str:
+            return listed(sorted({p.sidecar.host for p in self.parts.values() if signal in p.blind}))
+
+        running, size, signals = not self.end, int(self.most("job_world_size")), self.signals
+        if self.lost:
+            yield f"the sidecar of {listed(self.lost)} is out of view, so its ranks are not judged"
+        elif running and self.ranks_seen < size and not any(part.end for part in self.parts.values()):
+            yield f"only {self.ranks_seen} of {size} ranks are in view: run a sidecar on each of its nodes"
+        if running and not self.moved:
+            yield "nothing shows progress, so a hang would go unseen: add the trainer's output or COLL lines"
+        if running and "ras" not in signals and (uncounted := hosts("counts")):
+            yield (
+                f"no comparable counts of collectives on {uncounted}, so a hang's culprit may go unnamed: "
+                "they need COLL lines that were read from their start, or RAS"
+            )
+        if running and "timing" not in signals:
+            yield "no collective timing: load the Inspector plugin to see stragglers and slow transfers"
+        if cut := hosts("summary"):
+            yield f"the summary of {cut} is over its limit of series, so its counts are not compared"
+
+
+@dataclass(slots=True)
+class Overview:
+    time: float
+    sidecars: dict[str, Sidecar] = field(default_factory=dict)
+    jobs: list[JobView] = field(default_factory=list)
+    signs: list[tuple[Sidecar, Row]] = field(default_factory=list)  # of ports and kernels
+    blind_spots: list[str] = field(default_factory=list)
+    out_of_view: int = 0
+
+
+def _instances(rows: list[Row]) -> set[str]:
+    return {row.get("instance") or "" for row in rows}
+
+
+def read_overview(server: Prometheus, config: Config, time: float, job_id: str | None = None) -> Overview:
+    overview, stale_after = Overview(time), config.fleet.stale_after
+    scraped = {r.get("instance") or "": r.value for r in server.instant(f"timestamp({HEARTBEAT})", time)}
+    recent = f"{HEARTBEAT}[{round(stale_after * 1000)}ms]"
+    stuck = _instances(server.instant(f"changes({recent}) == 0 and count_over_time({recent}) > 2", time))
+    old = {instance for instance, at in scraped.items() if at < time - stale_after}
+    for instance in scraped.keys() - stuck - old:
+        overview.sidecars[instance] = Sidecar(instance, instance, scraped[instance])
+    for row in server.instant(selector(_OF_NODES), time):
+        if not (sidecar := overview.sidecars.get(row.get("instance") or "")):
+            continue
+        if row.name == "build_info":
+            sidecar.host = row.get("host") or sidecar.host
+        elif row.name != "last_evaluation_timestamp_seconds":
+            overview.signs.append((sidecar, row))
+        elif abs(sidecar.scraped - row.value) > SKEW:
+            sidecar.offset = sidecar.scraped - row.value
+    wanted = [any_of("job_id", [job_id])] if job_id is not None else []
+    _sort_into_jobs(overview, server.instant(selector(_OF_JOBS, *wanted), time))
+    job = json.dumps(config.prometheus.job, ensure_ascii=False)
+    down = _instances(server.instant(f"up{{job=~{job}}} == 0", time)) - overview.sidecars.keys()
+    overview.out_of_view = len(down | stuck | old)
+    for instances, what in (
+        (down, "cannot be scraped"),
+        (old - down, f"has had no sample for over {stale_after:g} s"),
+        (stuck - old, "has stopped evaluating"),
+    ):
+        if instances:
+            names = listed(sorted(hosts_of(server, sorted(instances)[:4], time)), 4)
+            more = f" and {len(instances) - 4} more" if len(instances) > 4 else ""
+            overview.blind_spots.append(f"the sidecar of {names}{more} {what}: blind there, and not accused")
+    overview.blind_spots += _missing_signals(server, overview)
+    return overview
+
+
+def hosts_of(server: Prometheus, instances: list[str], time: float) -> list[str]:
+    """Of sidecars that no longer say it themselves."""
+    query = f"last_over_time(fabricwatch_build_info{{{any_of('instance', instances)}}}[1h])"
+    hosts = {row.get("instance"): row.get("host") for row in server.instant(query, time)}
+    return [f"{hosts[instance]} ({instance})" if hosts.get(instance) else instance for instance in instances]
+
+
+def _sort_into_jobs(overview: Overview, rows: list[Row]) -> None:
+    jobs: dict[tuple[str, str], JobView] = {}
+    for row in rows:
+        instance, job_id = row.get("instance") or "", row.get("job_id")
+        if job_id and (sidecar := overview.sidecars.get(instance)):
+            # Such an id comes from a path, which other nodes may have too, for other jobs.
+            key = job_id, instance if job_id.startswith("log-") else ""
+            job = jobs.get(key) or jobs.setdefault(key, JobView(job_id))
+            (job.parts.get(instance) or job.parts.setdefault(instance, Part(sidecar))).take(row)
+    for job in jobs.values():
+        job.parts = {instance: part for instance, part in sorted(job.parts.items()) if part.phase}
+    overview.jobs = [job for _, job in sorted(jobs.items()) if job.parts]
+
+
+def _missing_signals(server: Prometheus, overview: Overview) -> Iterator[str]:
+    query = "count by (signal) (fabricwatch_blind == 1) or count by (source) (fabricwatch_source_up == 0)"
+    for row in server.instant(query, overview.time):
+        what = f"cannot read their {row.get('source')} source" if row.get("source") else None
+        if what := what or _MISSING.get(row.get("signal") or ""):
+            yield f"{row.value:.0f} of {max(len(overview.sidecars), int(row.value))} sidecars {what}"

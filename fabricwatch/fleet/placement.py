@@ -1,0 +1,60 @@
+"""Where a rank runs: the node that one would drain, and what its scheduler calls the job."""
+
+import os
+import re
+import socket
+from pathlib import Path
+
+from fabricwatch.events import short_host
+from fabricwatch.state.job import Job, Process
+
+_POD_LOGS = (
+    re.compile(r"/pods/(?P<namespace>[a-z0-9-]+)_(?P<pod>[a-z0-9.-]+)_[0-9a-f-]{32,36}/"),
+    re.compile(r"/containers/(?P<pod>[a-z0-9.-]+)_(?P<namespace>[a-z0-9-]+)_[^/]+-[0-9a-f]{64}\.log"),
+)
+_SLURM_LOG = re.compile(r"(?:^|/)slurm[-_](\d{1,10})(?!\d)")
+_SLURM_CGROUP = re.compile(r"slurm[^\n]*/job_(\d{1,10})(?!\d)")
+
+
+def _pod(path: str) -> dict[str, str]:
+    return next((match.groupdict() for pattern in _POD_LOGS if (match := pattern.search(path))), {})
+
+
+class Placement:
+    """``node`` is ``run.host``. Without it, hosts keep the names that NCCL printed."""
+
+    def __init__(self, node: str | None = None, proc: Path = Path("/proc")) -> None:
+        self._node, self._proc = short_host(node) if node else None, proc
+        self._own_name = short_host(socket.gethostname())
+        self._in_kubernetes = "KUBERNETES_SERVICE_HOST" in os.environ
+
+    def nodes(self, job: Job) -> dict[str, str]:
+        """Pods' names to this node's. Logs on a shared disk may be any node's, so it takes a reason."""
+        if not self._node:
+            return {}
+        alone = self._in_kubernetes and len(job.hosts) == 1
+        return {
+            process.host: self._node
+            for process in job.processes.values()
+            if process.host and process.host != self._node
+            if alone or process.host == self._own_name or _pod(process.source)
+        }
+
+    def names(self, job: Job, process: Process) -> dict[str, str]:
+        """Labels: ``namespace`` and ``pod``, or ``slurm_job``."""
+        paths = [process.source, *job.sources]
+        if pod := next(filter(None, map(_pod, paths)), None):
+            return pod
+        # Its environment would say too, but reading that blocks while the process is stuck in the kernel.
+        match = _SLURM_CGROUP.search(self._cgroup(process)) or next(
+            filter(None, map(_SLURM_LOG.search, paths)), None
+        )
+        return {"slurm_job": match[1]} if match else {}
+
+    def _cgroup(self, process: Process) -> str:
+        if not (process.liveness and process.liveness.alive):
+            return ""
+        try:
+            return (self._proc / str(process.pid) / "cgroup").read_text(errors="replace")
+        except OSError:
+            return ""

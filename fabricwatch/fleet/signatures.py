@@ -1,0 +1,48 @@
+"""Collective calls as 13-bit signatures, so that nodes can compare them through metrics.
+
+Ranks stop at different counts, so a running hash would not compare: each of the last calls has its own.
+A sample holds three. A float would hold four, but some stores keep only twelve digits.
+"""
+
+import zlib
+from collections.abc import Mapping, Sequence
+
+from fabricwatch.events import Collective
+
+BITS = 13
+PER_WORD = 3
+WORDS = 5
+_SIZE_BITS = 10
+_OPS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AlltoAll")
+
+
+def signature(call: Collective) -> int:
+    """Never 0, which stands for a call that is not known."""
+    op, name = (_OPS.index(call.op), "") if call.op in _OPS else (len(_OPS), call.op)
+    size = zlib.crc32(f"{name}/{call.bytes}/{call.root}".encode(errors="replace"))
+    return (op + 1) << _SIZE_BITS | size % (1 << _SIZE_BITS)
+
+
+def describe(value: int) -> tuple[str, str]:
+    """The operation, and a name for its size."""
+    op = (value >> _SIZE_BITS) - 1
+    return _OPS[op] if 0 <= op < len(_OPS) else "a collective", f"size #{value % (1 << _SIZE_BITS):03x}"
+
+
+def pack(calls: Sequence[Collective]) -> list[int]:
+    """The latest call is in the lowest bits of the first word."""
+    latest = [signature(call) for call in reversed(calls[-WORDS * PER_WORD :])]
+    return [
+        sum(value << BITS * at for at, value in enumerate(latest[start : start + PER_WORD]))
+        for start in range(0, len(latest), PER_WORD)
+    ]
+
+
+def unpack(words: Mapping[int, int], calls: int) -> dict[int, int]:
+    """Signatures by position, for a node whose leading rank has made this many calls."""
+    found = {}
+    for index, word in words.items():
+        for at in range(PER_WORD):
+            if value := (word >> BITS * at) % (1 << BITS):
+                found[calls - 1 - index * PER_WORD - at] = value
+    return found
