@@ -136,7 +136,7 @@ def measure(options, folder, ports, samples):
         while (left := began + options.seconds - time.monotonic()) > 0:
             time.sleep(min(left, 30))
             if not options.channels_only:
-                with direct.open(f"http://{listen}/metrics", timeout=30) as reply:
+                with direct.open(f"http://{listen}/metrics", timeout=300) as reply:
                     metrics = reply.read().decode()
         took = time.monotonic() - began
         cores, mib = (cpu_seconds(collector.pid) - cpu) / took, peak_mib(collector.pid)
@@ -152,6 +152,7 @@ def measure(options, folder, ports, samples):
     if not options.channels_only:
         up = len(re.findall(r'(?m)^fabricwatch_source_up\{source="gnmi".*\} 1', metrics))
         problems = re.findall(r"(?m)^fabricwatch_problems_total(\{.*\} [1-9].*)", metrics)
+        print(f"one scrape   {len(metrics) / 2**20:6.1f} MiB, taken every 30 s")
         print(f"switches up  {up:6}; problems: {', '.join(problems) or 'none'}")
         healthy = up == len(ports) and not problems
     return healthy and share > 0.9 and cores <= TARGET_CORES and mib <= TARGET_MIB

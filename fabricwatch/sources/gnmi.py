@@ -18,6 +18,7 @@ from fabricwatch.resources import load_rows
 from fabricwatch.sources.switch_link import name_of
 
 MAX_BUFFERED = 100_000  # events
+MAX_LAG = 5  # seconds that events may wait, on top of one interval
 
 
 class SubscriptionRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -39,6 +40,7 @@ class GnmiChannel:
         self._problem, self._lock = problem, threading.Lock()
         self._buffer: list[Event] = []
         self._decoder = gnmi_wire.Decoder(GnmiValues(tables, live=True, problem=problem), problem)
+        self._interval = switch.interval
         self._pacer = Pacer() if switch.platform == "sonic" else None
         self._source, self._started = f"gnmi:{self.target}", False
         try:
@@ -88,6 +90,10 @@ class GnmiChannel:
             events = self._decoder.decode(message, At(arrived, self._source, 0, self.target))
             if events is None:
                 return False
+            # Counters are totals, so when the engine lags the newest are enough.
+            if self._buffer and arrived - (self._buffer[0].time or 0) > self._interval + MAX_LAG:
+                self._buffer = [e for e in self._buffer if arrived - (e.time or 0) < self._interval]
+                self._problem("switch_backlog")
             self._buffer += self._pacer.fresh(events, arrived) if self._pacer else events
             if len(self._buffer) > MAX_BUFFERED:
                 del self._buffer[: len(self._buffer) - MAX_BUFFERED * 3 // 4]

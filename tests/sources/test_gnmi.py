@@ -216,6 +216,14 @@ def test_a_message_past_the_transports_limit_is_counted_and_the_channel_recovers
     assert problems == ["bad_message"]
 
 
+def test_samples_that_wait_too_long_give_way_to_newer_ones(serve, connect, problems, monkeypatch):
+    monkeypatch.setattr(gnmi, "MAX_LAG", 0.2)
+    until_seen(channel := connect(serve(only_marks)), MARKED)
+    wait_for(lambda: problems.count("switch_backlog") >= 2, "samples to expire")
+    times = [event.time for event in channel.poll(time.time())]
+    assert times[-1] - times[0] <= 0.31
+
+
 def test_samples_that_nobody_collects_are_dropped_and_counted(serve, connect, problems, monkeypatch):
     monkeypatch.setattr(gnmi, "MAX_BUFFERED", 20)
     channel = connect(serve(lambda _: [MARKS] * 10))
