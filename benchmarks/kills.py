@@ -21,7 +21,7 @@ from tests.fake_job import FakeJob
 from tests.fake_receiver import FakeReceiver
 
 RANKS, CALLS_PER_STEP = 8, 25  # at ten steps a second, 2,000 lines a second
-LONGEST_LIFE = 1.2
+LONGEST_LIFE = 0.6
 # Saves and verdicts come far more often than usual, so that kills land among them.
 EAGER = """
 from fabricwatch import engine
@@ -71,6 +71,10 @@ def main():
         flags = "--logs", folder / "logs/*.log", "--alertmanager", receiver.url
         with NumberedJob(folder / "logs", RANKS) as job, Daemon(folder, *flags, prelude=EAGER) as daemon:
             for number in range(arguments.kills):
+                # On a busy machine, a life of fixed length could always end before the first save.
+                if chance.random() < 0.7:
+                    before = counts(snapshot(daemon))
+                    daemon.wait_until(lambda before=before: counts(snapshot(daemon)) != before, "a save")
                 time.sleep(chance.uniform(0, LONGEST_LIFE))
                 daemon.kill()
                 saved = snapshot(daemon)
