@@ -9,9 +9,13 @@ route:
   routes:
     # The only page. Severity does not decide it: every other alert is this one's detail.
     - matchers: ['alertname="TrainingIncident"']
-      receiver: pager
+      receiver: pager-operator
       group_wait: 10s
       repeat_interval: 1h
+      routes:
+        # A fault of the program or its settings. Those of hardware and the network stay with the operator.
+        - matchers: ['owner="job"']
+          receiver: pager-job
 
     # Healthy fabrics pause and mark too, so these are collected for longer.
     - matchers: ['alertname=~"PfcPauseFrames|EcnMarkingHigh|SwitchBufferHigh"']
@@ -29,12 +33,30 @@ inhibit_rules:
     target_matchers: ['alertname!="TrainingIncident"']
     equal: [job_id]
 
+  # Without a watcher, the sidecar that can name a culprit speaks for those that only see a stall.
+  - source_matchers: ['alertname="TrainingIncident"', 'job_id!=""', 'culprit!=""']
+    target_matchers: ['alertname="TrainingIncident"', 'culprit=""']
+    equal: [job_id]
+
+  # A watcher that sends here itself (--alertmanager) speaks for the sidecars and for the rules.
+  - source_matchers: ['alertname="TrainingIncident"', 'view="fleet"']
+    target_matchers: ['alertname="TrainingIncident"', 'view!="fleet"']
+    equal: [job_id]
+
 receivers:
-  - name: pager
+  - name: pager-operator
     pagerduty_configs:
       - url: https://pager.example.com/v2/enqueue
         routing_key: REPLACE_WITH_YOUR_KEY
-        description: "{{ with index .Alerts 0 }}{{ or .Annotations.description .Annotations.summary }}{{ end }}"
+        description: &page >-
+          {{ with index .Alerts 0 }}{{ or .Annotations.description .Annotations.summary }}
+          {{ .Annotations.next_step }} Runbook: fabricwatch rules --runbook TrainingIncident{{ end }}
+
+  - name: pager-job
+    pagerduty_configs:
+      - url: https://pager.example.com/v2/enqueue
+        routing_key: REPLACE_WITH_THE_TRAINING_TEAMS_KEY
+        description: *page
 
   - name: chat
     webhook_configs:

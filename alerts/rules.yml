@@ -5,10 +5,25 @@ groups:
   # Needs sidecars that read the job's logs.
   - name: fabricwatch-jobs
     rules:
-      # The only alert that should page. It outlasts a failed scrape, which would page twice.
+      # The only alert that should page. While a watcher has a verdict only that counts. Without one
+      # the sidecars' do, unless one of them knows why the others hear nothing. It outlasts a failed
+      # scrape, which would page twice.
       - alert: TrainingIncident
         expr: |-
-          max by (job_id, cause, culprit, owner) (fabricwatch_incident{severity="critical"} == 1)
+          max by (job_id, cause, culprit, owner) (
+            fabricwatch_fleet_incident{severity="critical"} == 1
+            or (
+              fabricwatch_incident{severity="critical"} == 1
+              unless on () max_over_time(fabricwatch_fleet_up[60s]) == 1
+              unless (
+                fabricwatch_incident{cause=~"unknown|rank_missing"}
+                and on (job_id) (
+                  fabricwatch_job_watched_timestamp_seconds{phase="checkpoint"}
+                  or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
+                )
+              )
+            )
+          )
         keep_firing_for: 60s
         labels:
           severity: critical
@@ -17,6 +32,20 @@ groups:
           description: >-
             {{ with $labels.job_id }}Job {{ . }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
             {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.
+          next_step: >-
+            {{- if eq $labels.cause "rank_missing" }}Take that rank's stack with py-spy dump --native. The other ranks are only waiting.{{ end }}
+            {{- if eq $labels.cause "rank_crashed" }}Read the end of that rank's output and its host's kernel log.{{ end }}
+            {{- if eq $labels.cause "collective_mismatch" }}Find the branch or the shape that differs between ranks.{{ end }}
+            {{- if eq $labels.cause "link_fault" }}Drain that host, and check its port, cable and switch port.{{ end }}
+            {{- if eq $labels.cause "transport_error" }}Check that every peer was alive, and test the hosts against a third with ib_write_bw.{{ end }}
+            {{- if eq $labels.cause "misconfiguration" }}Run fabricwatch diagnose on the job's logs: it names the setting.{{ end }}
+            {{- if eq $labels.cause "checkpoint" }}Check the storage that the checkpoint goes to.{{ end }}
+            {{- if eq $labels.cause "unknown" }}Run fabricwatch diagnose on the job's logs while it hangs: it says what to collect.{{ end }}
+            {{- if eq $labels.cause "compute_straggler" }}Check that GPU for throttling, and its host for a busy CPU. Drain it if it stays slow.{{ end }}
+            {{- if eq $labels.cause "workload_imbalance" }}Balance the work. No host is at fault.{{ end }}
+            {{- if eq $labels.cause "network_congestion" }}Look for incast and uneven hashing towards that port.{{ end }}
+            {{- if eq $labels.cause "pfc_storm" }}Check that host's NIC and PCIe link, and drain it if it goes on sending pause.{{ end }}
+            {{- if eq $labels.cause "checkpoint_contention" }}Move storage traffic off the training fabric, or stagger the saves.{{ end }}
           runbook: fabricwatch rules --runbook TrainingIncident
 
       # One node going quiet while another goes on is no stall.
@@ -456,6 +485,7 @@ groups:
       - alert: FabricwatchBlind
         expr: |-
           fabricwatch_blind{signal=~"everything|progress"} == 1 or fabricwatch_source_up == 0
+          or fabricwatch_fleet_up == 0
         for: 600s
         labels:
           severity: warning
@@ -465,7 +495,8 @@ groups:
             {{ $labels.instance }} {{ if $labels.source }}cannot read its {{ $labels.source }} source
             {{- with $labels.target }} {{ . }}{{ end }}.
             {{- else if eq $labels.signal "progress" }}sees a job but no sign of progress, and would miss a stall.
-            {{- else }}has recognised no job log and no counter.{{ end }}
+            {{- else if $labels.signal }}has recognised no job log and no counter.
+            {{- else }}is a watcher with no whole answer from Prometheus, so the sidecars page alone.{{ end }}
           runbook: fabricwatch rules --runbook FabricwatchBlind
 
   # For nodes with no sidecar. Pauses need --collector.ethtool; ECN needs node_exporter 1.11.

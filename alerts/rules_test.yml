@@ -20,11 +20,13 @@ tests:
             exp_annotations:
               summary: A training job has a critical incident.
               description: "Job j: rank_missing, caused by rank 13 on gpu-07."
+              next_step: "Take that rank's stack with py-spy dump --native. The other ranks are only waiting."
               runbook: fabricwatch rules --runbook TrainingIncident
           - exp_labels: {severity: critical, job_id: k, cause: unknown, owner: job}
             exp_annotations:
               summary: A training job has a critical incident.
               description: "Job k: unknown, with no proven culprit."
+              next_step: "Run fabricwatch diagnose on the job's logs while it hangs: it says what to collect."
               runbook: fabricwatch rules --runbook TrainingIncident
 
   - name: "TrainingIncident fires: a pause storm belongs to no job"
@@ -39,7 +41,54 @@ tests:
             exp_annotations:
               summary: A training job has a critical incident.
               description: "The fabric: pfc_storm, caused by mlx5_0 on a."
+              next_step: "Check that host's NIC and PCIe link, and drain it if it goes on sending pause."
               runbook: fabricwatch rules --runbook TrainingIncident
+
+  - name: "TrainingIncident fires: two watchers' verdict, once, in place of the sidecars'"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_fleet_up{instance="w1"}', values: 1x4}
+      - {series: 'fabricwatch_fleet_up{instance="w2"}', values: 1x4}
+      - {series: 'fabricwatch_fleet_incident{instance="w1", job_id="j", cause="link_fault", severity="critical", owner="operator", culprit="mlx5_0 on a"}', values: 1x4}
+      - {series: 'fabricwatch_fleet_incident{instance="w2", job_id="j", cause="link_fault", severity="critical", owner="operator", culprit="mlx5_0 on a"}', values: 1x4}
+      - {series: 'fabricwatch_incident{instance="b", job_id="j", cause="unknown", severity="critical", owner="job"}', values: 1x4}
+    alert_rule_test:
+      - alertname: TrainingIncident
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, job_id: j, cause: link_fault, owner: operator, culprit: mlx5_0 on a}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job j: link_fault, caused by mlx5_0 on a."
+              next_step: "Drain that host, and check its port, cable and switch port."
+              runbook: fabricwatch rules --runbook TrainingIncident
+
+  - name: "TrainingIncident fires: the sidecars take over from a watcher that has gone blind"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_fleet_up{instance="w"}', values: 1 1 0x8}
+      - {series: 'fabricwatch_incident{instance="b", job_id="j", cause="unknown", severity="critical", owner="job"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: TrainingIncident, eval_time: 1m, exp_alerts: []}
+      - alertname: TrainingIncident
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job_id: j, cause: unknown, owner: job}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job j: unknown, with no proven culprit."
+              next_step: "Run fabricwatch diagnose on the job's logs while it hangs: it says what to collect."
+              runbook: fabricwatch rules --runbook TrainingIncident
+
+  - name: "TrainingIncident stays quiet: one sidecar knows of a checkpoint, or of the job's end"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_incident{instance="a", job_id="saving", cause="unknown", severity="critical", owner="job"}', values: 1x4}
+      - {series: 'fabricwatch_job_watched_timestamp_seconds{instance="b", job_id="saving", phase="checkpoint"}', values: 0+15x4}
+      - {series: 'fabricwatch_incident{instance="a", job_id="done", cause="unknown", severity="critical", owner="job"}', values: 1x4}
+      - {series: 'fabricwatch_job_end_timestamp_seconds{instance="b", job_id="done", outcome="completed"}', values: 1x4}
+    alert_rule_test:
+      - {alertname: TrainingIncident, eval_time: 1m, exp_alerts: []}
 
   - name: "TrainingIncident stays quiet: the incident is a warning"
     interval: 15s

@@ -17,3 +17,8 @@ NEXT_STEPS: dict[Cause, str] = {
     "pfc_storm": "Check that host's NIC and PCIe link, and drain it if it goes on sending pause.",
     "checkpoint_contention": "Move storage traffic off the training fabric, or stagger the saves.",
 }
+
+# The same as an alert's template.
+BY_CAUSE = "\n".join(
+    f'{{{{- if eq $labels.cause "{cause}" }}}}{step}{{{{ end }}}}' for cause, step in NEXT_STEPS.items()
+)

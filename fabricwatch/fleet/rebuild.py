@@ -7,7 +7,7 @@ from fabricwatch.config import Config
 from fabricwatch.fleet.calls import Calls
 from fabricwatch.fleet.client import Row
 from fabricwatch.fleet.overview import JobView, Part
-from fabricwatch.sinks.summaries import DETAILS, FACTS
+from fabricwatch.sinks.summaries import DETAILS, FACTS, SAVES
 from fabricwatch.state.job import Job, Noted, Process, Source
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.progress import Pace, Save
@@ -74,11 +74,15 @@ def _course(job: Job, view: JobView, config: Config) -> None:
             progress.history.recent = [(view.moved, step)]
             progress.history.baseline = part.values.get("job_step_baseline_seconds")
             progress.history.learned_at = part.events.get("step_baseline", 0)
-        if began := part.events.get("save_begin"):
-            save = e.Checkpoint(began, None, source_of(part), 0, "begin", "a checkpoint began")
-            progress.saves = [Save(save, began, part.events.get("save_end"))]
-            if part.phase == "checkpoint":
-                progress.pause, progress.paused_at = save, began
+        saves = [
+            Save(e.Checkpoint(began, None, source_of(part), 0, "begin", "a checkpoint began"), began, ended)
+            for ago in reversed(range(SAVES))
+            for began, ended in [(part.events.get(f"save_begin_{ago}"), part.events.get(f"save_end_{ago}"))]
+            if began
+        ]
+        progress.saves = saves or progress.saves
+        if saves and part.phase == "checkpoint":
+            progress.pause, progress.paused_at = saves[-1].event, saves[-1].began
     if end := view.end:
         part = next(part for part in view.parts.values() if part.end == end)
         outcome = cast(e.Outcome, end[1] if end[1] in get_args(e.Outcome) else "exited")

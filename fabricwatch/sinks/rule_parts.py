@@ -31,6 +31,7 @@ class Alert:
     for_: float = 0
     keep_firing_for: float = 0
     exporter: str = ""
+    next_step: str = ""
     note: str = ""
 
 

@@ -8,6 +8,7 @@ import re
 from dataclasses import replace
 
 from fabricwatch.config import Config
+from fabricwatch.fleet.advice import BY_CAUSE
 from fabricwatch.sinks.link_rules import link_group
 from fabricwatch.sinks.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed
 from fabricwatch.state.latency import TAIL
@@ -76,13 +77,31 @@ def _peers(name: str, by: str) -> str:
 def _jobs(config: Config) -> Group:
     incident = Alert(
         "TrainingIncident",
-        'max by (job_id, cause, culprit, owner) (fabricwatch_incident{severity="critical"} == 1)',
+        """
+        max by (job_id, cause, culprit, owner) (
+          fabricwatch_fleet_incident{severity="critical"} == 1
+          or (
+            fabricwatch_incident{severity="critical"} == 1
+            unless on () max_over_time(fabricwatch_fleet_up[<window>]) == 1
+            unless (
+              fabricwatch_incident{cause=~"unknown|rank_missing"}
+              and on (job_id) (
+                fabricwatch_job_watched_timestamp_seconds{phase="checkpoint"}
+                or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
+              )
+            )
+          )
+        )
+        """,
         "A training job has a critical incident.",
         """{{ with $labels.job_id }}Job {{ . }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
         {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.""",
         severity="critical",
         keep_firing_for=config.prometheus.window,
-        note="The only alert that should page. It outlasts a failed scrape, which would page twice.",
+        next_step=BY_CAUSE,
+        note="The only alert that should page. While a watcher has a verdict only that counts. Without one "
+        "the sidecars' do, unless one of them knows why the others hear nothing. It outlasts a failed "
+        "scrape, which would page twice.",
     )
     stall = Alert(
         "SilentStall",
@@ -282,12 +301,14 @@ def _sidecar(config: Config) -> Group:
     )
     blind = Alert(
         "FabricwatchBlind",
-        'fabricwatch_blind{signal=~"everything|progress"} == 1 or fabricwatch_source_up == 0',
+        'fabricwatch_blind{signal=~"everything|progress"} == 1 or fabricwatch_source_up == 0'
+        "\nor fabricwatch_fleet_up == 0",
         "A fabricwatch sidecar cannot see.",
         """{{ $labels.instance }} {{ if $labels.source }}cannot read its {{ $labels.source }} source
         {{- with $labels.target }} {{ . }}{{ end }}.
         {{- else if eq $labels.signal "progress" }}sees a job but no sign of progress, and would miss a stall.
-        {{- else }}has recognised no job log and no counter.{{ end }}""",
+        {{- else if $labels.signal }}has recognised no job log and no counter.
+        {{- else }}is a watcher with no whole answer from Prometheus, so the sidecars page alone.{{ end }}""",
         for_=config.prometheus.blind_for,
         note="Many healthy sites have no timing, pause or ECN signal, so those do not fire.",
     )

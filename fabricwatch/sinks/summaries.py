@@ -33,6 +33,7 @@ UNKNOWN_COMM = "unknown"
 MAX_FAULTS = 96
 MAX_SUSPECTS = 32
 MAX_HOSTS = 8
+SAVES = 4
 
 
 def _text(value: object) -> str | None:
@@ -99,10 +100,10 @@ class Summary:
             "progress": silence.since if silence else progress.last,
             "stall": job.stalled_at,
             "start": job.first_seen,
-            "save_begin": progress.saves[-1].began if progress.saves else None,
-            "save_end": progress.saves[-1].ended if progress.saves else None,
             "step_baseline": progress.history.learned_at,
         }
+        for ago, save in enumerate(reversed(progress.saves[-SAVES:])):
+            times |= {f"save_begin_{ago}": save.began, f"save_end_{ago}": save.ended}
         for event, time in times.items():
             if time:
                 self._add("job_event_timestamp_seconds", time, event=event)
