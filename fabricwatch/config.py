@@ -21,7 +21,6 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.resources import read_toml
@@ -239,11 +238,7 @@ class RunConfig(_Section):
     counter_interval: Annotated[Period, Field(ge=0.1)] = 1
 
 
-class Config(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="FABRICWATCH_", env_nested_delimiter="__", extra="forbid", frozen=True
-    )
-
+class Config(_Section):
     version: Literal[1] = 1
     timezone: Annotated[str, AfterValidator(_zone_name)] = "local"
     parser_dirs: tuple[Path, ...] = ()
@@ -279,18 +274,29 @@ def _holds(layer: Mapping[str, Any], path: list[str]) -> bool:
     return _holds(value, path[1:]) if path[1:] and isinstance(value, Mapping) else path[0] in layer
 
 
+def _environment() -> dict[str, Any]:
+    # The import is a tenth of a command's start-up, and most runs set no variable.
+    if not any(name.upper().startswith("FABRICWATCH_") for name in os.environ):
+        return {}
+    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+    class Variables(Config, BaseSettings):  # type: ignore[misc]  # both have a model_config
+        pass
+
+    try:
+        return EnvSettingsSource(Variables, env_prefix="FABRICWATCH_", env_nested_delimiter="__")()
+    except SettingsError as error:
+        raise FabricwatchError(f"FABRICWATCH_* variables: {error}; write lists as JSON") from None
+
+
 def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
     """Raises FabricwatchError with the first wrong setting and where it was given."""
     path = path or (Path(named) if (named := os.environ.get("FABRICWATCH_CONFIG")) else None)
     flags = flags or {}
     stored = read_toml(path) if path else {}
-    if private := [name for name in stored if name.startswith("_")]:  # pydantic would obey these
-        raise FabricwatchError(f"{path}: {private[0]}: unknown setting")
+    environment = _environment()
     try:
-        environment = EnvSettingsSource(Config)()
-        return Config(**_merged(_merged(stored, environment), flags))
-    except SettingsError as error:
-        raise FabricwatchError(f"FABRICWATCH_* variables: {error}; write lists as JSON") from None
+        return Config.model_validate(_merged(_merged(stored, environment), flags))
     except ValidationError as error:
         first = error.errors()[0]
         where = [part for part in first["loc"] if isinstance(part, str)]

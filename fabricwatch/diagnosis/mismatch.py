@@ -43,10 +43,8 @@ def is_countable(case: Case, group: Group) -> bool:
 def _dispute_is_fresh(case: Case, group: Group) -> bool:
     """A job that ran on after the ranks disagreed has merely lost a line."""
     assert group.dispute
-    if (
-        min(member.calls for member in group.members.values() if member.opened)
-        > group.dispute.position + WINDOW
-    ):
+    least = min((member.calls for member in group.members.values() if member.opened), default=0)
+    if least > group.dispute.position + WINDOW:
         return False
     calls = (group.dispute.first, *group.dispute.others.values())
     time = max(call.observed or call.time or 0 for call in calls)

@@ -6,6 +6,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from fabricwatch import events as e
@@ -25,20 +26,21 @@ BUFFERED = 16 << 20  # over all files
 MAX_LOOKAHEAD = 20_000
 UNSEEN_GAP = 60
 STDIN = "<stdin>"
+_TIME = attrgetter("time")
 
 
 class _Input:
     def __init__(self, reader: FileReader, name: str, parser: Parser, tally: Tally, block: int) -> None:
         self.reader, self.name, self.slicer = reader, name, Slicer()
         self.runs: deque[Run] = deque()
-        self.is_inspector = self.has_begun = False
+        self.has_begun = False
+        self.is_inspector: bool | None = None
         self._parser, self._tally, self._block = parser, tally, block
         self._done = self._postponed = False
         self.on_block: Callable[[], None] = lambda: None
 
     def open(self, named: bool) -> None:
         head = self.reader.peek(HEAD)
-        self.is_inspector = head.startswith(b'{"header"')
         if kind := archive_kind(head):
             if named:
                 raise FabricwatchError(f"{self.name} is {kind} data: unpack it first (gzip is read as it is)")
@@ -73,7 +75,10 @@ class _Input:
             data, damage = b"", error
         self._done = not data
         self.on_block()
-        self.runs += self.slicer.runs(self._parser.feed(data, final=not data))
+        events = self._parser.feed(data, final=not data)
+        if events and self.is_inspector is None:
+            self.is_inspector = isinstance(events[0], e.Timing)
+        self.runs += self.slicer.runs(events)
         if damage:
             self._skip(f"the rest, since {damage}")
 
@@ -159,7 +164,7 @@ class Replay:
                 unseen = clock and second > clock + UNSEEN_GAP and not any(map(self._is_outcome, events[:1]))
                 timeline.advance(second, bool(unseen))
             clock = max(clock, second)
-            timeline.play(Run(second, events), source.is_inspector and all(event.time for event in events))
+            timeline.play(Run(second, events), bool(source.is_inspector) and all(map(_TIME, events)))
             if (following := source.upcoming(is_outcome)) is None:
                 heapq.heappop(heap)
             else:

@@ -4,11 +4,7 @@ from functools import cached_property
 from typing import Protocol
 
 from fabricwatch.events import Event
-from fabricwatch.parsing.gnmic import GnmiTools
-from fabricwatch.parsing.nic_tools import NicTools
-from fabricwatch.parsing.sonic_tools import SonicTools
 from fabricwatch.parsing.stamps import Stamps
-from fabricwatch.parsing.switch_tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
 
 
@@ -28,6 +24,12 @@ class FabricFormats:
 
     @cached_property
     def _formats(self) -> list[Formats]:
+        # Many runs never meet such a line.
+        from fabricwatch.parsing.gnmic import GnmiTools
+        from fabricwatch.parsing.nic_tools import NicTools
+        from fabricwatch.parsing.sonic_tools import SonicTools
+        from fabricwatch.parsing.switch_tools import SwitchTools
+
         of = self._tables, self._source
         return [GnmiTools(*of), SonicTools(*of, self._stamps), NicTools(*of), SwitchTools(*of)]
 

@@ -26,7 +26,7 @@ class Origin(NamedTuple):
 
 CallFields = tuple[int, str, int | None, int, str, int | None]
 
-_POINTER = r"(?:0x[0-9a-f]{1,16}|\(nil\))"
+_POINTER = r"(?:0x[0-9a-f]{1,16}+|\(nil\))"
 BUFFERS = re.compile(rf"{_POINTER} recvbuff {_POINTER}(?: acc {_POINTER})?")
 _CALL = re.compile(rf"(\w+): opCount [0-9a-f]* sendbuff {BUFFERS.pattern} count ")
 _CALL_TAIL = re.compile(

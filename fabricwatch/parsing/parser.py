@@ -1,16 +1,19 @@
 """One source's bytes as events. The format is recognised line by line, so sources can be mixed.
 
 Nearly every line of a large log is a COLL record whose prefix and tail have been seen before. The
-first of each kind takes the general path, which fills the caches; the rest cost a few string splits.
+first of each kind takes the general path, which fills the caches; the rest are cut up by one pattern
+for the whole block, and cost a few look-ups each.
 Every part of such a line is looked up or checked, so both paths give the same events.
 """
 
 import re
+import sys
 
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.documents import TOO_DEEP, Documents
 from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.framing import Framer
+from fabricwatch.parsing.inspector import parse_record
 from fabricwatch.parsing.messages import Messages, Process
 from fabricwatch.parsing.nccl import BUFFERS, CallFields
 from fabricwatch.parsing.promtext import PromText
@@ -18,11 +21,10 @@ from fabricwatch.parsing.stamps import Calendar, Stamp, Stamps
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.parsing.wrappers import Unwrapped, Wrappers
 
-MAX_CACHED = 8192
+MAX_CACHED = 65_536
 
 _WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\]", re.ASCII)
-# By all that follows "sendbuff". Jobs reuse their buffers, and one cache for all sources keeps memory flat.
-_calls: dict[str, CallFields] = {}
+_RECORD = re.compile(rf" NCCL INFO (\w++)(: opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count )(.*+)\n")
 
 
 class Tally:
@@ -50,20 +52,18 @@ class Parser:
         self._samples = PromText(tables.counters, source)
         self._messages = Messages(tables, self._stamps, source, tally.problem)
         self._mid_line = False
-        self._processes: dict[str, Process] = {}
+        # By the text from the end of a stamp's fraction, or else from the host. With that text's zone.
+        self._processes: dict[str, tuple[str | None, int | None, str]] = {}
         self._operations: dict[str, str] = {}
         self._tails: dict[str, CallFields] = {}
-        self._times: dict[str, float | None] = {}  # by the whole text before the host
-        self._seconds: dict[str, tuple[float, int, str]] = {}  # by the text before a stamp's fraction
+        self._times: dict[str, tuple[float | None]] = {}  # by the whole text before the host
 
     def feed(self, data: bytes, final: bool = False) -> list[Event]:
         events: list[Event] = []
         text = self._framer.feed(data, final)
-        lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
-        self._lines(lines, events)
-        self.line += len(lines) - 1
-        self._mid_line = bool(lines[-1]) if text else self._mid_line
-        self._tally.lines += len(lines) - 1 + (final and self._mid_line)
+        first, self.line = self.line, self._text(text.replace("\r\n", "\n") if "\r" in text else text, events)
+        self._mid_line = not text.endswith("\n") if text else self._mid_line
+        self._tally.lines += self.line - first + (final and self._mid_line)
         if final:
             for unwrapped in self._wrappers.close():
                 self._guarded(unwrapped.text, unwrapped, self.line - 1, events)
@@ -74,47 +74,59 @@ class Parser:
         """A container runtime can begin a record in one file and end it in the next."""
         self._wrappers.partial, rotated._wrappers.partial = rotated._wrappers.partial, {}
 
-    def _lines(self, lines: list[str], events: list[Event]) -> None:
-        source, append = self.source, events.append
-        processes, operations, calls = self._processes, self._operations, _calls
-        seconds, times = self._seconds, self._times
+    def _text(self, text: str, events: list[Event]) -> int:
+        """Returns the number of the line at its end."""
+        source, append, number = self.source, events.append, self.line
+        processes, operations, tails = self._processes, self._operations, self._tails
+        seconds, times = self.calendar.seconds, self._times
         undisturbed = self._undisturbed() and not self._mid_line
-        known = 0
-        for number, line in enumerate(lines, self.line):
-            if undisturbed:
-                head, _, message = line.partition(" NCCL INFO ")
-                call, _, rest = message.partition(" sendbuff ")
-                if rest and (fields := calls.get(rest) or self._new_buffers(rest)):
-                    cut = head.rfind(" ", 0, -5) + 1
-                    process, op = processes.get(head[cut:]), operations.get(call.rstrip("0123456789abcdef"))
-                    if process is not None and op is not None:
-                        second, _, fraction = (before := head[:cut]).rpartition(".")
-                        time: float | None = -1.0
-                        if (stamp := seconds.get(second)) is None:
-                            time = times.get(before, -1.0)
-                        elif (
-                            fraction[stamp[1] :] == stamp[2] and (digits := fraction[: stamp[1]]).isdecimal()
-                        ):
-                            time = stamp[0] + float("." + digits)
-                        if time != -1.0:
-                            append(Collective(time, process[0], source, number, process[1], op, *fields))
-                            known += 1
-                            continue
-            if line:
-                for piece in line.split("\r") if "\r" in line else (line,):
-                    if piece:
-                        self._guarded(piece, None, number, events)
+        pieces = _RECORD.split(text)
+        last, cached = pieces.pop(), len(pieces) // 4
+        each = iter(pieces)
+        # The lead is all that precedes a record: its own prefix, and any other lines before that.
+        for lead, name, buffers, tail in zip(each, each, each, each, strict=True):
+            while True:
+                if undisturbed and (fields := tails.get(tail)) and (op := operations.get(name)):
+                    second, _, rest = lead.rpartition(".")
+                    if stamp := seconds.get(second):
+                        whole, width, scale, zone = stamp
+                        who, digits = processes.get(rest[width:]), rest[:width]
+                        if who and who[2] == zone and digits.isdecimal():
+                            time = whole + int(digits) / scale
+                            append(Collective(time, who[0], source, number, who[1], op, *fields))
+                            break
+                    else:
+                        cut = lead.rfind(" ", 0, -5) + 1
+                        if (who := processes.get(lead[cut:])) and (when := times.get(lead[:cut])):
+                            append(Collective(when[0], who[0], source, number, who[1], op, *fields))
+                            break
+                earlier, newline, lead = lead.rpartition("\n")
+                if not newline:
+                    earlier, cached = f"{lead} NCCL INFO {name}{buffers}{tail}", cached - 1
+                number = self._lines(earlier, number, events) + bool(newline)
                 undisturbed = self._undisturbed()
-        self._tally.recognised += known
+                if not newline:
+                    break
+            number += 1
+        self._tally.recognised += cached
+        return self._lines(last, number, events)
 
-    def _new_buffers(self, rest: str) -> CallFields | None:
-        buffers, _, tail = rest.partition(" count ")
-        if (fields := self._tails.get(tail)) is None or not BUFFERS.fullmatch(buffers):
-            return None
-        if len(_calls) >= MAX_CACHED:
-            _calls.clear()
-        _calls[rest] = fields
-        return fields
+    def _lines(self, text: str, first: int, events: list[Event]) -> int:
+        """Returns the number of the last."""
+        lines = text.split("\n")
+        for number, line in enumerate(lines, first):
+            if line.startswith('{"header"') and self._undisturbed():
+                try:
+                    events.append(parse_record(line, self.source, number))
+                except (ValueError, RecursionError):
+                    pass  # the general path says why
+                else:
+                    self._tally.recognised += 1
+                    continue
+            for piece in line.split("\r") if "\r" in line else (line,):
+                if piece:
+                    self._guarded(piece, None, number, events)
+        return first + len(lines) - 1
 
     def _undisturbed(self) -> bool:
         """Whether no earlier line is waiting for its continuation."""
@@ -171,21 +183,24 @@ class Parser:
         name = _WHO.fullmatch(who)
         if not name or name[1] != process[0] or (stamp and stamp.end > cut):
             return
+        seconds = self.calendar.seconds
         for cache in self._processes, self._operations, self._tails:
             if len(cache) >= MAX_CACHED:
                 cache.clear()
-        # Only the current second is of use, and there may be thousands of sources.
-        if len(self._seconds) + len(self._times) > 8 + 4 * len(self._processes):
-            self._seconds.clear()
+        # Only the latest seconds are of use, once for each launcher label.
+        if len(self._times) > 8 + 4 * len(self._processes):
             self._times.clear()
-        self._processes[who] = process
-        self._operations[f"{event.op}: opCount "] = event.op
+        if len(seconds) > 512 + 4 * len(self._processes):
+            seconds.clear()
+        self._operations[event.op] = event.op
         fields = event.count, event.datatype, event.bytes, event.root, event.comm, event.nranks
         self._tails[rest.partition(" count ")[2]] = fields
         second, _, fraction = before.rpartition(".")
         if stamp and stamp.fraction[0] == len(second) + 1 and second:
-            digits = stamp.fraction[1] - stamp.fraction[0]
-            whole = round(stamp.time - float("." + fraction[:digits]))
-            self._seconds[second] = float(whole), digits, fraction[digits:]
+            width = stamp.fraction[1] - stamp.fraction[0]
+            whole, zone = round(stamp.time - float("." + fraction[:width])), sys.intern(fraction[width:])
+            seconds[second] = float(whole), width, 10**width, zone
+            self._processes[zone + who] = (*process, zone)
         else:
-            self._times[before] = event.time
+            self._times[before] = (event.time,)
+            self._processes[who] = (*process, "")

@@ -1,7 +1,7 @@
 """Time stamps as NCCL, PyTorch, trainers, launchers and the kernel write them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import NamedTuple
 
@@ -45,6 +45,9 @@ class Calendar:
 
     zone: tzinfo | None  # None is the local one
     reference: float  # a stamp without a year takes the one that puts it just before this time
+    # The parsers' cache, by the text before a stamp's fraction: the time, the fraction's width and scale,
+    # and the text after it.
+    seconds: dict[str, tuple[float, int, int, str]] = field(default_factory=dict)
 
 
 class Stamps:

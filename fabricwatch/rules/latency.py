@@ -69,9 +69,12 @@ def _persistent(lateness: list[float], margin: float, steps: int) -> float | Non
 def late_ranks(latency: Latency, config: LatencyConfig, known: set[str]) -> list[Late]:
     """It takes two tests, since a rank that waited elsewhere arrives late too: that one has no extra work."""
     found: dict[str, list[Late]] = {}
+    replicas = {rank.replicas for rank in latency.ranks.values()}
     for series in _current(latency):
         margin = config.node_departure * median(series.typical[-config.persist_steps :])
-        for comm_rank, history in series.lateness.items():
+        for comm_rank, history in series.lateness.items() if series.first.comm_id in replicas else ():
+            if max(history[-config.persist_steps :]) <= margin / 2:
+                continue
             process = series.members.get(comm_rank)
             if not process or latency.ranks[process].replicas != series.first.comm_id:
                 continue

@@ -120,8 +120,6 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int, nodes: d
             "rank": str(comm_ranks[process, comm]),
         }
         out.add("rank_communication_seconds", rank.communication, labels)
-        for stream, (seconds, calls) in rank.totals.items():
-            if stream.startswith(f"{comm}/"):
-                by_op = labels | {"op": stream.partition("/")[2]}
-                out.add("collective_duration_seconds", seconds, by_op, "_sum")
-                out.add("collective_duration_seconds", calls, by_op, "_count")
+        for op, totals in rank.totals[comm].items():
+            out.add("collective_duration_seconds", totals.seconds, labels | {"op": op}, "_sum")
+            out.add("collective_duration_seconds", totals.calls, labels | {"op": op}, "_count")

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from fabricwatch.events import Collective, Communicator, Event, JobEnd, Timing
 from fabricwatch.state.job import Group, Job, Member, Noted, Process, Source
+from fabricwatch.state.latency import Lane
 
 MAX_JOBS = 20_000
 MAX_COMMS = 1024  # of one process; closed ones make room
@@ -33,6 +34,7 @@ class Jobs:
     def __init__(self, jobs: dict[int, Job]) -> None:
         self.all = jobs
         self.slots: dict[tuple[str, str | None, int | None, str], Slot] = {}
+        self.lanes: dict[tuple[object, ...], tuple[Job, Process, Lane]] = {}
         self.unadopted = True
         self._by_source: dict[str, Job] = {}
         self._by_process: dict[str, Job] = {}
@@ -41,6 +43,10 @@ class Jobs:
         self._next = max(jobs, default=0) + 1
         for job in jobs.values():
             self._index(job, job)
+
+    def _forget(self) -> None:
+        self.slots.clear()
+        self.lanes.clear()
 
     def _index(self, parts: Job, job: Job) -> None:
         for index, keys in (
@@ -75,7 +81,7 @@ class Jobs:
             for key in keys:
                 if index.get(key) is job:
                     del index[key]
-        self.slots.clear()
+        self._forget()
 
     def merge(self, one: Job, other: Job) -> Job:
         if one is other:
@@ -133,7 +139,7 @@ class Jobs:
         job = self._next_attempt(old, event)
         fresh = Process(process.host, process.pid, event.source)
         self._add(job, process_key(process.host, process.pid), fresh)
-        self.slots.clear()
+        self._forget()
         return job, fresh
 
     def _next_attempt(self, old: Job, event: Event) -> Job:
@@ -246,7 +252,7 @@ class Jobs:
                 if not group.members:
                     del job.groups[key]
                     self._by_group.pop(key, None)
-        self.slots.clear()
+        self._forget()
 
     def _slot(self, job: Job, process: Process, address: str) -> Slot | None:
         key, rank = process.comms.get(address, ("", 0))

@@ -7,8 +7,8 @@ so lateness compares each rank's mean over a round (about one step) and needs no
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from statistics import median
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -110,29 +110,38 @@ class Spent(Struct, array_like=True):
     calls: float = 0.0  # decayed like Latency.elapsed
 
 
+class Totals(Struct, array_like=True):
+    seconds: float = 0.0
+    calls: int = 0
+    bytes: int = 0  # of collectives
+    seq: int = 0
+
+
 class RankTimes(Struct):
     spent: dict[str, Spent] = {}
-    moved: dict[str, float] = {}  # bytes by communicator
-    seqs: dict[str, int] = {}
-    totals: dict[str, tuple[float, int]] = {}  # seconds and calls by communicator and operation
-    communication: float = 0.0  # seconds in all
+    totals: dict[str, dict[str, Totals]] = {}  # by communicator, then operation
     replicas: str | None = None  # the communicator whose other ranks do the same work
     busy_share: float = 0.0
     excess: list[float] = []  # own time above the replicas', as a share of wall time, by round
 
+    @property
+    def moved(self) -> dict[str, int]:
+        """Bytes by communicator."""
+        moved = {comm: sum([op.bytes for op in ops.values()]) for comm, ops in self.totals.items()}
+        return {comm: size for comm, size in moved.items() if size}
 
-@lru_cache(maxsize=16384)
-def _keys(
-    comm: str, op: str, size: int, clock: str, nranks: int, nnodes: int, peer: int
-) -> tuple[str, str, str]:
-    # Four size classes to a doubling, since shapes can vary from step to step.
-    shift = max(0, size.bit_length() - 3)
-    sizes = size >> shift << shift
-    return (
-        f"{comm}/{op}/{sizes}/{clock}",
-        f"{op}/{nranks}/{nnodes > 1}/{peer}/{size.bit_length()}",
-        f"{comm}/{op}",
-    )
+    @property
+    def communication(self) -> float:
+        return sum(op.seconds for ops in self.totals.values() for op in ops.values())
+
+
+class Lane(NamedTuple):
+    """Where one rank's records of one kind go. Worked out once, since there are many."""
+
+    process: str
+    spent: Spent
+    totals: Totals
+    series: Series | None
 
 
 def peers_median(values: dict[int, float]) -> dict[int, float]:
@@ -157,43 +166,40 @@ class Latency(Struct):
     pipelined: bool = False
     slow: int = 0
 
-    def add(
-        self, event: Timing, process: str, time: float, config: LatencyConfig, lookup: Lookup | None
-    ) -> SlowCollective | None:
+    def lane(self, event: Timing, process: str, time: float, lookup: Lookup | None) -> Lane:
         side = 0 if event.peer is None else 1 if event.peer > event.comm_rank else -1
-        key, kind, stream = _keys(
-            event.comm_id, event.op, event.bytes, event.clock, event.nranks, event.nnodes, side
-        )
-        rank = self.ranks.get(process) or self.ranks.setdefault(process, RankTimes())
-        calls = 1
+        kind = f"{event.op}/{event.nranks}/{event.nnodes > 1}/{side}/{event.bytes.bit_length()}"
+        rank = self.ranks.setdefault(process, RankTimes())
+        totals = rank.totals.setdefault(event.comm_id, {}).setdefault(event.op, Totals())
+        series = None
         if event.peer is None:
+            # Four size classes to a doubling, since shapes can vary from step to step.
+            shift = max(0, event.bytes.bit_length() - 3)
+            key = f"{event.comm_id}/{event.op}/{event.bytes >> shift << shift}/{event.clock}"
+            if (series := self.series.get(key)) is None and len(self.series) < MAX_SERIES:
+                series = self.series[key] = Series(event, opened=time)
+                self.shapes[event.comm_id] = event.nranks, event.nnodes
+                if lookup:
+                    series.refer_to(lookup)
+        self.pipelined |= event.peer is not None
+        return Lane(process, rank.spent.setdefault(kind, Spent()), totals, series)
+
+    def add(self, event: Timing, lane: Lane, time: float, config: LatencyConfig) -> SlowCollective | None:
+        process, spent, totals, series = lane
+        duration, calls = event.duration, 1
+        if series:
             # A gap in the sequence is calls that were not recorded, and probably took as long.
-            calls = min(max(event.seq - rank.seqs.get(stream, event.seq), 1), 1000)
-            rank.seqs[stream] = event.seq
-            rank.moved[event.comm_id] = rank.moved.get(event.comm_id, 0) + calls * event.bytes
-        spent = rank.spent.get(kind) or rank.spent.setdefault(kind, Spent())
-        spent.seconds += event.duration
+            if totals.calls and (gap := event.seq - totals.seq) > 1:
+                calls = min(gap, 1000)
+            totals.seq = event.seq
+            totals.bytes += calls * event.bytes
+        spent.seconds += duration
         spent.records += 1
         spent.calls += calls
-        rank.communication += calls * event.duration
-        seconds, count = rank.totals.get(stream, (0.0, 0))
-        rank.totals[stream] = seconds + calls * event.duration, count + calls
-        if event.peer is not None:
-            self.pipelined = True
+        totals.seconds += calls * duration
+        totals.calls += calls
+        if not series:
             return None
-        if (series := self.series.get(key)) is None:
-            if len(self.series) >= MAX_SERIES:
-                return None
-            series = self.series[key] = Series(event, opened=time)
-            if lookup:
-                series.refer_to(lookup)
-            self.shapes[event.comm_id] = event.nranks, event.nnodes
-        return self._join(series, event, process, calls, time, config)
-
-    def _join(
-        self, series: Series, event: Timing, process: str, calls: int, time: float, config: LatencyConfig
-    ) -> SlowCollective | None:
-        duration = event.duration
         series.members[event.comm_rank], series.latest[event.comm_rank] = process, event
         if time - series.pace.last >= SHORTEST_ROUND:
             series.pace.beat(time)
@@ -266,9 +272,9 @@ class Latency(Struct):
         means = {rank: seconds / records for rank, (seconds, records, _) in series.sums.items()}
         transfer = median(series.transfers) if series.transfers else series.fastest or 0.0
         series.samples += 1
-        series.calls += median(calls for _, _, calls in series.sums.values())
+        series.calls += median([sums[2] for sums in series.sums.values()])
         for history, value in (
-            (series.times, min(time, max(event.time or time for event in series.latest.values()))),
+            (series.times, min(time, max([event.time or time for event in series.latest.values()]))),
             (series.transfer, transfer),
             (series.typical, median(means.values())),
             (series.waiting, max(0.0, sum(means.values()) / len(means) - transfer)),
@@ -277,7 +283,7 @@ class Latency(Struct):
             del history[:-keep]
         if len(means) > 1 and series.first.op in SYMMETRIC:
             for rank, peers in peers_median(means).items():
-                history = series.lateness.setdefault(rank, [])
+                history = series.lateness.get(rank) or series.lateness.setdefault(rank, [])
                 history.append(peers - means[rank])
                 del history[:-keep]
         if series.samples >= WARM_UP_ROUNDS + config.baseline_steps and not series.archived:
@@ -298,16 +304,17 @@ class Latency(Struct):
             for spent in rank.spent.values():
                 spent.mean = spent.seconds / spent.records if spent.records else spent.mean
                 spent.seconds, spent.records, spent.calls = 0.0, 0, spent.calls * DECAY
-            rank.replicas = self._replicas(rank, members)
+            if self.rounds < 32 or not self.rounds % 16 or rank.replicas not in members:
+                rank.replicas = self._replicas(rank, members)
         for comm in {rank.replicas for rank in self.ranks.values() if rank.replicas and self.elapsed}:
             group = [self.ranks[process] for process in sorted(members[comm])]
             kinds = set.intersection(*(set(rank.spent) for rank in group))
             # One rate for all, so that where a round happens to end favours nobody.
             rates = {
-                kind: median(r.spent[kind].calls for r in group) / self.elapsed for kind in sorted(kinds)
+                kind: median([r.spent[kind].calls for r in group]) / self.elapsed for kind in sorted(kinds)
             }
             shares = {
-                i: sum(r.spent[k].mean * rate for k, rate in rates.items()) for i, r in enumerate(group)
+                i: sum([r.spent[k].mean * rate for k, rate in rates.items()]) for i, r in enumerate(group)
             }
             for index, peers in peers_median(shares).items():
                 if (rank := group[index]).replicas == comm:
@@ -318,11 +325,12 @@ class Latency(Struct):
 
     def _replicas(self, rank: RankTimes, members: dict[str, set[str]]) -> str | None:
         """Data parallelism moves the most bytes between nodes. Failing that, the most bytes anywhere."""
-        least = 0.005 * sum(rank.moved.values())
+        by_comm = rank.moved
+        least = 0.005 * sum(by_comm.values())
         world = max((nranks for nranks, _ in self.shapes.values()), default=0)
         candidates = [
             (self.shapes[comm][1] > 1, moved, comm)
-            for comm, moved in rank.moved.items()
+            for comm, moved in by_comm.items()
             if len(members.get(comm, ())) > 1
             and moved >= least
             and not (

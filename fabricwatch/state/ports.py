@@ -1,5 +1,6 @@
 """NIC and switch ports: raw counters turned into increases that resets, wraps and saturation cannot fake."""
 
+import math
 from statistics import median
 from typing import NamedTuple
 
@@ -270,8 +271,9 @@ class Ports(Struct):
         if meter.last.name == "transmit_wait":
             meter.watch_rate()
         elif meter.last.name == "link_downs":
-            if meter.increase:
-                self._went_down(port, meter.seen, int(min(meter.increase, 16)))
+            # A switch that counts transitions gives a half for going down and a half for coming back.
+            if times := math.ceil(meter.total) - math.ceil(meter.total - meter.increase):
+                self._went_down(port, meter.seen, min(times, 16))
         else:
             if meter.last.name == "pause_seconds":
                 meter.watch_storm(config.pause.storm_share)

@@ -1,7 +1,7 @@
 """Applies events to the state."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import Struct, field
 
@@ -12,7 +12,7 @@ from fabricwatch.report import Incident
 from fabricwatch.state.alerts import Alerts
 from fabricwatch.state.job import WINDOW, Job, Noted, Process
 from fabricwatch.state.jobs import Jobs, Slot
-from fabricwatch.state.latency import Lookup
+from fabricwatch.state.latency import Lane, Lookup
 from fabricwatch.state.ports import Ports
 from fabricwatch.state.progress import RESOLUTION
 from fabricwatch.state.topology import Topology
@@ -21,6 +21,7 @@ MAX_EVIDENCE = 200_000  # of each kind, in one job
 MAX_FACTS = 256
 MAX_HOST_FAULTS = 4096
 MAX_FLAGGED = 10_000
+MAX_LANES = 65_536
 AFTER_END = 10  # seconds in which buffered lines may still follow a job's end
 
 
@@ -42,6 +43,7 @@ class State(Struct):
 class Recorder:
     def __init__(self, state: State, config: Config, tables: Tables) -> None:
         self.state, self.jobs = state, Jobs(state.jobs)
+        self._latency_config = config.latency
         self.lookup: Lookup | None = None
         self.flagged: list[e.Event] = []
         self._config, self._signatures = config, tables.signatures
@@ -67,7 +69,7 @@ class Recorder:
             if not (time := event.observed) and (time := event.time) and time < now:
                 time = now
             if type(event) is not e.Collective:
-                kind = str(event.__struct_config__.tag)
+                kind = _KINDS[type(event)]
                 seen[kind] = seen.get(kind, 0) + 1
                 if handler := self._handlers.get(type(event)):
                     handler(event, time or 0.0)
@@ -92,7 +94,7 @@ class Recorder:
                     group.window.append(event)
                     if at >= 2 * WINDOW:
                         group.forget_before(member.calls - WINDOW)
-                elif at >= 0 and member.opened:
+                elif member.opened and 0 <= at < len(group.window):
                     first = group.window[at]
                     if first.bytes != event.bytes or first.op != op or first.root != event.root:
                         group.disagree(member.calls - 1, rank, event)
@@ -306,22 +308,47 @@ class Recorder:
             self._end(e.JobEnd(event.time, event.host, event.source, 0, "exited", _GONE), time, job)
 
     def _timing(self, event: e.Timing, time: float) -> None:
-        slot = self.jobs.slots.get((event.source, event.host, event.pid, event.comm_id))
-        job, process, _, _, member = slot or self.jobs.caller(event)
+        key = (
+            event.source,
+            event.pid,
+            event.comm_id,
+            event.op,
+            event.bytes,
+            event.peer,
+            event.host,
+            event.comm_rank,
+            event.clock,
+        )
+        job, process, lane = self.jobs.lanes.get(key) or self._lane(event, key, time)
         event.rank = None if process.several_ranks else process.rank
         if not time:
             return
-        self._moved(job, "timing", time, event.op, event.bytes)
+        if not (pace := job.progress.signals.get("timing")) or time - pace.last >= RESOLUTION:
+            self._moved(job, "timing", time, event.op, event.bytes)
         # Rounds follow the records' own time, which is steadier than when a batch of them is read.
-        latency, stamp = job.latency, event.time or time
-        if stamp >= latency.round_started + latency.round_length or stamp < latency.round_started - 900:
-            latency.close_round(stamp, job.progress.step_seconds, self._config.latency)
+        latency, stamp, config = job.latency, event.time or time, self._latency_config
+        if not -900 <= stamp - latency.round_started < latency.round_length:
+            known = len(latency.series)
+            latency.close_round(stamp, job.progress.step_seconds, config)
             if latency.skew_share is not None and job.progress.steps_since_pause > 1:
                 job.drift.add_skew(latency.skew_share)
-        who = f"{member.process}/{event.comm_rank}" if process.several_ranks else member.process
-        slow = latency.add(event, who, stamp, self._config.latency, self.lookup)
-        if slow and len(self.flagged) < MAX_FLAGGED:
+            if len(latency.series) < known:
+                self.jobs.lanes.clear()
+        if (slow := latency.add(event, lane, stamp, config)) and len(self.flagged) < MAX_FLAGGED:
             self.flagged.append(slow)
+
+    def _lane(self, event: e.Timing, key: tuple[object, ...], time: float) -> tuple[Job, Process, Lane]:
+        slot = self.jobs.slots.get((event.source, event.host, event.pid, event.comm_id))
+        job, process, group, _, member = slot or self.jobs.caller(event)
+        # One process can drive several GPUs.
+        other = group.members.get(event.comm_rank)
+        process.several_ranks |= other is None or (other is not member and other.process == member.process)
+        who = f"{member.process}/{event.comm_rank}" if process.several_ranks else member.process
+        found = job, process, job.latency.lane(event, who, event.time or time, self.lookup)
+        if len(self.jobs.lanes) >= MAX_LANES:
+            self.jobs.lanes.clear()
+        self.jobs.lanes[key] = found
+        return found
 
     def _counter(self, event: e.Counter, time: float) -> None:
         carried = self.state.ports.count(event, time or self.state.now, self._config)
@@ -363,6 +390,7 @@ class Recorder:
                 self._fault(fault, time)
 
 
+_KINDS = {kind: str(kind.__struct_config__.tag) for kind in get_args(e.AnyEvent)}
 _CLOSED = "every rank closed its communicator"
 _GONE = "the job's processes are gone"
 
