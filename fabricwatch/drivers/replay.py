@@ -23,6 +23,7 @@ from fabricwatch.sources.files import HEAD, Damaged, FileReader, archive_kind, e
 from fabricwatch.sources.saved_sysfs import saved_readers
 
 BUFFERED = 16 << 20  # over all files
+BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower
 MAX_LOOKAHEAD = 20_000
 UNSEEN_GAP = 60
 STDIN = "<stdin>"
@@ -119,7 +120,7 @@ class Replay:
         readers = saved_readers(expand(paths), self._tables.counters)
         readers += [(FileReader(STDIN, 0), STDIN, True)] if stdin else []
         calendar = Calendar(self._config.zone, self._reference([reader for reader, _, _ in readers]))
-        block = min(max(BUFFERED // max(len(readers), 1), HEAD), 1 << 18)
+        block = min(max(BUFFERED // max(len(readers), 1), HEAD), BLOCK)
         for reader, name, named in readers:
             parser = Parser(self._tables, calendar, name, self._tally)
             self.inputs.append(_Input(reader, name, parser, self._tally, block))

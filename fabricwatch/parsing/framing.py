@@ -28,7 +28,8 @@ class Framer:
             encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
             self._decoder, self._head = codecs.getincrementaldecoder(encoding)("replace"), b""
         # Files joined by cat keep their byte-order marks, and a truncated one can have a hole of NULs.
-        text = self._decoder.decode(data, final).replace("\ufeff", "").replace("\0", "")
+        text = self._decoder.decode(data, final).replace("\ufeff", "")
+        text = text.replace("\0", "") if "\0" in text else text
         lines = "".join(self._whole(text[at : at + MAX_LINE]) for at in range(0, len(text), MAX_LINE))
         if final:
             lines, self._partial = lines + self._partial, ""

@@ -24,7 +24,7 @@ from fabricwatch.parsing.wrappers import Unwrapped, Wrappers
 MAX_CACHED = 65_536
 
 _WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\]", re.ASCII)
-_RECORD = re.compile(rf" NCCL INFO (\w++)(: opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count )(.*+)\n")
+_RECORD = re.compile(rf" NCCL INFO ([A-Za-z]++)(: opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count )(.*+)\n")
 
 
 class Tally:
@@ -80,20 +80,22 @@ class Parser:
         processes, operations, tails = self._processes, self._operations, self._tails
         seconds, times = self.calendar.seconds, self._times
         undisturbed = self._undisturbed() and not self._mid_line
-        pieces = _RECORD.split(text)
+        pieces = _RECORD.split(text) if ": opCount " in text else [text]
         last, cached = pieces.pop(), len(pieces) // 4
         each = iter(pieces)
         # The lead is all that precedes a record: its own prefix, and any other lines before that.
         for lead, name, buffers, tail in zip(each, each, each, each, strict=True):
             while True:
                 if undisturbed and (fields := tails.get(tail)) and (op := operations.get(name)):
+                    count, kind, size, root, comm, ranks = fields  # quicker than a starred call
                     second, _, rest = lead.rpartition(".")
                     if stamp := seconds.get(second):
                         whole, width, scale, zone = stamp
                         who, digits = processes.get(rest[width:]), rest[:width]
                         if who and who[2] == zone and digits.isdecimal():
                             time = whole + int(digits) / scale
-                            append(Collective(time, who[0], source, number, who[1], op, *fields))
+                            host, pid, _ = who
+                            append(Collective(time, host, source, number, pid, op, count, kind, size, root, comm, ranks))
                             break
                     else:
                         cut = lead.rfind(" ", 0, -5) + 1

@@ -6,7 +6,8 @@ a new process that takes a place already taken starts the next attempt. Sources 
 """
 
 from hashlib import blake2b
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from fabricwatch.events import Collective, Communicator, Event, JobEnd, Timing
 from fabricwatch.state.job import Group, Job, Member, Noted, Process, Source
@@ -16,7 +17,8 @@ MAX_JOBS = 20_000
 MAX_COMMS = 1024  # of one process; closed ones make room
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     job: Job
     process: Process
     group: Group

@@ -7,8 +7,8 @@ so lateness compares each rank's mean over a round (about one step) and needs no
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import median
-from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -135,7 +135,8 @@ class RankTimes(Struct):
         return sum(op.seconds for ops in self.totals.values() for op in ops.values())
 
 
-class Lane(NamedTuple):
+@dataclass(slots=True)
+class Lane:
     """Where one rank's records of one kind go. Worked out once, since there are many."""
 
     process: str
@@ -185,7 +186,7 @@ class Latency(Struct):
         return Lane(process, rank.spent.setdefault(kind, Spent()), totals, series)
 
     def add(self, event: Timing, lane: Lane, time: float, config: LatencyConfig) -> SlowCollective | None:
-        process, spent, totals, series = lane
+        spent, totals, series = lane.spent, lane.totals, lane.series
         duration, calls = event.duration, 1
         if series:
             # A gap in the sequence is calls that were not recorded, and probably took as long.
@@ -200,7 +201,7 @@ class Latency(Struct):
         totals.calls += calls
         if not series:
             return None
-        series.members[event.comm_rank], series.latest[event.comm_rank] = process, event
+        series.members[event.comm_rank], series.latest[event.comm_rank] = lane.process, event
         if time - series.pace.last >= SHORTEST_ROUND:
             series.pace.beat(time)
         if sums := series.sums.get(event.comm_rank):

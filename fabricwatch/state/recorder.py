@@ -62,13 +62,13 @@ class Recorder:
 
     def record(self, events: Iterable[e.Event]) -> None:
         slots, now, seen = self.jobs.slots, self.state.now, self.state.seen
-        collectives = 0
+        collective, collectives = e.Collective, 0
         job, beat_at = None, 0.0
         for event in events:
             # A line that comes out of order still shows that the job is moving now.
             if not (time := event.observed) and (time := event.time) and time < now:
                 time = now
-            if type(event) is not e.Collective:
+            if type(event) is not collective:
                 kind = _KINDS[type(event)]
                 seen[kind] = seen.get(kind, 0) + 1
                 if handler := self._handlers.get(type(event)):
@@ -76,7 +76,7 @@ class Recorder:
                 continue
             collectives += 1
             slot = slots.get((event.source, event.host, event.pid, event.comm)) or self.jobs.caller(event)
-            owner, process, group, rank, member = slot
+            owner, process, group, member = slot.job, slot.process, slot.group, slot.member
             member.last = event
             if group.identity == "printed":
                 event.comm_id = group.key
@@ -88,16 +88,16 @@ class Recorder:
             elif op == "Recv":
                 member.received[event.root] = member.received.get(event.root, 0) + 1
             else:
-                at = member.calls - group.base
-                member.calls += 1
-                if at == len(group.window):
-                    group.window.append(event)
+                position, window = member.calls, group.window
+                member.calls, at = position + 1, position - group.base
+                if 0 <= at < len(window):
+                    first = window[at]
+                    if (first.bytes != event.bytes or first.op != op or first.root != event.root) and member.opened:
+                        group.disagree(position, slot.rank, event)
+                elif at == len(window):
+                    window.append(event)
                     if at >= 2 * WINDOW:
                         group.forget_before(member.calls - WINDOW)
-                elif member.opened and 0 <= at < len(group.window):
-                    first = group.window[at]
-                    if first.bytes != event.bytes or first.op != op or first.root != event.root:
-                        group.disagree(member.calls - 1, rank, event)
             if not time:
                 owner.progress.undated += 1
             elif owner is not job or time - beat_at >= RESOLUTION:
@@ -339,7 +339,8 @@ class Recorder:
 
     def _lane(self, event: e.Timing, key: tuple[object, ...], time: float) -> tuple[Job, Process, Lane]:
         slot = self.jobs.slots.get((event.source, event.host, event.pid, event.comm_id))
-        job, process, group, _, member = slot or self.jobs.caller(event)
+        slot = slot or self.jobs.caller(event)
+        job, process, group, member = slot.job, slot.process, slot.group, slot.member
         # One process can drive several GPUs.
         other = group.members.get(event.comm_rank)
         process.several_ranks |= other is None or (other is not member and other.process == member.process)
