@@ -214,7 +214,7 @@ class Engine:
             return False
         patience = silence.limit if silence and silence.limit < self.config.stall.allowance else 10
         settled = self._finished or history
-        long = silent_for >= self.config.stall.critical_after
+        long = job.progress.is_long(silent_for, self.config.stall)
         moving = job.progress.last // 5 if not job.stalled_at else 0
         waiting = now // 1 if now - job.last_seen <= patience + 2 or not job.last_seen else 0
         inputs = (

@@ -125,7 +125,7 @@ def failure(case: Case, config: StallConfig, silent_for: float, settled_before: 
     if not failed and not (incident.cause in PROOFS and incident.confidence == "proved"):
         polled = any(status.observed for _, status in case.statuses("ras"))
         there = bool(waits.behind or job.is_alive or polled or busy)
-        long = silent_for >= config.critical_after
+        long = job.progress.is_long(silent_for, config)
         if job.end and not incident.culprit and not (long and job.outcome == "cancelled"):
             # A job that is wrapping up is silent too.
             return job.failure if job.failure and job.failure.severity == "critical" else None

@@ -38,6 +38,7 @@ class Jobs:
         self.slots: dict[tuple[str, str | None, int | None, str], Slot] = {}
         self.lanes: dict[tuple[object, ...], tuple[Job, Process, Lane]] = {}
         self.unadopted = True
+        self._devices: dict[tuple[int, str], tuple[int, set[str]]] = {}
         self._by_source: dict[str, Job] = {}
         self._by_process: dict[str, Job] = {}
         self._by_group: dict[str, Job] = {}
@@ -49,6 +50,15 @@ class Jobs:
     def _forget(self) -> None:
         self.slots.clear()
         self.lanes.clear()
+        self._devices.clear()
+
+    def devices(self, job: Job, host: str) -> set[str]:
+        """The RDMA devices that the job chose on a host. Asked for with every sample of traffic."""
+        revision, names = self._devices.get((job.key, host), (-1, set()))
+        if revision != job.revision:
+            names = {name for merged in job.devices(host) for name in merged.split("+")}
+            self._devices[job.key, host] = job.revision, names
+        return names
 
     def _index(self, parts: Job, job: Job) -> None:
         for index, keys in (

@@ -56,6 +56,7 @@ class Traffic(Struct):
     until: float = 0.0
     watched_until: float = 0.0
     idle: Pace = field(default_factory=Pace)
+    own: bool = False  # a NIC that the job chose has reported, so the host's others say nothing about it
 
 
 class Trainer(Struct):
@@ -179,8 +180,11 @@ class Progress(Struct):
             self.pause = None
         self.paused_at, self.steps_since_pause = max(self.paused_at, time), 0
 
-    def carried(self, start: float, end: float, moving: bool, config: StallConfig) -> None:
+    def carried(self, start: float, end: float, moving: bool, own: bool, config: StallConfig) -> None:
         traffic = self.traffic
+        if traffic.own and not own:
+            return
+        traffic.own = own
         traffic.watched_until = max(traffic.watched_until, end)
         if not moving or end < traffic.until + RESOLUTION:
             return
@@ -194,14 +198,17 @@ class Progress(Struct):
 
     def silence(self, now: float, config: StallConfig, blind_until: float = 0) -> Silence | None:
         """None while nothing would show a stall."""
-        latest = max(self.last, self.traffic.since)
-        if not latest:
+        if not self.last and not self.traffic.since:
             return None
         step = self.step_seconds or 0
 
         def limit_for(gap: float) -> float:
             return max(config.floor, config.gap_multiple * max(gap, step))
 
+        # CUDA graphs silence NCCL, and a buffer a trainer. If both stop, or RAS does, the traffic is another's.
+        stopped = {name for name, pace in self.signals.items() if self.last - pace.last <= limit_for(0)}
+        may_run_on = stopped <= {"step"} or stopped <= {"collective", "timing"}
+        latest = max(self.last, self.traffic.since) if may_run_on else self.last
         # These two can be judged before they have shown their own gaps.
         expected = {"step": step * self.steps_per_line or None, "ras": 2.0}
         limits = {
@@ -228,6 +235,12 @@ class Progress(Struct):
         deadline = min(deadlines, default=now + 1)
         return Silence(since, limit, deadline if deadline <= now else None)
 
+    def is_long(self, silent_for: float, config: StallConfig) -> bool:
+        """Traffic that goes on through the silence may be a save that nobody announced."""
+        traffic = self.traffic
+        carrying = traffic.until and traffic.watched_until - traffic.until < config.floor
+        return silent_for >= (config.allowance if carrying else config.critical_after)
+
     def absorb(self, other: "Progress") -> None:
         for name, pace in other.signals.items():
             if name not in self.signals or pace.beats > self.signals[name].beats:
@@ -246,5 +259,5 @@ class Progress(Struct):
             for gap in pace.gaps:
                 gap.at += delta
         self.paused_at += delta * bool(self.paused_at)
-        self.traffic = Traffic(idle=self.traffic.idle)
+        self.traffic = Traffic(idle=self.traffic.idle, own=self.traffic.own)
         self.recurring = {}

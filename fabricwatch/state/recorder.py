@@ -92,7 +92,9 @@ class Recorder:
                 member.calls, at = position + 1, position - group.base
                 if 0 <= at < len(window):
                     first = window[at]
-                    if (first.bytes != event.bytes or first.op != op or first.root != event.root) and member.opened:
+                    if (
+                        first.bytes != event.bytes or first.op != op or first.root != event.root
+                    ) and member.opened:
                         group.disagree(position, slot.rank, event)
                 elif at == len(window):
                     window.append(event)
@@ -356,7 +358,8 @@ class Recorder:
         if carried and event.host:
             for job in self.jobs.all.values():
                 if event.host in job.hosts and job.spans_nodes and not job.end:
-                    job.progress.carried(*carried, self._config.stall)
+                    own = event.device in self.jobs.devices(job, event.host)
+                    job.progress.carried(*carried, own, self._config.stall)
 
     def _buffer(self, event: e.Buffer, time: float) -> None:
         self.state.ports.fill(event, time or self.state.now, self._config)

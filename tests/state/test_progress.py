@@ -135,9 +135,9 @@ def test_a_timeout_is_a_critical_stall_even_with_no_times(tmp_path):
     assert (alert.severity, alert.fired_at) == ("critical", None)
 
 
-def traffic(stops, until):
+def traffic(stops, until, device="mlx5_0"):
     return [
-        sample("port_rcv_packets", 10**6 * min(s, stops), s, host)
+        sample("port_rcv_packets", 10**6 * min(s, stops), s, host, device)
         for s in range(until)
         for host in ("n0", "n1")
     ]
@@ -154,6 +154,23 @@ def test_counters_that_stop_coming_are_no_stall(tmp_path):
 
 def test_traffic_that_goes_on_excuses_step_lines_stuck_in_a_buffer(tmp_path):
     assert not fired(verdict(tmp_path, Job().files, train=steps(30), nics=traffic(999, 100)), "SilentStall")
+
+
+def test_traffic_that_goes_on_excuses_collective_lines_lost_to_cuda_graphs(tmp_path):
+    assert not fired(verdict(tmp_path, Job().run(30).files, nics=traffic(999, 100)), "SilentStall")
+
+
+def test_traffic_on_a_nic_that_the_job_does_not_use_hides_no_stall(tmp_path):
+    nics = {"own": traffic(30, 100), "storage": traffic(999, 100, "mlx5_9")}
+    (alert,) = fired(verdict(tmp_path, Job().files, nics, train=steps(30)), "SilentStall")
+    assert alert.fired_at - T0 <= 40
+
+
+@pytest.mark.parametrize(("until", "severity"), [(200, "warning"), (700, "critical")])
+def test_traffic_hides_no_stall_of_both_trainer_and_nccl_but_may_be_a_save(tmp_path, until, severity):
+    report = verdict(tmp_path, Job().run(30).hang(1, 31).files, train=steps(30), nics=traffic(999, until))
+    assert fired(report, "SilentStall")[0].fired_at - T0 <= 40
+    assert (only(report).culprit.ranks, only(report).severity) == ([1], severity)
 
 
 def test_another_jobs_later_log_does_not_stall_this_one(tmp_path):
