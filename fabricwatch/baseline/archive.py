@@ -1,6 +1,5 @@
 """The stored baseline. Its JSON is a public format (docs/baselines.md): add to it, never rename."""
 
-import codecs
 import math
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,8 +11,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fabricwatch.baseline.atomic import write_atomically
-from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.errors import FabricwatchError
+from fabricwatch.parsing.json_text import TOO_DEEP, lone_document
 from fabricwatch.quantiles import Sketch
+from fabricwatch.sources.files import read_whole
 
 FORMAT = "fabricwatch-baseline"
 VERSION = 1
@@ -113,13 +114,7 @@ class Archive(Struct, kw_only=True):
 
 
 def load_archive(path: Path) -> Archive:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1).removeprefix(codecs.BOM_UTF8)
-    except OSError as error:
-        raise FabricwatchError(f"cannot read the baseline {path}: {reason(error)}") from None
-    if len(data) > MAX_BYTES:
-        raise FabricwatchError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a baseline")
+    data = lone_document(read_whole(path, MAX_BYTES))
     foreign = FabricwatchError(f"{path} is not a baseline: make one with 'fabricwatch baseline record'")
     if FORMAT.encode() not in data:
         raise foreign
@@ -136,7 +131,8 @@ def load_archive(path: Path) -> Archive:
             raise ValueError("it has no version")
         return msgspec.json.decode(data, type=Archive)
     except (ValueError, RecursionError) as error:
-        raise FabricwatchError(f"the baseline {path} is damaged: {str(error)[:200]}") from None
+        why = TOO_DEEP if isinstance(error, RecursionError) else str(error)[:200]
+        raise FabricwatchError(f"the baseline {path} is damaged: {why}") from None
 
 
 def save_archive(archive: Archive, path: Path) -> None:

@@ -5,7 +5,6 @@ group without entries has an unknown count, not zero. ``pg_status`` cannot fill 
 process-local id, and holds whichever of the collective and Send/Recv counters moved last.
 """
 
-import codecs
 import math
 import re
 from collections.abc import Collection
@@ -17,8 +16,11 @@ from msgspec import Meta, Struct
 
 from fabricwatch.events import Call, GroupStatus
 from fabricwatch.parsing import plain_pickle
+from fabricwatch.parsing.encoding import as_utf8
+from fabricwatch.parsing.json_text import TOO_DEEP, decoded_size, lone_document, title_length
 
-MAX_DUMP_BYTES = 128 * 2**20  # PyTorch's default of 2,000 entries takes about 1 MiB
+MAX_DUMP_BYTES = 32 << 20  # PyTorch's default of 2,000 entries takes about 1 MiB
+MAX_TITLE = 256
 MAX_GROUPS = 4096
 UNFINISHED_CALLS = 64
 FINISHED_CALLS = 16
@@ -98,7 +100,11 @@ def looks_like_dump(head: bytes) -> bool:
     """Whether a file that starts with these bytes (4 KiB is enough) is for ``parse_dump``."""
     if head.startswith(_PICKLE_HEADERS):
         return True
-    head = head.removeprefix(codecs.BOM_UTF8)
+    head = as_utf8(head)
+    title = title_length(head)
+    if title > MAX_TITLE or b" NCCL " in head[:title]:
+        return False  # a log, whose lines would be lost
+    head = head[title:]
     if not (_OPENING.match(head) or _ENTRIES.match(head)) or _SECOND_OBJECT.search(head):
         return False
     return bool(_HALLMARK.search(head) or _NO_ENTRIES.match(head))
@@ -126,24 +132,25 @@ def parse_dump(data: bytes, source: str) -> list[GroupStatus]:
 
 def _decode(data: bytes) -> _Dump:
     if len(data) > MAX_DUMP_BYTES:
-        raise ValueError(f"the dump is larger than {MAX_DUMP_BYTES // 2**20} MiB")
-    if data.startswith(_PICKLE_HEADERS):
-        document = plain_pickle.load(data)
-    elif data.count(b"[") + data.count(b"{") > plain_pickle.MAX_CONTAINERS:
-        raise ValueError(f"the dump holds more than {plain_pickle.MAX_CONTAINERS} arrays and objects")
-    else:
-        try:
-            document = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
-        except RecursionError:
-            raise ValueError("the dump is nested too deeply") from None
-        except (msgspec.DecodeError, UnicodeError) as error:
-            cut = "truncated" in str(error)
-            raise ValueError("the dump is cut short" if cut else "neither a pickle nor valid JSON") from None
+        raise ValueError(f"the dump is larger than the limit of {MAX_DUMP_BYTES >> 20} MiB")
+    document = plain_pickle.load(data) if data.startswith(_PICKLE_HEADERS) else _json(lone_document(data))
     if isinstance(document, list):  # torch 2.2 writes the bare entries
         document = {"entries": document}
     if not isinstance(document, dict) or not ("entries" in document or "pg_config" in document):
         raise ValueError("not a Flight Recorder dump")
     return _typed(document, _Dump)
+
+
+def _json(data: bytes) -> object:
+    if decoded_size(data) > plain_pickle.MAX_MEMORY:
+        raise ValueError(f"the dump expands past the limit of {plain_pickle.MAX_MEMORY >> 20} MiB")
+    try:
+        return msgspec.json.decode(data)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        cut = "truncated" in str(error)
+        raise ValueError("the dump is cut short" if cut else "neither a pickle nor valid JSON") from None
 
 
 def _typed(value: object, kind: type[_T]) -> _T:

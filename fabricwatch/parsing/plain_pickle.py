@@ -2,7 +2,8 @@
 
 The standard unpickler is unsafe even with ``find_class`` overridden. It sizes its memo and its buffers by
 numbers in the input, and hashes tuple keys, which takes exponential time when they share parts and
-overflows the C stack when they nest deeply. Here time and memory are linear in the input's length.
+overflows the C stack when they nest deeply. Here time is linear in the input's length, and
+each opcode is charged about the memory that it can take.
 
 The result may still share parts or contain itself, so walk it only to a fixed depth.
 """
@@ -10,8 +11,8 @@ The result may still share parts or contain itself, so walk it only to a fixed d
 import struct
 from typing import Any
 
-MAX_OPCODES = 30_000_000
-MAX_CONTAINERS = 4_000_000
+MAX_MEMORY = 128 << 20
+MAX_ITEMS = 1_000_000  # gathered by one opcode, which copies them
 
 _U16 = struct.Struct("<H").unpack_from
 _U32 = struct.Struct("<I").unpack_from
@@ -40,8 +41,8 @@ def _run(data: bytes) -> object:
     marks: list[int] = []
     memo: list[Any] = []
     push = stack.append
-    at, end, containers = 0, len(data), 0
-    for _ in range(MAX_OPCODES):
+    at, end, room = 0, len(data), MAX_MEMORY
+    while (room := room - 10) > 0:  # a slot in the stack, the memo or a list
         # Operands are followed at least by STOP, so only STOP can be the last byte.
         if at + 1 >= end and data[at:] != b".":
             raise ValueError("the pickle is cut short")
@@ -55,16 +56,16 @@ def _run(data: bytes) -> object:
             at += 4
         elif op == 0x28:  # MARK
             marks.append(len(stack))
+            room -= 32
         elif op == 0x4B:  # BININT1
             push(data[at])
             at += 1
         elif op == 0x4D:  # BININT2
             push(_U16(data, at)[0])
             at += 2
+            room -= 32
         elif op in _CONTAINERS:
-            containers += 1
-            if containers > MAX_CONTAINERS:
-                raise ValueError(f"the pickle holds more than {MAX_CONTAINERS} lists and dicts")
+            room -= 184 if op == 0x7D else 88
             if op == 0x5D:  # EMPTY_LIST
                 push([])
             elif op == 0x7D:  # EMPTY_DICT
@@ -81,11 +82,13 @@ def _run(data: bytes) -> object:
         elif op == 0x4A:  # BININT
             push(_I32(data, at)[0])
             at += 4
+            room -= 32
         elif op == 0x75 or op == 0x73:  # SETITEMS, SETITEM
             items = _take(stack, marks.pop() if op == 0x75 else len(stack) - 2)
             keys = items[::2]
             if len(items) % 2 or not {str, int}.issuperset(map(type, keys)):
                 raise ValueError("the pickle has a key that is neither a string nor an integer")
+            room -= 24 * len(keys)
             stack[-1].update(zip(keys, items[1::2], strict=True))
         elif op == 0x94:  # MEMOIZE
             memo.append(stack[-1])
@@ -98,15 +101,19 @@ def _run(data: bytes) -> object:
         elif op in _LENGTH_BYTES:
             start = at + _LENGTH_BYTES[op]
             at = start + int.from_bytes(data[at:start], "little")
-            push(data[start:at].decode(errors="replace"))
+            text = data[start:at]
+            if (room := room - 80 - len(text) * (1 if text.isascii() else 8)) > 0:
+                push(text.decode(errors="replace"))
         elif op == 0x8A:  # LONG1
             if data[at] > 9:
                 raise ValueError("the pickle holds an integer of more than 64 bits")
             start, at = at + 1, at + 1 + data[at]
             push(int.from_bytes(data[start:at], "little", signed=True))
+            room -= 48
         elif op == 0x47:  # BINFLOAT
             push(_FLOAT(data, at)[0])
             at += 8
+            room -= 32
         elif op == 0x80:  # PROTO
             at += 1
         elif op == 0x95:  # FRAME: only a hint for buffering
@@ -119,12 +126,14 @@ def _run(data: bytes) -> object:
             raise ValueError("the pickle holds a persistent id")
         else:
             raise ValueError(f"the pickle holds more than plain data (opcode {op:#04x})")
-    raise ValueError(f"the pickle has more than {MAX_OPCODES} opcodes")
+    raise ValueError(f"the pickle expands past the limit of {MAX_MEMORY >> 20} MiB")
 
 
 def _take(stack: list[Any], start: int) -> list[Any]:
     if not 0 <= start <= len(stack):
         raise IndexError
+    if len(stack) - start > MAX_ITEMS:
+        raise ValueError(f"the pickle has a list past the limit of {MAX_ITEMS:,} items")
     items = stack[start:]
     del stack[start:]
     return items

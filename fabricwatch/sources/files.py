@@ -4,6 +4,7 @@ import os
 import stat
 import zlib
 from collections.abc import Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
 
 from fabricwatch.errors import FabricwatchError, reason
@@ -172,3 +173,16 @@ class FileReader:
             return data
         except OSError as error:
             raise FabricwatchError(f"cannot read {printable(self.path)}: {reason(error)}") from None
+
+
+def read_whole(path: Path, limit: int) -> bytes:
+    """A file that is of no use in part, unpacked if it is gzip."""
+    reader, data = FileReader(str(path)), BytesIO()
+    try:
+        while block := reader.read(1 << 20):
+            data.write(block)
+            if data.tell() > limit:
+                raise Damaged(f"larger than the limit of {limit >> 20} MiB")
+    except Damaged as error:
+        raise FabricwatchError(f"{printable(str(path))}: {error}") from None
+    return data.getvalue()

@@ -238,7 +238,7 @@ def test_recognition(head, expected):
         (pickle.dumps([entry(1)] * 2), "repeats a record"),
         (pickle.dumps(dump(groups={str(n): [0] for n in range(5000)})), "more than 4096 groups"),
         (b"\x80\x02" + b"]" * 100_000 + b"a" * 99_999 + b".", "not a Flight Recorder dump"),
-        (b"[" * 100_000, "nested too deeply"),
+        (b"[" * 100_000, "limit of 100 levels"),
         (b"hello", "neither a pickle nor valid JSON"),
     ],
     ids=range(9),

@@ -1,6 +1,7 @@
 import contextlib
 import pickle
 import random
+import tracemalloc
 from pathlib import PurePosixPath
 
 import pytest
@@ -57,11 +58,27 @@ def test_what_would_exhaust_the_standard_unpickler_is_refused(body, cause):
         plain_pickle.load(b"\x80\x04" + body + b".")
 
 
-@pytest.mark.parametrize("limit", ["MAX_OPCODES", "MAX_CONTAINERS"])
-def test_limits(monkeypatch, limit):
-    monkeypatch.setattr(plain_pickle, limit, 10)
-    with pytest.raises(ValueError, match="more than 10 "):
-        plain_pickle.load(pickle.dumps([[] for _ in range(11)]))
+@pytest.mark.parametrize(
+    "unit",
+    [b"N", b"N(", b"}", b"]", b"\x94", b"N\x85", b"M\xff\xff", b"}K\x01Ns", b"\x8c\x02ab", b"\x8c\xff\xf0\x9f\x98\x80" + b"a" * 251],
+    ids=range(10),
+)  # fmt: skip
+def test_no_opcode_takes_more_memory_than_the_limit(monkeypatch, unit):
+    monkeypatch.setattr(plain_pickle, "MAX_MEMORY", 1 << 20)
+    data = b"\x80\x04N" + unit * (200_000 if len(unit) < 9 else 2000) + b"."
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="expands past the limit of 1 MiB"):
+            plain_pickle.load(data)
+        assert tracemalloc.get_traced_memory()[1] < 1.1 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_list_is_not_copied_past_the_limit(monkeypatch):
+    monkeypatch.setattr(plain_pickle, "MAX_ITEMS", 10)
+    with pytest.raises(ValueError, match="limit of 10 items"):
+        plain_pickle.load(pickle.dumps([None] * 11))
 
 
 def test_damage_is_at_worst_a_value_error():
