@@ -75,6 +75,7 @@ class Follower:
         self, start: Position, streams: Iterator[int], problem: Callable[[str], None], *, backlog: bool
     ) -> None:
         self.source = start.path  # the last name under which it matched a glob
+        self.first_name = start.path  # which it shares with the files that take that name after it
         self.location: str | None = None  # the name that opens it now, if one is known
         self.matched = False  # whether that name matches a glob
         self.key = (start.device, start.inode)

@@ -216,12 +216,14 @@ class Tailer:
 
     def _read(self, now: float, chunks: list[Chunk]) -> None:
         due = [follower for follower in self._followers if not _lost(follower) and follower.due(now)]
-        due.sort(key=lambda follower: follower.read_at)
+        elders = _elders(due)
+        due.sort(key=lambda follower: (len(elders[follower]), follower.read_at))
         busy = sum(follower.unread for follower in due)
         share = min(max(POLL_BUDGET // max(busy, 1), _LEAST_SHARE), FILE_BUDGET)
         left = POLL_BUDGET
         for follower in due:
-            if left <= 0:
+            # Calls are compared by their position, so a rotated file's lines must all come first.
+            if left <= 0 or any(elder.behind for elder in elders[follower]):
                 follower.behind = follower.unread
                 continue
             try:
@@ -274,6 +276,16 @@ class Tailer:
 
 def _lost(follower: Follower) -> bool:
     return follower.location is None and follower.fd is None
+
+
+def _elders(followers: Sequence[Follower]) -> dict[Follower, tuple[Follower, ...]]:
+    """For each file, those that had its name before it."""
+    by_name: dict[str, tuple[Follower, ...]] = {}
+    elders = {}
+    for follower in followers:
+        elders[follower] = by_name.get(follower.first_name, ())
+        by_name[follower.first_name] = (*elders[follower], follower)
+    return elders
 
 
 def _recognises(follower: Follower, path: str, status: os.stat_result) -> bool:

@@ -164,6 +164,22 @@ def test_a_new_file_with_the_same_content_as_the_rotated_one_is_read(reader, log
     assert reader.read() == numbered(0, 100)
 
 
+@pytest.mark.parametrize("glob", ["*.log", "*.log*"])
+@pytest.mark.parametrize("down", [False, True])
+def test_a_rotated_file_that_is_far_behind_is_finished_before_its_successor(
+    follow, log, monkeypatch, glob, down
+):
+    monkeypatch.setattr("fabricwatch.sources.tail.FILE_BUDGET", 1000)
+    reader = follow(glob)
+    first = reader.read()
+    append(log, numbered(100, 500))
+    log.rename(f"{log}.1")
+    append(log, numbered(500, 600))
+    if down:
+        reader.restart()
+    assert first + reader.read() == numbered(0, 600)
+
+
 def test_files_with_one_banner_are_told_apart(follow, tmp_path):
     for rank in range(8):
         (tmp_path / f"{rank}.log").write_bytes(BANNER)
