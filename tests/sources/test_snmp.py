@@ -212,6 +212,15 @@ def test_malformed_datagrams_are_counted_and_the_walk_goes_on(agent, connect, pr
     assert problems == ["bad_message"] * 2
 
 
+def test_a_lost_datagram_is_asked_for_again(agent, connect):
+    lost = [None]
+    address = agent(lambda *asked: lost.pop() if lost else small_switch(*asked))
+    channel = connect(address, deadline=1.5, **V2C)
+    channel._loop.run_until_complete(channel._connect())
+    channel._deadline = 60
+    assert len(channel.poll(1)) == 20
+
+
 def test_an_agent_with_small_messages_is_asked_for_less(agent, connect):
     address = agent(lambda after, repetitions: 1 if repetitions > 8 else small_switch(after, repetitions))
     assert len(connect(address, **V2C).poll(1)) == 20
@@ -264,4 +273,4 @@ def test_wrong_settings_are_refused_at_once(connect, address, settings, cause):
 def test_a_missing_extra_names_its_install_command(connect, monkeypatch):
     monkeypatch.setitem(sys.modules, "pysnmp.hlapi.v3arch.asyncio", None)
     with pytest.raises(FabricwatchError, match=r"fabricwatch\[snmp\]"):
-        connect("127.0.0.1:9", **V2C)
+        connect("127.0.0.1:9", username="u", **V3)
