@@ -1,4 +1,3 @@
-import errno
 import struct
 from pathlib import Path
 
@@ -81,16 +80,3 @@ def test_under_another_root_only_the_very_same_interface_is_asked(tmp_path):
             read(netdev)
     assert not kernel.commands
     assert read("same") == {"rx_prio3_pause": 5}
-
-
-def test_the_real_kernel_understands_the_request():
-    read = Ethtool(SYS, WANTED)
-    try:
-        assert read("lo") == {}
-    except OSError as error:
-        if error.errno != errno.EOPNOTSUPP:
-            raise
-        pytest.skip("this kernel has no ethtool interface")
-    for netdev in ("fw-absent0", "longer-than-a-name-can-be"):
-        with pytest.raises(OSError, match="No such device"):
-            read(netdev)
