@@ -1,15 +1,19 @@
-"""What one collector costs: the real ``fabricwatch run`` against fake gNMI switches on loopback.
+"""What one collector costs: the real ``fabricwatch run`` against fake switches on loopback.
 
-python benchmarks/collector.py [--seconds 60] [--per-port] [--channels-only]
+python benchmarks/collector.py [--seconds 60] [--per-port] [--channels-only] [--snmp]
 
 Each port has 8 queues and 8 priorities with Cumulus's leaves, some of them of no use to us, as on a real
-switch. One queue carries traffic. Exits 1 if a target is missed or the collector does not keep up.
+switch; with --snmp, Arista's MIBs over v2c. One queue carries traffic.
+Exits 1 if a target is missed or the collector does not keep up.
 """
 
 import argparse
+import bisect
 import multiprocessing
 import os
 import re
+import select
+import socket
 import subprocess
 import sys
 import tempfile
@@ -25,6 +29,7 @@ from tests.services import free_port
 
 PORTS, QUEUES, INTERVAL = 64, 8, 10
 TARGET_CORES, TARGET_MIB = 0.5, 300
+IF_NAME = 1, 3, 6, 1, 2, 1, 31, 1, 1, 1, 1
 
 
 def containers(path, port, tick):
@@ -94,6 +99,64 @@ def serve(count, per_port, pipe, samples):
     pipe.recv()
 
 
+def mib(tick):
+    """One switch's values, in order."""
+    from pysnmp.proto.api import v2c
+
+    from fabricwatch.parsing.snmp import Mibs
+    from fabricwatch.parsing.tables import Tables
+
+    values = {}
+    for row in Mibs(Tables()).rows:
+        if (
+            not row.symbol.startswith(("ifName", "ifHC", "ifOper", "dot3HC", "arista"))
+            or "Watchdog" in row.symbol
+        ):
+            continue
+        for port in range(1, PORTS + 1):
+            for lane in range(QUEUES) if "." in row.index else [3]:
+                index = row.index.partition("|")[0].format(port=port, queue=lane, priority=lane)
+                rises = lane == 3 and row.name in ("rx_bytes", "tx_bytes", "rx_packets", "tx_packets")
+                value = v2c.Counter64((tick + 1) * 10**8 * rises)
+                if row.name in ("link", "ecn_counter_enabled", "port_name"):
+                    value = v2c.OctetString(f"Et{port}") if row.name == "port_name" else v2c.Integer(1)
+                values[tuple(map(int, f"{row.oid}.{index}".split(".")))] = value
+    return sorted(values.items())
+
+
+def serve_snmp(count, _, pipe, samples):
+    """Answers are encoded once for all switches, or the agents would cost more than the collector."""
+    from pyasn1.codec.ber import encoder
+    from pysnmp.proto.api import v2c
+
+    from fabricwatch.sources import snmp_wire as wire
+
+    table = lru_cache(maxsize=1)(mib)
+
+    @lru_cache(maxsize=512)
+    def bindings(after, repetitions, tick):
+        at, pdu = bisect.bisect_right(table(tick), after, key=lambda entry: entry[0]), v2c.ResponsePDU()
+        v2c.apiPDU.set_varbinds(pdu, table(tick)[at : at + repetitions] or [(after, v2c.EndOfMibView())])
+        return encoder.encode(pdu["variable-bindings"])
+
+    agents, began = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(count)], time.monotonic()
+    for agent in agents:
+        agent.bind(("127.0.0.1", 0))
+    pipe.send([agent.getsockname()[1] for agent in agents])
+    while True:
+        for agent in select.select(agents, [], [])[0]:
+            asked, peer = agent.recvfrom(65535)
+            version, community, pdu = wire._fields(wire._fields(asked)[0][1])
+            number, _, repetitions, names = wire._fields(pdu[1])
+            after = wire._oid(wire._fields(wire._fields(names[1])[0][1])[0][1])
+            samples.value += after == IF_NAME
+            found = bindings(
+                after, int.from_bytes(repetitions[1]), int((time.monotonic() - began) / INTERVAL)
+            )
+            pdu = wire._field(0xA2, wire._field(*number), wire._integer(0) * 2, found)
+            agent.sendto(wire._field(0x30, wire._field(*version), wire._field(*community), pdu), peer)
+
+
 def drain(settings):
     """The channels without the engine."""
     from fabricwatch.config import load_config
@@ -119,11 +182,15 @@ def peak_mib(pid):
 
 def measure(options, folder, ports, samples):
     listen = f"127.0.0.1:{free_port()}"
+    (folder / "community").write_text("public")
+    channel = 'channel = "gnmi"\nplatform = "cumulus"\nplaintext = true'
+    if options.snmp:
+        channel = f'channel = "snmp"\ncommunity.file = "{folder}/community"'
     (settings := folder / "fabricwatch.toml").write_text(
         f'[run]\nlisten = "{listen}"\nstate_dir = "{folder}/state"\nsysfs_root = "{folder}"\n'
         + "".join(
-            f'[[run.switches]]\nchannel = "gnmi"\nplatform = "cumulus"\nname = "leaf{number}"\n'
-            f'address = "127.0.0.1:{port}"\nplaintext = true\ninterval = {INTERVAL}\n'
+            f'[[run.switches]]\n{channel}\nname = "leaf{number}"\n'
+            f'address = "127.0.0.1:{port}"\ninterval = {INTERVAL}\n'
             for number, port in enumerate(ports)
         )
     )
@@ -150,7 +217,7 @@ def measure(options, folder, ports, samples):
     print(f"samples sent {share:6.0%} of those due")
     healthy = True
     if not options.channels_only:
-        up = len(re.findall(r'(?m)^fabricwatch_source_up\{source="gnmi".*\} 1', metrics))
+        up = len(re.findall(r'(?m)^fabricwatch_source_up\{source="(?:gnmi|snmp)".*\} 1', metrics))
         problems = re.findall(r"(?m)^fabricwatch_problems_total(\{.*\} [1-9].*)", metrics)
         print(f"one scrape   {len(metrics) / 2**20:6.1f} MiB, taken every 30 s")
         print(f"switches up  {up:6}; problems: {', '.join(problems) or 'none'}")
@@ -163,13 +230,18 @@ def main():
     parser.add_argument("--switches", type=int, default=32)
     parser.add_argument("--seconds", type=int, default=60, help="measured, after 25 s of warming up")
     parser.add_argument("--per-port", action="store_true", help="a message for each port, not for each queue")
-    parser.add_argument("--channels-only", action="store_true", help="leave out the engine")
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--channels-only", action="store_true", help="leave out the engine")
+    way.add_argument("--snmp", action="store_true", help="poll over SNMP v2c in place of gNMI")
     parser.add_argument("--drain", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.drain:
         drain(options.drain)
     (ours, theirs), samples = multiprocessing.Pipe(), multiprocessing.Value("q")
-    server = multiprocessing.Process(target=serve, args=(options.switches, options.per_port, theirs, samples))
+    server = multiprocessing.Process(
+        target=serve_snmp if options.snmp else serve,
+        args=(options.switches, options.per_port, theirs, samples),
+    )
     server.start()
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,19 +1,20 @@
 """The breakdown as Prometheus metrics. All are gauges, since each belongs to a window."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from prometheus_client.metrics_core import Metric
 
 from fabricwatch.breakdown.document import Breakdown, JobBreakdown
 from fabricwatch.breakdown.ledger import Ledger
-from fabricwatch.breakdown.summary import summarise
+from fabricwatch.breakdown.summary import job_breakdown
 from fabricwatch.events import Event
 from fabricwatch.state.recorder import State
 
 MAX_JOBS = 32
 MAX_OPERATIONS = 16
 MAX_LABEL = 128
-MAX_HELD = 20_000  # a sidecar sees few of a call's ranks, so most calls stay open
+MAX_HELD = 8192  # a sidecar sees few of a call's ranks, so most calls stay open
 WINDOW = (60, 600)  # seconds: ten steps, within these
 
 FAMILIES = {
@@ -34,14 +35,23 @@ FAMILIES = {
     "own_peak_memory_bytes": "fabricwatch's own peak memory.",
 }
 
-Sample = tuple[str, float | None, dict[str, str]]
+
+class Sample(NamedTuple):
+    family: str
+    value: float
+    labels: dict[str, str]
 
 
-def _samples(job: JobBreakdown) -> Iterator[Sample]:
+def _figures(job: JobBreakdown) -> Iterator[tuple[str, float | None, dict[str, str]]]:
+    """The most telling first, since a sidecar may have no room for the last."""
     if job.communication and job.start is not None and job.end is not None:
         yield "window_seconds", job.end - job.start, {}
         yield "communication_ratio", job.communication.step_share, {}
         yield "waiting_ratio", job.communication.waiting_share, {}
+    if job.outstanding:
+        sizes = [stuck.bytes for stuck in job.outstanding]
+        yield "outstanding_operations", sum(stuck.operations for stuck in job.outstanding), {}
+        yield "outstanding_bytes", None if None in sizes else sum(filter(None, sizes)), {}
     for row in job.operations[:MAX_OPERATIONS]:
         op = {"op": row.op[:MAX_LABEL]}
         yield "operation_ratio", row.share, op
@@ -56,47 +66,67 @@ def _samples(job: JobBreakdown) -> Iterator[Sample]:
         op = {"op": (fit.op or "unknown")[:MAX_LABEL]}
         yield "overhead_seconds", fit.overhead, op
         yield "bandwidth_bytes_per_second", fit.bandwidth, op
-    if job.outstanding:
-        sizes = [stuck.bytes for stuck in job.outstanding]
-        yield "outstanding_operations", sum(stuck.operations for stuck in job.outstanding), {}
-        yield "outstanding_bytes", None if None in sizes else sum(filter(None, sizes)), {}
 
 
-def metrics(breakdown: Breakdown) -> list[Metric]:
-    samples: list[Sample] = [
-        ("own_cpu_seconds", breakdown.cost.cpu_seconds, {}),
-        ("own_peak_memory_bytes", breakdown.cost.peak_memory_bytes, {}),
-    ]
-    jobs = [job for job in reversed(breakdown.jobs) if job.operations or job.fits or job.outstanding]
-    for job in jobs[:MAX_JOBS]:
-        owner = {"job_id": job.job_id[:MAX_LABEL]}
-        samples += [(family, value, owner | labels) for family, value, labels in _samples(job)]
+def _of_jobs(jobs: Iterable[JobBreakdown]) -> list[Sample]:
+    samples: dict[tuple[str, ...], Sample] = {}
+    for job in [job for job in jobs if job.operations or job.fits or job.outstanding][::-1][:MAX_JOBS]:
+        for family, value, own in _figures(job):
+            if value is not None:
+                labels = {"job_id": job.job_id[:MAX_LABEL]} | own
+                samples.setdefault((family, *labels.values()), Sample(family, value, labels))
+    return list(samples.values())
+
+
+def as_families(samples: Iterable[Sample]) -> list[Metric]:
     families = {
         name: Metric(f"fabricwatch_breakdown_{name}", text, "gauge") for name, text in FAMILIES.items()
     }
-    seen = set()
     for family, value, labels in samples:
-        if value is not None and (series := (family, *labels.values())) not in seen:
-            seen.add(series)
-            families[family].add_sample(families[family].name, labels, value)
+        families[family].add_sample(families[family].name, labels, value)
     return [family for family in families.values() if family.samples]
 
 
+def metrics(breakdown: Breakdown) -> list[Metric]:
+    cost = breakdown.cost
+    own = [
+        Sample("own_cpu_seconds", cost.cpu_seconds, {}),
+        Sample("own_peak_memory_bytes", cost.peak_memory_bytes, {}),
+    ]
+    return as_families([*own, *_of_jobs(breakdown.jobs)])
+
+
 class Windows:
-    """For a live watch: the figures of the last whole window, so that an old maximum goes away."""
+    """For a live watch: running jobs' figures over the last whole window, so that an old maximum goes away.
+
+    The watch's own cost is left to its ``process_*`` metrics.
+    """
 
     def __init__(self, state: State) -> None:
-        self._ledger, self._opened = Ledger(state, max_held=MAX_HELD), 0.0
-        self.metrics: list[Metric] = []
+        self._ledger, self._opened, self._dropped = Ledger(state, max_held=MAX_HELD), 0.0, 0
+        self.samples: list[Sample] = []
+
+    @property
+    def metrics(self) -> list[Metric]:
+        return as_families(self.samples)
+
+    @property
+    def dropped(self) -> int:
+        """Records that no window took."""
+        return self._dropped + self._ledger.dropped
 
     def add(self, events: Iterable[Event]) -> None:
         self._ledger.add(events)
 
     def tick(self, now: float) -> None:
         state = self._ledger.state
-        step = max((job.progress.step_seconds or 0 for job in state.jobs.values() if not job.end), default=0)
+        running = [job for job in state.jobs.values() if not job.end]
+        step = max((job.progress.step_seconds or 0 for job in running), default=0)
         if not 0 < self._opened <= now:
             self._opened = now
         elif now - self._opened >= min(max(10 * step, WINDOW[0]), WINDOW[1]):
-            self.metrics = metrics(summarise(self._ledger))
+            # Replaced first, so that a window that trips a bug is not tried again and again.
+            whole, self._dropped, self.samples = self._ledger, self.dropped, []
             self._ledger, self._opened = Ledger(state, max_held=MAX_HELD), now
+            whole.close()
+            self.samples = _of_jobs(job_breakdown(whole, job) for job in running)

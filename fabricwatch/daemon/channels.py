@@ -15,6 +15,7 @@ from fabricwatch.sources.sysfs import NicReader
 
 DRAIN_INTERVAL = 1  # for channels that are pushed to, and keep what arrives until they are polled
 GPU_INTERVAL = 5
+STAGGER = 0.5  # the most seconds between two switches' starts
 SENDER_SILENT_AFTER = 180  # three of OpenTelemetry's default export intervals
 
 _CHANNELS = {"gnmi": "GnmiChannel", "sonic": "SonicChannel", "snmp": "SnmpChannel"}
@@ -30,7 +31,12 @@ class _NicWorker(Poller):
             raise FabricwatchError(f"--sysfs-root: {run.sysfs_root} is not a folder")
         self._nics = NicReader(run.sysfs_root, host, tables.counters, run.exclude_devices)
         self._had_ports = False
-        super().__init__("sysfs", "", self._nics.poll, run.counter_interval, shared)
+        super().__init__("sysfs", "", self._read_nics, run.counter_interval, shared)
+
+    def _read_nics(self, now: float) -> list[Event]:
+        events = self._nics.poll(now)
+        self._shared.problems.problem("counter_unreadable", self._nics.failed_reads)
+        return events
 
     def caught_up(self, began: float) -> None:
         super().caught_up(began)
@@ -43,6 +49,21 @@ class _NicWorker(Poller):
     def health(self) -> Iterator[tuple[str, str, bool]]:
         if self._had_ports or self._nics.ports or self.trouble:
             yield self.kind, self.target, bool(self._nics.ports) and not self.trouble
+
+
+class _GnmiWorker(Poller):
+    """The channel reconnects by itself, so it is drained at one pace whatever its health."""
+
+    def __init__(self, switch: Switch, channel: Any, shared: Shared) -> None:
+        super().__init__(
+            "gnmi", switch.name or channel.target, channel.poll, DRAIN_INTERVAL, shared,
+            close=channel.close, deadline=switch.deadline,
+        )  # fmt: skip
+        self._channel = channel
+
+    def blind_spots(self) -> Iterator[str]:
+        yield from super().blind_spots()
+        yield from self._channel.blind_spots
 
 
 class _OtlpWorker(Poller):
@@ -84,11 +105,11 @@ def _scrape(url: str, interval: float, host: str, tables: Tables, shared: Shared
 
 def _switch(switch: Switch, tables: Tables, shared: Shared) -> Poller:
     channel = _source(switch.channel, _CHANNELS[switch.channel])(switch, tables, shared.problems.problem)
-    streams = switch.channel == "gnmi"
-    interval = DRAIN_INTERVAL if streams else switch.interval
+    if switch.channel == "gnmi":
+        return _GnmiWorker(switch, channel, shared)
     return Poller(
-        switch.channel, switch.name or channel.target, channel.poll, interval, shared,
-        close=channel.close, deadline=switch.deadline, back_off=not streams,
+        switch.channel, switch.name or channel.target, channel.poll, switch.interval, shared,
+        close=channel.close, deadline=switch.deadline, back_off=True,
     )  # fmt: skip
 
 
@@ -96,8 +117,11 @@ def counter_workers(run: RunConfig, host: str, tables: Tables, shared: Shared) -
     yield _NicWorker(run, host, tables, shared)
     for url in dict.fromkeys(run.scrape):
         yield _scrape(url, run.counter_interval, host, tables, shared)
-    for switch in run.switches:
-        yield _switch(switch, tables, shared)
+    for number, switch in enumerate(run.switches):
+        worker = _switch(switch, tables, shared)
+        # Switches that start together go on sampling together, and their threads then fight for the GIL.
+        worker.delay = number * min(switch.interval / len(run.switches), STAGGER)
+        yield worker
     if run.otlp:
         receiver = _source("otlp", "OtlpReceiver")(run.otlp, tables, shared.problems.problem)
         yield _OtlpWorker(receiver, run.otlp.listen, shared)

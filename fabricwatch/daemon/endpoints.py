@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 from prometheus_client import PROCESS_COLLECTOR
-from prometheus_client.exposition import choose_encoder
 
 from fabricwatch import __version__
 from fabricwatch.daemon.access import servable
 from fabricwatch.daemon.server import Response, Route, text
 from fabricwatch.engine import Engine
-from fabricwatch.sinks.exposition import Exposition
-from fabricwatch.sinks.metrics import add_engine
+from fabricwatch.sinks.exposition import CONTENT_TYPE, Exposition
+from fabricwatch.sinks.metrics import add_breakdown, add_engine
 
 if TYPE_CHECKING:
     from fabricwatch.daemon.service import Service
@@ -54,20 +53,24 @@ class Endpoints:
             body = msgspec.json.encode(servable(report, engine.config.run))
         return Response(200, "application/json", body)
 
-    def _metrics(self, accept: str) -> Response:
+    def _metrics(self, _: str) -> Response:
         service, out = self._service, Exposition()
         with self._engine_if_free() as engine:
-            if engine and not add_engine(out, engine):
+            whole = engine is not None and add_engine(out, engine)
+            self._add_own(out)
+            if not (engine and add_breakdown(out, engine, service.windows) and whole):
                 service.problems.problem("series_dropped")
+        return Response(200, CONTENT_TYPE, out.text())
+
+    def _add_own(self, out: Exposition) -> None:
+        service = self._service
         out.add("build_info", 1, {"version": __version__, "host": service.host})
         out.add("last_evaluation_timestamp_seconds", service.evaluated_at)
         out.add("lines", service.problems.lines)
         problems = service.problems.counts()
-        problems["sample_dropped"] += service.engine.state.ports.dropped
+        problems["sample_dropped"] += service.engine.state.ports.dropped + service.windows.dropped
         for reason, count in problems.items():
             out.add("problems", count, {"reason": reason})
         for (source, target), up in service.sources.health().items():
             out.add("source_up", up, {"source": source, "target": target})
         out.include(PROCESS_COLLECTOR.collect())
-        encode, content_type = choose_encoder(accept)
-        return Response(200, content_type, encode(out))

@@ -14,11 +14,11 @@ MAX_AT_ONCE = 20  # lines of one kind in one tick
 REPEAT_AFTER = 600
 
 # Prometheus sees no increase in a counter that first appears at 1.
-_REASONS = (
+REASONS = (
     "alert_dropped", "alertmanager_rejected", "alertmanager_unavailable", "bad_line", "bad_message",
-    "events_dropped", "internal_error", "large_document", "long_line", "lost_file", "nul_bytes", "poll_failed",
-    "sample_dropped", "series_dropped", "state_damaged", "state_not_saved", "switch_backlog", "torn_line",
-    "truncated", "unreadable",
+    "buffer_full", "counter_unreadable", "events_dropped", "internal_error", "large_document", "long_line",
+    "lost_file", "nul_bytes", "poll_failed", "sample_dropped", "series_dropped", "state_damaged",
+    "state_not_saved", "switch_backlog", "torn_line", "truncated", "unreadable",
 )  # fmt: skip
 
 log = logging.getLogger("fabricwatch")
@@ -29,7 +29,7 @@ class Problems(Tally):
 
     def __init__(self) -> None:
         super().__init__()
-        self.problems = dict.fromkeys(_REASONS, 0)
+        self.problems = dict.fromkeys(REASONS, 0)
         self._lock = threading.Lock()
         self._told: dict[str, float] = {}
 

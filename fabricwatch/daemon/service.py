@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from fabricwatch.breakdown.metrics import Windows
 from fabricwatch.config import Config
 from fabricwatch.daemon import liveness, snapshot
 from fabricwatch.daemon.access import Access
@@ -48,6 +49,7 @@ class Service:
         if self._store:
             saved = self._store.load(lambda state: Engine(config, tables, state).report())
         self.engine = build_engine(config, tables, saved.state)
+        self.windows = Windows(self.engine.state)
         self._events = EventFile(run.events, self.problems.problem) if run.events else None
         self._sender = AlertmanagerSender(run.alertmanager, problem=self.problems.problem)
         own = [path for path in (run.events, self._store and self._store.folder) if path]
@@ -151,6 +153,7 @@ class Service:
             while worker.old:
                 self.engine.date(*worker.old.popitem())
         self._emit(events)
+        self.windows.add(events)
 
     def _tick(self) -> None:
         engine, now = self.engine, self._follow_clock()
@@ -169,6 +172,7 @@ class Service:
             listed = engine.state.alerts.listed()
             self._sender.publish([a for a in listed if (a.resolved_at or now) > now - RESEND_RESOLVED])
         self._evaluated, self.evaluated_at = self._ticked, now
+        self.windows.tick(now)
 
     def _emit(self, events: Sequence[Event]) -> None:
         self._unsaved |= bool(events)

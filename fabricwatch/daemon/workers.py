@@ -42,6 +42,7 @@ class Worker(threading.Thread, Generic[T]):
         self.error: str | None = None
         self.polled = False
         self.failures = 0  # in a row
+        self.delay = 0.0  # before the first poll
         self.read_until = float("-inf")  # monotonic: the engine has all that there was to read then
         self._shared, self._patience = shared, patience + STUCK_AFTER
         self._busy_since: float | None = None
@@ -85,6 +86,7 @@ class Worker(threading.Thread, Generic[T]):
         return self.error
 
     def run(self) -> None:
+        self._shared.stop.wait(self.delay)
         while not self._shared.stop.is_set():
             began = time.monotonic()
             self._once(began)

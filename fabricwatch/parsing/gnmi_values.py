@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fabricwatch.events import Event
-from fabricwatch.parsing.counter_names import raw_value
+from fabricwatch.parsing.counter_names import UNREADABLE, raw_value
 from fabricwatch.parsing.gnmi_paths import LANZ_RECORDS, MAX_PATH, Leaf, locate, split, tag
 from fabricwatch.parsing.sonic_db import FACT_TABLES, FIELD_STARTS, WATERMARKS, At, facts, sonic_fields
 from fabricwatch.parsing.tables import Tables
@@ -35,7 +35,7 @@ class GnmiValues:
             sonic_fields(tables.user_folders, problem),
             live,
         )
-        self._first_path: dict[tuple[str | None, ...], str] = {}
+        self._first_path: dict[tuple[object, ...], str] = {}
         self._storms: dict[tuple[str, str, str], dict[str, int | float]] = {}
         self._segments: dict[str, tuple[int, int | None]] = {}  # by switch: size and capacity in bytes
         self._waiting: dict[tuple[str, str, str], int | float] = {}  # LANZ records that came before those
@@ -58,13 +58,24 @@ class GnmiValues:
     def leaf(self, leaf: Leaf, value: object, at: At) -> list[Event]:
         path, fact, meaning, fields = leaf
         events = self._fact(leaf, value, at) if fact else []
-        if meaning is None or (raw := raw_value(value)) is None:
+        if meaning is None:
             return events
-        # Two leaves for one quantity have different totals, which would read as resets and bursts.
-        quantity = at.switch, fields["port"], meaning.name, meaning.direction, meaning.priority
-        if self._first_path.setdefault((*quantity, "queue" if "queue" in fields else None), path) != path:
+        # Nearly every value is a plain count, and a collector reads 17,000 a second.
+        raw = value if type(value) is int and 0 <= value < UNREADABLE else raw_value(value)
+        if raw is None:
             return events
         time, source, line, switch = at
+        # Two leaves for one quantity have different totals, which would read as resets and bursts.
+        quantity = (
+            switch,
+            fields["port"],
+            meaning.name,
+            meaning.direction,
+            meaning.priority,
+            "queue" in fields,
+        )
+        if self._first_path.setdefault(quantity, path) != path:
+            return events
         whose = {**fields, "switch": switch}
         events.append(meaning.event(raw, whose, time=time, host=None, source=source, line=line))
         return events

@@ -1,11 +1,15 @@
-"""Every metric's name and type, and one scrape's samples. docs/metrics.md describes each."""
+"""Every metric's name and type, and one scrape's samples. docs/metrics.md and fleet.md describe each."""
 
+import io
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 from prometheus_client.metrics_core import Metric
+from prometheus_client.utils import floatToGoString
 
 MAX_LABEL = 128
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # the one that every scraper reads
 
 Kind = Literal["counter", "gauge", "summary", "histogram"]
 FAMILIES: dict[str, tuple[Kind, str]] = {
@@ -30,7 +34,7 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "gpu_throttled": ("gauge", "1 for each reason that a GPU's clock is held down."),
     "switch_queue_occupancy_bytes": ("histogram", "A queue's occupancy, as sampled."),
     "collective_tail_ratio": ("gauge", "The share of transfers that are surely above their p99.9 limit."),
-    "counter_saturated": ("gauge", "1 for a hardware counter that is stuck at its maximum."),
+    "saturated": ("gauge", "1 for a hardware counter that is stuck at its maximum."),
     "switch_queue_peak_bytes": ("gauge", "A queue's latest peak."),
     "switch_queue_capacity_bytes": ("gauge", "A queue's capacity."),
     "job_ranks": ("gauge", "Ranks that this sidecar sees."),
@@ -86,29 +90,86 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
 }
 
 
+class _Shape(NamedTuple):
+    """What the series of one name and one set of label names share."""
+
+    name: str
+    labels: tuple[str, ...]
+    line: str  # takes the escaped label values and the sample's value
+
+
+class _Family(NamedTuple):
+    kind: str
+    text: str
+    samples: dict[tuple[Any, ...], float]  # by shape and label values
+
+
+@lru_cache(maxsize=1024)
+def _shape(name: str, *labels: str) -> _Shape:
+    ordered = tuple(sorted(labels))
+    pairs = ",".join(f'{label}="%s"' for label in ordered)
+    return _Shape(name, ordered, f"{name}{{{pairs}}} %s\n" if labels else f"{name} %s\n")
+
+
+@lru_cache(maxsize=4096)
+def _clean(label: str) -> str:
+    """One label that is not UTF-8 would fail the whole scrape."""
+    return label[:MAX_LABEL].encode(errors="replace").decode()
+
+
+@lru_cache(maxsize=4096)
+def _escaped(label: str) -> str:
+    return label.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+
+
 class Exposition:
-    """One scrape's samples. A repeated series would fail the whole scrape, so the first one wins."""
+    """One scrape's samples. A repeated series would fail the whole scrape, so the first one wins.
+
+    A collector has over 100,000 series. The client library's objects for them cost more memory than the
+    ports do, so each is kept as one tuple of shared strings, and ``text`` writes them itself.
+    """
 
     def __init__(self) -> None:
-        self._families: dict[str, Metric] = {}
-        self._series: set[tuple[str, ...]] = set()
+        self._families: dict[str, _Family] = {}
+        self._count = 0
 
     def __len__(self) -> int:
-        return len(self._series)
+        return self._count
 
     def add(
         self, family: str, value: float, labels: Mapping[str, str | None] | None = None, part: str = ""
     ) -> None:
         kind, text = FAMILIES[family]
         name = f"fabricwatch_{family}"
-        kept = {key: label[:MAX_LABEL] for key, label in sorted((labels or {}).items()) if label}
-        if (series := (family, part, *kept, *kept.values())) not in self._series:
-            self._series.add(series)
-            metric = self._families.get(family) or self._families.setdefault(family, Metric(name, text, kind))
-            metric.add_sample(name + ("_total" if kind == "counter" else part), kept, value)
+        known = self._families.get(name) or self._families.setdefault(name, _Family(kind, text, {}))
+        self._put(known, name + ("_total" if kind == "counter" else part), labels or {}, value)
 
     def include(self, metrics: Iterable[Metric]) -> None:
-        self._families |= {metric.name: metric for metric in metrics}
+        for metric in metrics:
+            known = self._families.setdefault(metric.name, _Family(metric.type, metric.documentation, {}))
+            for sample in metric.samples:
+                self._put(known, sample.name, sample.labels, sample.value)
+
+    def _put(self, family: _Family, name: str, labels: Mapping[str, str | None], value: float) -> None:
+        shape = _shape(name, *[key for key, label in labels.items() if label])
+        if (series := (shape, *[_clean(labels[key]) for key in shape.labels])) not in family.samples:
+            family.samples[series] = value
+            self._count += 1
+
+    def text(self) -> bytes:
+        """Prometheus's text format, as ``CONTENT_TYPE``."""
+        body, number = io.BytesIO(), lru_cache(maxsize=256)(floatToGoString)
+        for name, (kind, text, samples) in self._families.items():
+            name += "_total" * (kind == "counter")
+            body.write(f"# HELP {name} {text}\n# TYPE {name} {kind}\n".encode())
+            for series, value in samples.items():
+                body.write((series[0].line % (*map(_escaped, series[1:]), number(value))).encode())
+        return body.getvalue()
 
     def collect(self) -> Iterator[Metric]:
-        return iter(self._families.values())
+        """The same as the client library's objects."""
+        for name, (kind, text, samples) in self._families.items():
+            metric = Metric(name, text, kind)
+            for (shape, *labels), value in samples.items():
+                metric.add_sample(shape.name, dict(zip(shape.labels, labels, strict=True)), value)
+            yield metric

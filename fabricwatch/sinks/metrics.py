@@ -2,10 +2,11 @@
 
 from msgspec import structs
 
+from fabricwatch.breakdown.metrics import Windows, as_families
 from fabricwatch.engine import AFTERMATH, Engine, page_labels
 from fabricwatch.fleet.placement import Placement
 from fabricwatch.rules.latency import host_of, transfer_ratio
-from fabricwatch.sinks.exposition import Exposition
+from fabricwatch.sinks.exposition import MAX_LABEL, Exposition
 from fabricwatch.sinks.port_metrics import add_fabric
 from fabricwatch.sinks.summaries import Summary, add_kernel_faults
 from fabricwatch.state.job import Job
@@ -13,12 +14,14 @@ from fabricwatch.state.job import Job
 MAX_JOB_SERIES = 5000
 NODE_SERIES = 900  # for 8 ranks: with the daemon's own, under 1,000
 LEAST_SUMMARY = 300  # whatever the ports have taken, as on a node that also polls switches
+MOST_SERIES = 1000  # for 8 ranks, all told
+LEAST_BREAKDOWN = 40  # a job's shares and its two worst operations
 
 
 def add_engine(out: Exposition, engine: Engine, placement: Placement | None = None) -> bool:
     """False if series had to be left out."""
     state, placement = engine.state, placement or Placement(engine.config.run.host)
-    add_fabric(out, engine)
+    whole = add_fabric(out, engine)
     firing: dict[tuple[str, str], int] = {}
     for alert in (entry.alert for entry in state.alerts.firing.values()):
         firing[alert.name, alert.severity] = firing.get((alert.name, alert.severity), 0) + 1
@@ -53,8 +56,22 @@ def add_engine(out: Exposition, engine: Engine, placement: Placement | None = No
             _add_job(out, job, engine)
             _add_latency(out, job, engine, limit, placement.nodes(job))
     add_kernel_faults(out, engine, engine.config.run.host)
-    whole = _add_summaries(out, engine, jobs, placement, limit)
+    whole &= _add_summaries(out, engine, jobs, placement, limit)
     return whole and len(out) < limit
+
+
+def add_breakdown(out: Exposition, engine: Engine, windows: Windows) -> bool:
+    """Comes last and takes the room that is left, since no verdict reads it. False if that was too little."""
+    running = [job for job in engine.state.jobs.values() if not job.end and not engine.is_history(job)]
+    ids, nodes = {job.id[:MAX_LABEL] for job in running}, _nodes(running)
+    samples = [sample for sample in windows.samples if sample.labels.get("job_id") in ids]
+    room = int(max(MOST_SERIES * nodes - len(out), LEAST_BREAKDOWN * nodes))
+    out.include(as_families(samples[:room]))
+    return len(samples) <= room
+
+
+def _nodes(running: list[Job]) -> float:
+    return max(1.0, sum(len(job.processes) for job in running) / 8)
 
 
 def _add_summaries(
@@ -64,7 +81,7 @@ def _add_summaries(
         job for job in jobs if job.end and (job.end.time or job.last_active) > engine.state.now - AFTERMATH
     ]
     running = [job for job in jobs if not job.end]
-    nodes = max(1.0, sum(len(job.processes) for job in running) / 8)
+    nodes = _nodes(running)
     room = min(limit, int(max(NODE_SERIES * nodes, len(out) + LEAST_SUMMARY * nodes)))
     whole, done = True, set()
     # Attempts can share an id. The latest comes first, and speaks for it.
@@ -94,18 +111,19 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int, nodes: d
         return
     out.add("slow_collectives", latency.slow, {"job_id": job_id})
     ratios: dict[tuple[str, str], float] = {}
+    tails: dict[tuple[str, str], float] = {}
     comm_ranks: dict[tuple[str, str], int] = {}
     for series in latency.series.values():
         comm_ranks |= {(process, series.first.comm_id): rank for rank, process in series.members.items()}
+        key = series.first.comm_id, series.first.op
         if (ratio := transfer_ratio(series, engine.config.latency)) is not None and not job.stalled_at:
-            key = series.first.comm_id, series.first.op
             ratios[key] = max(ratio, ratios.get(key, 0))
-        if (share := series.tail.sure_share) is not None and len(out) < limit:
-            labels = {"job_id": job_id, "comm": series.first.comm_id, "op": series.first.op}
-            out.add("collective_tail_ratio", share, labels)
-    for (comm, op), ratio in ratios.items():
-        if len(out) < limit:
-            out.add("collective_transfer_ratio", ratio, {"job_id": job_id, "comm": comm, "op": op})
+        if (share := series.tail.sure_share) is not None:
+            tails[key] = max(share, tails.get(key, 0))
+    for family, worst in ("collective_transfer_ratio", ratios), ("collective_tail_ratio", tails):
+        for (comm, op), ratio in worst.items():
+            if len(out) < limit:
+                out.add(family, ratio, {"job_id": job_id, "comm": comm, "op": op})
     for process, rank in latency.ranks.items():
         # Only the communicator between nodes is of use to a rule that compares nodes.
         across = [(moved, comm) for comm, moved in rank.moved.items() if (process, comm) in comm_ranks]

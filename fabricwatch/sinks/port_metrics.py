@@ -9,7 +9,8 @@ from fabricwatch.sinks.exposition import Exposition
 from fabricwatch.state.ports import OCCUPANCY_BINS, Meter, Port
 
 FRESH = 300  # a vanished NIC has no value, which is not the same as its last one
-MAX_HISTOGRAMS = 2000
+MISSED_SAMPLES, LEAST_FRESH = 5, 30  # a frozen counter would read as a rate of 0, so it goes sooner
+MAX_HISTOGRAMS = 4096
 HOT_FOR = 60
 
 _PLAIN = {
@@ -24,14 +25,16 @@ _OF_NICS = {
 _NOTIFICATIONS = ("cnp_sent", "cnp_received", "fecn", "becn")
 
 
-def add_fabric(out: Exposition, engine: Engine) -> None:
+def add_fabric(out: Exposition, engine: Engine) -> bool:
+    """False if series had to be left out."""
     state = engine.state
     around, histograms = Surroundings(state.ports, state.jobs.values()), 0
     for port in state.ports.ports.values():
         if state.now - port.seen >= FRESH:
             continue
         for meter in port.meters.values():
-            _add_meter(out, port, meter, around)
+            if _is_fresh(meter, state.now):
+                _add_meter(out, port, meter, around)
         _add_port(out, port, around, engine)
         for sign, since, level in _signs(port, state.now):
             out.add("port_sign_timestamp_seconds", since, port.labels | {"sign": sign})
@@ -57,12 +60,17 @@ def add_fabric(out: Exposition, engine: Engine) -> None:
                     out.add("gpu_utilisation_ratio", gpu.utilisation, {"host": host, "gpu": index})
                 for reason in gpu.throttled or ():
                     out.add("gpu_throttled", 1, {"host": host, "gpu": index, "reason": reason})
+    return histograms <= MAX_HISTOGRAMS
+
+
+def _is_fresh(meter: Meter, now: float) -> bool:
+    return now - meter.seen < min(FRESH, max(LEAST_FRESH, MISSED_SAMPLES * (meter.interval or FRESH)))
 
 
 def _add_meter(out: Exposition, port: Port, meter: Meter, around: Surroundings) -> None:
     sample, name = meter.last, meter.last.name
     if meter.saturated:
-        out.add("counter_saturated", 1, port.labels | {"counter": name})
+        out.add("saturated", 1, port.labels | {"counter": name})
     elif family := _PLAIN.get(name) or (None if sample.switch else _OF_NICS.get(name)):
         out.add(
             family, meter.total, {**port.labels, "direction": sample.direction, "priority": sample.priority}
@@ -87,7 +95,8 @@ def _add_port(out: Exposition, port: Port, around: Surroundings, engine: Engine)
             out.add("link_up", not port.down, port.labels)
     if port.stormed:
         out.add("pfc_watchdog_stormed", 1, port.labels)
-    if port.marking:
+    marks = port.meters.get("ecn_marked_packets")
+    if port.marking and marks and _is_fresh(marks, engine.state.now):
         out.add("ecn_marked_packets", port.marking.marked, port.labels)
         out.add("ecn_observed_packets", port.marking.packets, port.labels)
     if port.buffer:

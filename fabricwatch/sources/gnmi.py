@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
@@ -20,6 +19,14 @@ from fabricwatch.sources.switch_link import name_of
 MAX_BUFFERED = 100_000  # events
 MAX_LAG = 5  # seconds that events may wait, on top of one interval
 
+# Shared by all channels. The GIL is not fair: dozens of streams that wait for it starve the main loop on a
+# busy machine, and those that wait here do not.
+_decoding = threading.Lock()
+
+
+class Problem(Protocol):
+    def __call__(self, reason: str, count: int = 1) -> None: ...
+
 
 class SubscriptionRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     platforms: tuple[Literal["openconfig", "arista", "cumulus", "sonic"], ...]
@@ -30,7 +37,7 @@ class SubscriptionRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
 
 
 class GnmiChannel:
-    def __init__(self, switch: Switch, tables: Tables, problem: Callable[[str], None]) -> None:
+    def __init__(self, switch: Switch, tables: Tables, problem: Problem) -> None:
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC logs each lost connection itself
         try:
             from fabricwatch.sources import gnmi_stream, gnmi_wire
@@ -86,16 +93,18 @@ class GnmiChannel:
 
     def _take(self, message: bytes, arrived: float) -> bool:
         # The switch's stamp is not used: Arista's is the time of the last change, and clocks differ.
-        with self._lock:
+        with _decoding, self._lock:
             events = self._decoder.decode(message, At(arrived, self._source, 0, self.target))
             if events is None:
                 return False
             # Counters are totals, so when the engine lags the newest are enough.
             if self._buffer and arrived - (self._buffer[0].time or 0) > self._interval + MAX_LAG:
-                self._buffer = [e for e in self._buffer if arrived - (e.time or 0) < self._interval]
-                self._problem("switch_backlog")
+                self._keep([e for e in self._buffer if arrived - (e.time or 0) < self._interval])
             self._buffer += self._pacer.fresh(events, arrived) if self._pacer else events
             if len(self._buffer) > MAX_BUFFERED:
-                del self._buffer[: len(self._buffer) - MAX_BUFFERED * 3 // 4]
-                self._problem("switch_backlog")
+                self._keep(self._buffer[-(MAX_BUFFERED * 3 // 4) :])
         return True
+
+    def _keep(self, events: list[Event]) -> None:
+        self._problem("switch_backlog", len(self._buffer) - len(events))
+        self._buffer = events

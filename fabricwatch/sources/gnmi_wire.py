@@ -94,7 +94,8 @@ class Decoder:
             known = self._paths.below.get(prefix, {})
             for update in updates:
                 try:
-                    path, value = update.path.SerializeToString(), _value(update.val)
+                    path, typed = update.path.SerializeToString(), update.val
+                    value = typed.uint_val or _value(typed)
                     if (leaf := known.get(path)) is None:
                         leaf = self._paths.learn(prefix, path)
                     if leaf is True or isinstance(value, (dict, list)):

@@ -51,6 +51,7 @@ class _Port:
     addresses: dict[str | None, str] = field(default_factory=dict)  # by netdev; None for the port's GUID
     links: list[Link] = field(default_factory=list)  # as last told, without a time
     told_at: float = -math.inf
+    failed_reads: int = 0  # in this poll
 
     def read(self, file: str, now: float, meaning: Callable[[str], _Value | None]) -> _Value | None:
         """None if the file has no value now. Raises FileNotFoundError if it is gone."""
@@ -62,6 +63,7 @@ class _Port:
         except FileNotFoundError:
             raise
         except (OSError, ValueError):
+            self.failed_reads += 1
             if file not in self.failures:
                 self.resting[file] = math.inf
             else:
@@ -117,7 +119,7 @@ class NicReader:
         ethtool: Callable[[str], Mapping[str, int]] | None = None,
         devices: Path | None = None,
     ) -> None:
-        self.ports = 0
+        self.ports = self.failed_reads = 0  # of the last poll
         self.blind_spots: list[str] = []
         self._root = root
         self._host = host
@@ -136,12 +138,13 @@ class NicReader:
         gaps: dict[tuple[str, str], list[str]] = {}
         for port in self._ports:
             seen: set[str] = set()
+            port.failed_reads = 0
             events += self._links(port, now)
             trouble = self._read_ethtool(port, now, events, seen)
             self._read_files(port, now, events, seen)
             for gap in _gaps(port, seen, trouble):
                 gaps.setdefault(gap, []).append(port.device)
-        self.ports = len(self._ports)
+        self.ports, self.failed_reads = len(self._ports), sum(port.failed_reads for port in self._ports)
         self.blind_spots = [
             f"no {what} on {', '.join(dict.fromkeys(devices))}: {why}"
             for (what, why), devices in gaps.items()
@@ -247,6 +250,8 @@ class NicReader:
                 trouble = f"ethtool statistics cannot be read ({reason(error)})"
                 if error.errno == errno.ENODEV:
                     trouble = "the netdev is not in this network namespace"
+                # A netdev that is out of reach, or has no statistics, is a blind spot and no loss.
+                port.failed_reads += error.errno not in (errno.ENODEV, errno.EOPNOTSUPP)
                 continue
             # A bond's members stay apart: the sum of their paused times could exceed the time passed.
             number = port.number if len(port.netdevs) == 1 else netdev

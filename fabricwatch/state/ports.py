@@ -1,6 +1,8 @@
 """NIC and switch ports: raw counters turned into increases that resets, wraps and saturation cannot fake."""
 
 import math
+import sys
+from functools import lru_cache
 from statistics import median
 from typing import NamedTuple
 
@@ -19,7 +21,9 @@ _BUSY = {"rx_packets": 100, "tx_packets": 100, "rx_bytes": 100_000, "tx_bytes": 
 _WATCHED = frozenset({"transmit_wait", "link_downs", "pause_seconds", "pfc_watchdog_events"})
 
 
-class Meter(Struct, omit_defaults=True):
+class Meter(Struct, omit_defaults=True, gc=False):
+    """A collector holds 150,000 of these, so none owns a container while it is quiet."""
+
     last: Counter
     seen: float
     total: int | float = 0  # since the first sample
@@ -33,7 +37,7 @@ class Meter(Struct, omit_defaults=True):
     unreported: int | float = 0  # since the rules last looked
     storm_since: float = 0.0
     storm_seconds: float = 0.0
-    rates: list[float] = []  # transmit wait only: the latest, and what is usual
+    rates: tuple[float, ...] = ()  # transmit wait only: the latest, and what is usual
     usual: float | None = None
 
     @property
@@ -50,7 +54,7 @@ class Meter(Struct, omit_defaults=True):
     def watch_rate(self) -> None:
         if (rate := self.rate) is None:
             return
-        self.rates = [*self.rates[-9:], rate]
+        self.rates = (*self.rates[-9:], rate)
         if self.usual is None:
             # An idle port's past says nothing about a busy one.
             self.usual = median(self.rates) if len(self.rates) == 10 and min(self.rates) > 0 else None
@@ -99,14 +103,14 @@ class Meter(Struct, omit_defaults=True):
         return None
 
 
-class _Anchor(Struct, array_like=True):
+class _Anchor(Struct, array_like=True, gc=False):
     marked: int | float
     packets: int | float
     breaks: int
     time: float
 
 
-class Marking(Struct, omit_defaults=True):
+class Marking(Struct, omit_defaults=True, gc=False):
     """The ECN marking rate, over the shortest run of intervals that holds enough packets."""
 
     anchor: _Anchor | None = None
@@ -202,6 +206,7 @@ class Carried(NamedTuple):
     moving: bool
 
 
+@lru_cache(maxsize=1024)  # so that ports share their keys
 def meter_key(name: str, direction: str | None = None, priority: str | None = None) -> str:
     return f"{name}/{direction}/{priority}" if direction or priority else name
 
@@ -229,7 +234,7 @@ class Ports(Struct):
                 self.dropped += 1
                 return key, None
             if event.switch:
-                labels = {"switch_port": f"{event.switch}:{event.port}", "queue": event.queue}
+                labels = {"switch_port": sys.intern(f"{event.switch}:{event.port}"), "queue": event.queue}
             else:
                 labels = {"host": event.host, "device": device, "port": event.port}
             port = self.ports[key] = Port({name: value for name, value in labels.items() if value})

@@ -5,8 +5,12 @@ import queue
 import socket
 import threading
 
+from fabricwatch.config import RunConfig
+from fabricwatch.daemon.channels import counter_workers
 from fabricwatch.daemon.problems import Problems
 from fabricwatch.daemon.workers import LONGEST_BACK_OFF, Poller, Shared
+from fabricwatch.parsing.tables import Tables
+from tests.fake_gnmi import FakeSwitch, response
 
 FAKES = """
 import time
@@ -16,6 +20,7 @@ from fabricwatch.events import Buffer, Gpu
 workers.STUCK_AFTER, channels.DRAIN_INTERVAL = 0.5, 0.1
 
 class Channel:
+    blind_spots = ["switch leaf does not give /lldp"]
     def __init__(self, switch, tables, problem):
         self.target = switch.name
     def poll(self, now):
@@ -67,6 +72,7 @@ def test_each_channel_has_its_own_health_and_a_dead_one_delays_nothing(run):
         ("otlp", "127.0.0.1:0"): 1, ("otlp_sender", "talks"): 1, ("otlp_sender", "gone"): 0,
     }  # fmt: skip
     assert "sonic down: refused" in daemon.blind_spots()
+    assert "leaf does not give /lldp" in daemon.blind_spots()
     assert "gone has gone silent" in daemon.blind_spots()
     assert daemon.get("/healthz")[0] == 200
     assert daemon.stop() == 0
@@ -98,6 +104,35 @@ run.switches = [
         daemon.wait_until(lambda name=name: daemon.metric("source_up", target=name) == 0, f"switch {name}")
     assert daemon.get("/healthz")[0] == 200
     assert daemon.stop() == 0
+
+
+def test_a_path_that_a_switch_refuses_is_a_blind_spot_and_a_bad_message_is_counted(run, stack):
+    marks = response(
+        "qos/interfaces/interface[interface-id=Et1]/output/queues/queue[name=3]/state", {"ecn-marked-pkts": 1}
+    )
+    switch = FakeSwitch(lambda path: None if path.startswith("lldp") else [b"\xff", marks])
+    stack.callback(switch.stop)
+    address = f'address = "127.0.0.1:{switch.port}", plaintext = true'
+    daemon = run(config=f'run.switches = [{{ channel = "gnmi", name = "leaf", {address} }}]')
+    daemon.wait_until(lambda: "switch leaf does not give /lldp" in daemon.blind_spots(), "the refused path")
+    daemon.wait_until(lambda: daemon.metric("events_total", kind="counter"), "the other paths")
+    assert daemon.metric("source_up", target="leaf") == 1
+    assert daemon.metric("problems_total", reason="bad_message") > 0
+
+
+def test_switches_start_spread_over_their_interval(tmp_path):
+    shared = Shared(queue.SimpleQueue(), threading.Event(), Problems())
+    switches = [{"channel": "sonic", "address": f"127.0.0.1:{port}", "interval": 1} for port in range(1, 5)]
+    _, *workers = counter_workers(RunConfig(switches=switches, sysfs_root=tmp_path), "node", Tables(), shared)
+    assert [worker.delay for worker in workers] == [0, 0.25, 0.5, 0.75]
+    polled = []
+    late = Poller("snmp", "leaf", polled.append, 10, shared)
+    late.delay = 600
+    late.start()
+    late.join(0.2)
+    shared.stop.set()
+    late.join()
+    assert polled == []
 
 
 def test_a_failing_switch_is_asked_less_and_less_often_and_not_in_step_with_others():

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.fake_job import FakeJob
+from tests.fake_sysfs import FakeSysfs
 
 # While the flag exists, any call that names the folder blocks, like one to a hard mount without a server.
 HUNG_MOUNT = """
@@ -22,6 +23,21 @@ def blocking(call):
 os.stat, os.open, os.scandir = map(blocking, (os.stat, os.open, os.scandir))
 mounts.device_of = lambda path: wait(path) or int(str(path).startswith(folder))
 logs.SLOW_AFTER = mounts.PATIENCE = 0.5
+"""
+STALE_HANDLES = """
+import errno, os
+real_pread = os.pread
+def pread(*arguments):
+    if os.access({flag!r}, os.F_OK):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+    return real_pread(*arguments)
+os.pread = pread
+"""
+NO_INOTIFY = """
+import errno, watchdog.observers.api
+def refuse(*_, **__):
+    raise OSError(errno.ENOSPC, "inotify watch limit reached")
+watchdog.observers.api.BaseObserver.schedule = refuse
 """
 STEPPED_CLOCK = """
 import os, time
@@ -58,6 +74,40 @@ def test_a_hung_mount_fakes_no_stall_and_holds_up_nothing_else(run, train, tmp_p
     daemon.wait_until(lambda: daemon.metric("job_ranks") is None, "both jobs to end")
     assert daemon.metric("events_total", kind="collective") == calls
     assert {alert["labels"]["job_id"] for alert in daemon.alerts()} == {local.id}
+
+
+def test_files_that_cannot_be_read_for_a_while_fake_no_stall_and_lose_no_line(run, train, tmp_path):
+    flag = tmp_path / "stale"
+    daemon = run(prelude=STALE_HANDLES.format(flag=str(flag)) + NO_INOTIFY)
+    job = train(daemon)
+    flag.touch()
+    daemon.wait_until(lambda: daemon.metric("source_up", source="logs") == 0, "the errors")
+    daemon.let_pass(2.5)
+    assert "Stale file handle" in daemon.blind_spots()
+    assert daemon.metric("problems_total", reason="unreadable") > 0
+    flag.unlink()
+    job.finish()
+    daemon.wait_until(lambda: daemon.metric("job_ranks") is None, "the job's end")
+    assert daemon.metric("events_total", kind="collective") == sum(job.calls)
+    assert daemon.alerts() == []
+
+
+def test_a_counter_that_stops_reading_is_counted_and_absent_while_its_port_goes_on(run, tmp_path):
+    sysfs = FakeSysfs(tmp_path / "sys")
+    sysfs.add("mlx5_0")
+    prelude = "from fabricwatch.sinks import port_metrics; port_metrics.LEAST_FRESH = 0"
+    daemon = run("--sysfs-root", sysfs.root, prelude=prelude)
+    names = "rdma_transmitted_bytes_total", "ecn_marked_packets_total"
+    daemon.wait_until(lambda: all(daemon.metric(name) == 0 for name in names), "the counters")
+    daemon.let_pass(0.3)
+    for file in "counters/port_xmit_data", "hw_counters/np_ecn_marked_roce_packets":
+        sysfs.set("mlx5_0", file, "junk")
+    for name in names:
+        daemon.wait_until(lambda name=name: daemon.metric(name) is None, f"{name} to go")
+    daemon.wait_until(lambda: daemon.metric("rdma_received_bytes_total") == 0, "the others")
+    daemon.wait_until(
+        lambda: daemon.metric("problems_total", reason="counter_unreadable") == 6, "three tries each"
+    )
 
 
 def test_a_hung_state_folder_holds_up_neither_alerts_nor_the_exit(run, train, tmp_path):

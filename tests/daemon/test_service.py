@@ -128,7 +128,7 @@ def test_a_counter_alert_resolves_and_fires_again_and_a_vanished_nic_is_missed(r
         return daemon.firing("EcnMarkingHigh")
 
     daemon.wait_until(lambda: carry(0) or daemon.metric("ecn_observed_packets_total"), "traffic")
-    assert daemon.metric("counter_saturated", counter="link_downs") == 1
+    assert daemon.metric("saturated", counter="link_downs") == 1
     assert daemon.alerts() == []
     daemon.wait_until(lambda: carry(200), "the alert")
     daemon.wait_until(lambda: not carry(0), "its end")

@@ -52,7 +52,7 @@ def connect(monkeypatch, problems):
     def connect(server, **settings):
         usual = {"address": f"127.0.0.1:{server.port}", "interval": 0.1, "plaintext": "tls" not in settings}
         switch = Switch(channel="gnmi", name="leaf", **usual | settings)
-        channels.append(gnmi.GnmiChannel(switch, TABLES, problems.append))
+        channels.append(gnmi.GnmiChannel(switch, TABLES, lambda why, count=1: problems.extend([why] * count)))
         return channels[-1]
 
     yield connect
@@ -226,10 +226,14 @@ def test_samples_that_wait_too_long_give_way_to_newer_ones(serve, connect, probl
 
 def test_samples_that_nobody_collects_are_dropped_and_counted(serve, connect, problems, monkeypatch):
     monkeypatch.setattr(gnmi, "MAX_BUFFERED", 20)
-    channel = connect(serve(lambda _: [MARKS] * 10))
+    many = [response(QUEUE.replace("Et1/1", f"Et{n}"), {"ecn-marked-pkts": 1}) for n in range(21)]
+    go = threading.Event()
+    channel = connect(serve(lambda path: many if path == QUEUES and go.wait(60) else []), interval=600)
     channel.poll(time.time())
-    wait_for(lambda: "switch_backlog" in problems, "the buffer to fill")
-    assert 0 < len(channel.poll(time.time())) <= 20
+    go.set()
+    wait_for(lambda: problems, "the buffer to fill")
+    assert [event.port for event in channel.poll(time.time())] == [f"Et{n}" for n in range(6, 21)]
+    assert problems == ["switch_backlog"] * 6
 
 
 @pytest.mark.parametrize(
