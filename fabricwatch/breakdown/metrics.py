@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import Metric
 from fabricwatch.breakdown.document import Breakdown, JobBreakdown
 from fabricwatch.breakdown.ledger import Ledger
 from fabricwatch.breakdown.summary import job_breakdown
-from fabricwatch.events import Event
+from fabricwatch.events import Benchmark, Event, Timing
 from fabricwatch.state.recorder import State
 
 MAX_JOBS = 32
@@ -16,6 +16,8 @@ MAX_OPERATIONS = 16
 MAX_LABEL = 128
 MAX_HELD = 8192  # a sidecar sees few of a call's ranks, so most calls stay open
 WINDOW = (60, 600)  # seconds: ten steps, within these
+# A window that has both ends early. Adding up 2,000 records a second would take half of a sidecar's CPU budget.
+ENOUGH_RECORDS, ENOUGH_STEPS = 2000, 5  # for each rank
 
 FAMILIES = {
     "window_seconds": "The span of the records that the other figures cover.",
@@ -104,6 +106,7 @@ class Windows:
 
     def __init__(self, state: State) -> None:
         self._ledger, self._opened, self._dropped = Ledger(state, max_held=MAX_HELD), 0.0, 0
+        self._records, self._full = 0, False
         self.samples: list[Sample] = []
 
     @property
@@ -112,11 +115,14 @@ class Windows:
 
     @property
     def dropped(self) -> int:
-        """Records that no window took."""
+        """Records that a window wanted and could not take."""
         return self._dropped + self._ledger.dropped
 
     def add(self, events: Iterable[Event]) -> None:
-        self._ledger.add(events)
+        if not self._full:
+            taken = [event for event in events if isinstance(event, (Timing, Benchmark))]
+            self._records += len(taken)
+            self._ledger.add(taken)
 
     def tick(self, now: float) -> None:
         state = self._ledger.state
@@ -128,5 +134,8 @@ class Windows:
             # Replaced first, so that a window that trips a bug is not tried again and again.
             whole, self._dropped, self.samples = self._ledger, self.dropped, []
             self._ledger, self._opened = Ledger(state, max_held=MAX_HELD), now
+            self._records, self._full = 0, False
             whole.close()
             self.samples = _of_jobs(job_breakdown(whole, job) for job in running)
+        elif now - self._opened >= ENOUGH_STEPS * step:
+            self._full = self._records > ENOUGH_RECORDS * sum(len(job.processes) for job in running) > 0
