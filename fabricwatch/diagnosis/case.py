@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec import structs
+
 from fabricwatch import events as e
 from fabricwatch.parsing.tables import Role, Signature
 from fabricwatch.report import Evidence, Suspects
@@ -80,6 +82,16 @@ def quote(event: e.Event, note: str = "") -> Evidence:
         case _:
             text = getattr(event, "text", "")
     return Evidence(event.source, event.line, text, note)
+
+
+def quote_clues(clues: Iterable[Clue], limit: int = 3, note: str = "") -> list[Evidence]:
+    """PyTorch repeats NCCL's last warning, and a copy proves nothing more."""
+    firsts: dict[tuple[str, str | None], e.Fault] = {}
+    for clue in clues:
+        copy = clue.fault.pid is None and any(text == clue.fault.text for text, _ in firsts)
+        if not copy and len(firsts) < limit:
+            firsts.setdefault((clue.fault.text, clue.fault.host), clue.fault)
+    return [quote(f, ": ".join(filter(None, (f.host, note)))) for f in firsts.values()]
 
 
 def gpu_of(process: Process, state: State) -> e.Gpu | None:
@@ -238,6 +250,8 @@ class Case:
 
     def who(self, event: e.Event) -> Who:
         rank, pid, processes = getattr(event, "rank", None), getattr(event, "pid", None), self.job.processes
+        if event.host and event.host not in self.job.hosts and event.host in self.host_by_address:
+            event = structs.replace(event, host=self.host_by_address[event.host])
         if rank is not None:
             return self.of_rank(rank, event.host)
         if process := processes.get(process_key(event.host, pid)) if pid else None:
@@ -259,7 +273,20 @@ class Case:
         stated = getattr(event, "group_rank", None)
         if isinstance(event, e.Fault):
             stated = (event.details or {}).get("group_rank", "")[:9] or None
+            if process := self._local(host, (event.details or {}).get("local_rank", "")[:9]):
+                return self.of_process(process)
         return self.of_rank(int(str(stated)), host) if str(stated).isdecimal() else Who(None, host, pid)
+
+    def _local(self, host: str | None, local_rank: str) -> Process | None:
+        """Launchers give a host consecutive ranks. Without a host, only a job on one node says which."""
+        if (
+            not local_rank.isdecimal()
+            or len(self.by_rank) != self.job.size
+            or not (host or not self.job.spans_nodes)
+        ):
+            return None
+        ranks = sorted(rank for rank, process in self.by_rank.items() if host in (None, process.host))
+        return self.by_rank[ranks[int(local_rank)]] if int(local_rank) < len(ranks) else None
 
     def prints_calls(self, process: Process) -> bool:
         """Whether COLL lines are on. A process that hung before its first has only its peers' word for it."""

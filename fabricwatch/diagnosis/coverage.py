@@ -55,7 +55,7 @@ def job_blind_spots(case: Case, finished: bool) -> Iterator[str]:
             yield "nothing shows progress, so a hang would go unseen: add the trainer's output or COLL lines"
     elif job.stalled_at and not job.is_alive and not job.end and not case.timeouts:
         yield "nothing shows whether the job's processes are still there: a finished job is silent too"
-    if not {"collectives", "ras", "dumps"} & set(present):
+    if not {"collectives", "ras", "dumps"} & set(present) and not (job.failure and job.failure.culprit):
         ras = ", or use --ras localhost:28028" if version >= (2, 24) else ""
         yield f"no counts of collectives, so a hang's culprit cannot be named: set NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,COLL{ras}"
     if "timing" not in present:
@@ -73,6 +73,10 @@ def job_blind_spots(case: Case, finished: bool) -> Iterator[str]:
             yield f"torn lines in {name} make its counts unreliable: set NCCL_DEBUG_FILE=nccl.%h.%p.log"
     if finished and not job.end and not job.failure:
         yield from _loose_ends(case)
+    for clue in case.all_named("port_error")[:1]:
+        if case.outlived(clue.noted):
+            at = f"{clue.fault.source}:{clue.fault.line}"
+            yield f"the job outlived a port error on {clue.fault.host} ({at}): that link's counters would say more"
 
 
 def _loose_ends(case: Case) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """A rank that failed first, for a reason of its own."""
 
-from fabricwatch.diagnosis.case import Case, Clue, Who, precedes, quote, suspects
+from fabricwatch.diagnosis.case import Case, Clue, Who, precedes, quote, quote_clues, suspects
 from fabricwatch.report import Incident
 from fabricwatch.state.job import Noted
 
@@ -36,6 +36,9 @@ def before_all(clue: Clue, others: list[Noted]) -> bool:
 
 def crash(case: Case) -> Incident | None:
     timeouts = case.timeouts + [clue.noted for clue in case.with_role("stuck")]
+    # The scheduler notices a dead node minutes after its peers do.
+    if dead := [clue for clue in case.clues if clue.fault.name == "node_failure"]:
+        return _first_of(case, dead)
     crashes = [clue for clue in case.with_role("crash") if before_all(clue, timeouts)]
     if gpus := failed_gpus(case):
         gpus.sort(key=lambda found: not found[0].signature.fatal)
@@ -57,10 +60,14 @@ def crash(case: Case) -> Incident | None:
         for clue in case.with_role("exception")
         if before_all(clue, consequences) and (case.who(clue.fault).key not in waiting or not timeouts)
     ]
-    return _first_of(case, exceptions) if exceptions else None
+    if not exceptions:
+        return None
+    # An unlabelled traceback is the rank's that the launcher then reports as the first to exit.
+    exits = [clue for clue in case.all_named("first_exit") if before_all(clue, consequences)]
+    return _first_of(case, exceptions, exits[0] if len(exits) == 1 else None)
 
 
-def _first_of(case: Case, clues: list[Clue]) -> Incident:
+def _first_of(case: Case, clues: list[Clue], first_exit: Clue | None = None) -> Incident:
     first = clues[0]
     alike = [c for c in clues if c.signature is first.signature and c.detail("type") == first.detail("type")]
     if first.fault.name in ("cuda_error", "gpu_hardware_error"):
@@ -72,14 +79,19 @@ def _first_of(case: Case, clues: list[Clue]) -> Incident:
         who.key: who for who in (case.who(clue.fault) for clue in alike) if who.rank is not None or who.host
     }
     # torchrun's table repeats a traceback with the rank that the first copy lacked.
-    named = [who for who in culprits.values() if who.rank is not None] or list(culprits.values())
+    named = [who for who in culprits.values() if who.rank is not None]
+    if not named and first_exit and (exited := case.who(first_exit.fault)).rank is not None:
+        hosts = {who.host for who in culprits.values()}
+        if hosts <= {exited.host}:
+            named, alike = [exited], [*alike[:2], first_exit]
+    named = named or list(culprits.values())
     return _incident(case, alike, named, "", f" ({kind})" if (kind := first.detail("type")) else "")
 
 
 def _incident(case: Case, clues: list[Clue], culprits: list[Who], colon: str, detail: str) -> Incident:
     signature, culprit = clues[0].signature, suspects(culprits)
     subject = str(culprit) if culprit.ranks else f"a rank on {culprit}" if culprit else "a rank"
-    evidence = [quote(clue.fault) for clue in clues[:3]]
+    evidence = quote_clues(clues)
     evidence += [quote(noted.event, "a rank left waiting") for noted in case.timeouts[:1]]
     return Incident(
         "rank_crashed", "proved" if signature.fatal and culprit else "likely",

@@ -61,7 +61,9 @@ def _has_failed(case: Case, config: StallConfig, settled_before: float) -> bool:
     ]
     # The job gets the time of a few steps to outlive an error.
     return any(
-        c.signature.fatal and (job.end or max(c.noted.time, c.noted.read_at) < settled_before) for c in fatal
+        (c.signature.fatal or c.detail("uncaught"))
+        and (job.end or max(c.noted.time, c.noted.read_at) < settled_before)
+        for c in fatal
     )
 
 

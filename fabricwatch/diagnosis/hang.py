@@ -2,7 +2,7 @@
 
 import re
 
-from fabricwatch.diagnosis.case import Case, Who, quote, suspects
+from fabricwatch.diagnosis.case import Case, Clue, Who, quote, quote_clues, suspects
 from fabricwatch.diagnosis.waits import Key, Lag, Waits
 from fabricwatch.events import Checkpoint, Event, Timeout
 from fabricwatch.report import Evidence, Incident, ranges
@@ -15,9 +15,9 @@ SAVE_FASTER = (
     "Check the storage that the checkpoint goes to. Raise the process group's timeout above the time that a "
     "save takes, or save in shards or asynchronously."
 )
+ASK_RAS = "While it hangs, run fabricwatch with --ras localhost:28028 (NCCL 2.24 and later). "
 COLLECT = (
-    "While it hangs, run fabricwatch with --ras localhost:28028. For next time set "
-    "TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, or NCCL_DEBUG=INFO with "
+    "For next time set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, or NCCL_DEBUG=INFO with "
     "NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,COLL, and keep every rank's output."
 )
 
@@ -69,12 +69,18 @@ def _reported_absent(case: Case) -> Incident | None:
     # The store's first client is the rank that serves it.
     if clues[0].detail("joined") == "1" and expected.isdecimal() and len(expected) < 7:
         ranks = list(range(1, int(expected)))
-    culprit, signature = suspects(case.of_rank(rank) for rank in ranks), clues[0].signature
+    # A group's id comes from its first rank, which is rank 0 if a waiter has its global rank in it.
+    if any(c.fault.name == "unique_id_missing" and _in_place(c) for c in clues):
+        ranks.append(0)
+    whom = [case.of_rank(rank) for rank in ranks]
+    culprit, signature = suspects(whom), clues[0].signature
     summary = (signature.meaning or signature.name) + (f": {culprit} missing" if culprit else "")
-    next_step = signature.next_step or LOOK_AT_IT.format(pid="PID")
-    return Incident(
-        "rank_missing", "proved", summary, next_step, [quote(c.fault) for c in clues[:3]], culprit
-    )
+    next_step = signature.next_step or LOOK_AT_IT.format(pid=(whom and whom[0].pid) or "PID")
+    return Incident("rank_missing", "proved", summary, next_step, quote_clues(clues), culprit)
+
+
+def _in_place(clue: Clue) -> bool:
+    return bool(clue.detail("default_group")) or str(clue.fault.rank) == clue.detail("waiter")
 
 
 def _silent_ranks(case: Case) -> list[int]:
@@ -125,7 +131,7 @@ def unexplained(case: Case, waits: Waits) -> Incident:
     job, stuck = case.job, case.with_role("stuck")
     errors = [clue for clue in case.clues if clue.signature.role in ("consequence", "exception", "crash")]
     evidence: list[Evidence] = [quote(noted.event) for noted in case.timeouts[:2]]
-    next_step = COLLECT
+    next_step = collect = COLLECT if job.end or case.timeouts else ASK_RAS + COLLECT
     if case.timeouts:
         first = case.timeouts[0].event
         what = f" in {first.op} {first.seq}" if isinstance(first, Timeout) and first.op and first.seq else ""
@@ -136,7 +142,7 @@ def unexplained(case: Case, waits: Waits) -> Incident:
     elif stuck:
         summary, next_step = (
             stuck[0].signature.meaning or "ranks are stuck",
-            stuck[0].signature.next_step or COLLECT,
+            stuck[0].signature.next_step or collect,
         )
         evidence = [quote(clue.fault) for clue in stuck[:2]]
     elif unfinished := [status for _, status in case.statuses("dump") if status.unfinished]:
@@ -150,10 +156,11 @@ def unexplained(case: Case, waits: Waits) -> Incident:
         summary = "the job failed" + (
             f": {errors[0].signature.meaning}" if errors and errors[0].signature.meaning else ""
         )
-        next_step = (
-            "Read the first error in every rank's output. If there is none, run again with NCCL_DEBUG=INFO."
-        )
-        evidence = [quote(clue.fault) for clue in errors[:2]] + ([quote(job.end.event)] if job.end else [])
+        next_step = "Read the first error in every rank's output."
+        next_step += "" if job.groups else " If there is none, run again with NCCL_DEBUG=INFO."
+        evidence = quote_clues(errors, 2) + ([quote(job.end.event)] if job.end else [])
+    if job.warning and not case.outlived(job.warning):
+        evidence.insert(0, quote(job.warning.event, "a warning of NCCL's with no known meaning"))
     if doubtful := waits.roots()[1]:
         who = suspects(waits.whom[key] for key in doubtful)
         summary += f"; {who} is behind, but may be waiting for ranks that are not in view"

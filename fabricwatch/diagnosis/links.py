@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fabricwatch.diagnosis.case import Case, Clue, quote
+from fabricwatch.diagnosis.case import Case, Clue, quote, quote_clues
 from fabricwatch.diagnosis.fabric import place
 from fabricwatch.report import Evidence, Incident, Suspects, listed
 
@@ -86,7 +86,7 @@ def link_fault(case: Case) -> Incident | None:
 def _located(case: Case) -> Incident | None:
     transfers = _failed_transfers(case)
     ends = [end for local, remote, _ in transfers for end in (local, remote)]
-    failures = [quote(clue.fault, "a transfer that got no answer") for _, _, clue in transfers[:3]]
+    failures = quote_clues((clue for _, _, clue in transfers), note="a transfer that got no answer")
     downs = _ports_down(case)
     if ends and all(end.host in case.job.hosts for end in ends):
         downs = [down for down in downs if any(end.host == down.host for end in ends)]
@@ -125,6 +125,7 @@ def transport_error(case: Case) -> Incident | None:
     hosts = sorted({e.host for a, b, _ in _failed_transfers(case) for e in (a, b) if e.host})
     hosts = hosts or sorted({host for clue in clues if (host := case.who(clue.fault).host)})
     signature = clues[0].signature
+    details = [clue for clue in case.clues if clue.fault.name == "peer_closed"]  # these name the peer
     meaning = (
         "a network transfer failed" if signature.role == "setup" else signature.meaning or signature.name
     )
@@ -134,6 +135,6 @@ def transport_error(case: Case) -> Incident | None:
         "and test each against a third with ib_write_bw. Use NCCL_DEBUG=INFO if it was off."
     )
     return Incident(
-        "transport_error", "unproven", summary, signature.next_step if signature.role == "connect" else next_step,
-        [quote(clue.fault) for clue in clues[:3]], victims=Suspects([], hosts), owner="operator",
+        "transport_error", "unproven", summary, (signature.role != "setup" and signature.next_step) or next_step,
+        quote_clues([*clues, *details]), victims=Suspects([], hosts), owner="operator",
     )  # fmt: skip

@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from fabricwatch.diagnosis.case import Case, quote, suspects
+from fabricwatch.diagnosis.case import Case, quote, quote_clues, suspects
 from fabricwatch.diagnosis.crash import before_all
 from fabricwatch.events import Channel, Setup
 from fabricwatch.report import Incident, Suspects, listed
 
-_LOCAL_INTERFACE = re.compile(r"lo$|docker|virbr|br-|veth|cni|lxc|podman")
+_LOCAL_INTERFACE = re.compile(r"lo:|docker|virbr|br-|veth|cni|lxc|podman")
 _ONE_VERSION = (
     "Install one NCCL version everywhere, and check LD_LIBRARY_PATH and the image on the hosts that differ."
 )
@@ -32,7 +32,7 @@ def fatal_setup(case: Case) -> Incident | None:
         signature = clues[0].signature
         clues = [clue for clue in clues if clue.signature is signature]
         hosts = sorted({host for clue in clues if (host := case.who(clue.fault).host)})
-        evidence = [quote(clue.fault) for clue in clues[:3]]
+        evidence = quote_clues(clues)
         if signature.name == "queue_pair_setup":
             evidence += [quote(fact) for fact in _facts(case, "NCCL_IB_GID_INDEX").values()][:1]
         summary = (signature.meaning or signature.name) + (f" on {listed(hosts)}" if hosts else "")

@@ -14,6 +14,7 @@ Emit = Callable[[Sequence[e.Event]], None]
 
 JUMP = 900  # the smallest difference between time zones
 MAX_HELD = 200_000
+_WITHIN_GAPS = (5, 15, 20, 65, 70)  # seconds: just after the engine's timers
 # NCCL stamps its warnings in local time, even amid lines in UTC. A jump there is no time passing.
 _INCIDENTAL = (e.NcclWarning, e.Fault, e.Setup, e.Channel, e.Communicator)
 
@@ -68,6 +69,10 @@ class Timeline:
             self._emit(self._engine.tick(self._second + 1))
         if unseen:
             self._engine.lose_sight()
+        # A live run would have paged within a gap, on a failure that is stale by its end.
+        for later in _WITHIN_GAPS if self._second else ():
+            if self._second + later < second:
+                self._emit(self._engine.tick(self._second + later))
         self._second = second
         self._emit(self._engine.tick(second))
 

@@ -14,6 +14,7 @@ from fabricwatch.events import (
     JobEnd,
     Liveness,
     Loss,
+    NcclWarning,
     Setup,
     Timeout,
 )
@@ -87,7 +88,7 @@ class Process(Struct):
 class Noted(Struct):
     """A piece of evidence, with how far the job had come."""
 
-    event: Fault | Timeout | GroupStatus | JobEnd | Liveness
+    event: Fault | Timeout | GroupStatus | JobEnd | Liveness | NcclWarning
     order: int
     time: float  # 0 if unknown
     steps: int = 0  # step lines in its source so far
@@ -134,6 +135,7 @@ class Job(Struct):
     faults: dict[str, Noted] = {}
     timeouts: dict[str, Noted] = {}
     statuses: dict[str, Noted] = {}
+    warning: Noted | None = None  # the first with no signature since the job last moved
     end: Noted | None = None
     first_seen: float = 0.0
     last_seen: float = 0.0  # of anything but progress
@@ -233,6 +235,7 @@ class Job(Struct):
         self.progress.absorb(other.progress)
         self.latency.absorb(other.latency)
         self.faults.update(other.faults)
+        self.warning = self.warning or other.warning
         self.timeouts.update(other.timeouts)
         for key, noted in other.statuses.items():
             both = sorted(filter(None, (self.statuses.get(key), noted)), key=lambda n: (n.time, n.order))

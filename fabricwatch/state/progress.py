@@ -106,6 +106,7 @@ class Progress(Struct):
     pause: Checkpoint | Evaluation | None = None
     paused_at: float = 0.0  # the latest beginning or end
     steps_since_pause: int = 2
+    end_is_undated: bool = False  # so the pause may have lasted until the next step
     finishing: bool = False
     undated: int = 0  # progress without a time since the last with one
     usual_undated: int = 0
@@ -169,6 +170,7 @@ class Progress(Struct):
         return duration
 
     def announce(self, event: Checkpoint | Evaluation, time: float) -> None:
+        self.end_is_undated = event.state == "end" and not (event.time or event.observed)
         if isinstance(event, Checkpoint) and time:
             if event.state == "begin":
                 self.saves = [*self.saves[-7:], Save(event, time)]
@@ -219,7 +221,8 @@ class Progress(Struct):
         gaps = [gap.length for pace in self.signals.values() for gap in pace.gaps]
         allowance = max(config.allowance, limit_for(max(gaps, default=0)))
         since = max(latest, self.paused_at)
-        excused = not self.started or (self.pause is not None and latest - self.paused_at < allowance)
+        paused = self.pause is not None or (self.end_is_undated and not self.steps_since_pause)
+        excused = not self.started or (paused and latest - self.paused_at < allowance)
         limit = allowance if excused or self.finishing else min(limits.values(), default=allowance)
         deadlines = []
         # Undated progress that goes on beyond its usual amount may be going on still.

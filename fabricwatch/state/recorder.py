@@ -192,8 +192,14 @@ class Recorder:
             self._touch(job, time)
 
     def _warning(self, event: e.NcclWarning, time: float) -> None:
-        if event.pid is not None:
-            self.jobs.process(event, event.pid)
+        if event.pid is None:
+            return
+        job, _ = self.jobs.process(event, event.pid)
+        known, source = job.warning, job.sources.get(event.source)
+        steps = source.steps if source else 0
+        stale = not known or steps > known.steps or 0 < known.time < job.progress.last
+        if stale and not self._signatures.match(event.text):
+            job.warning = Noted(event, self.state.order, time, steps)
 
     def _fault(self, event: e.Fault, time: float) -> None:
         key = f"{event.name}|{event.host}|{event.pid}|{event.rank}|{event.details}|{event.source}"
