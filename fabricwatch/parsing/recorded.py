@@ -5,6 +5,7 @@ import re
 import msgspec
 
 from fabricwatch import events as e
+from fabricwatch.parsing.messages import MAX_MESSAGE
 
 MAX_RANKS = 10_000_000
 MAX_TIME = 1e10
@@ -35,4 +36,6 @@ def parse_event(text: str) -> list[e.Event]:
         raise ValueError("recorded event: comm_rank is not below nranks")
     if isinstance(event, e.Communicator) and event.bus_id is not None and not _HEX.fullmatch(event.bus_id):
         raise ValueError("recorded event: bus_id is not hexadecimal")
+    if isinstance(event, e.Setup) and len(event.value) > MAX_MESSAGE:
+        raise ValueError(f"recorded event: value is longer than the limit of {MAX_MESSAGE:,} characters")
     return [event]
