@@ -13,6 +13,7 @@ from fabricwatch.baseline.pairs import Pairwise, better_pairs, locate
 from fabricwatch.baseline.sweeps import Sweep, same_factor, series_by_hosts
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
+from fabricwatch.errors import FabricwatchError
 from fabricwatch.report import listed
 
 
@@ -121,9 +122,13 @@ def measure(paths: Sequence[Path], config: Config) -> Measured:
     """Reads files, folders or standard input. Raises FabricwatchError if they hold nothing to measure."""
     analysis, collector = Analysis(config), Collector()
     analysis.read(paths, collector.feed)
-    measured = collector.close()
-    measured.notes += [f"skipped {loss.source}: {loss.text}" for loss in analysis.engine.state.unusable]
-    measured.notes += analysis.notes() if analysis.recognised else []
+    notes = [f"skipped {loss.source}: {loss.text}" for loss in analysis.engine.state.unusable]
+    notes += analysis.notes()[not analysis.recognised :]  # the first would tell what diagnose expects
+    try:
+        measured = collector.close()
+    except FabricwatchError as error:
+        raise FabricwatchError("; ".join([str(error), *notes[:3]])) from None
+    measured.notes += notes
     if measured.jobs and (causes := {incident.cause for incident in analysis.report().incidents}):
         measured.notes.append(
             f"the job was not healthy ({', '.join(sorted(causes))}): see 'fabricwatch diagnose'"

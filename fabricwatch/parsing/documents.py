@@ -2,38 +2,25 @@
 
 import re
 from collections.abc import Callable
-from itertools import accumulate
 
 import msgspec
 
 from fabricwatch.events import Event
 from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.inspector import parse_record
+from fabricwatch.parsing.json_text import MAX_DEPTH, TOO_DEEP, is_too_deep, nesting
 from fabricwatch.parsing.nccl_tests_json import parse_sweep
 from fabricwatch.parsing.ras import parse_ras_json
 from fabricwatch.parsing.recorded import parse_event
 from fabricwatch.parsing.stamps import Stamps
 
 MAX_DOCUMENT = 32 << 20
-MAX_DEPTH = 100
-TOO_DEEP = f"JSON is nested past the limit of {MAX_DEPTH} levels"
 
 _OPENS = re.compile(r'\s*(?:\{\s*(?:"|$)|\[\s*(?:\{|$))')
 _CONTINUES = re.compile(r'\s*(?:["{}\],]|\[\s*(?:$|[{"\]])|(?:-?[\d.e+-]+|true|false|null)\s*(?:,|$))')
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
-_BRACKET = re.compile(r"[][{}]")
-
-
-def _nesting(text: str) -> int:
-    bare = _STRING.sub("", text)
-    return bare.count("{") + bare.count("[") - bare.count("}") - bare.count("]")
-
-
-def _is_too_deep(text: str) -> bool:
-    if text.count("{") + text.count("[") <= MAX_DEPTH:
-        return False
-    steps = (1 if bracket[0] in "{[" else -1 for bracket in _BRACKET.finditer(_STRING.sub("", text)))
-    return any(depth > MAX_DEPTH for depth in accumulate(steps))
+_ONLY_OPENS = re.compile(rf"(?:\s*+\[){{{MAX_DEPTH + 1}}}")
+# Other programs' JSON is often torn too, and is no loss.
+_KNOWN_KEY = re.compile(r'"(?:values|updates|communicators|resourceMetrics|ifname|COUNTERS[_:][^"]{1,64})"')
 
 
 class Documents:
@@ -47,15 +34,32 @@ class Documents:
         self._fabric = fabric
         self._stamps, self._source, self._problem = stamps, source, problem
         self.open: list[str] = []
-        self._first_line = self._depth = self._size = 0
+        self.first_line = self._depth = self._size = 0
+
+    def is_torn_by(self, text: str) -> bool:
+        """Whether this line shows that the open document will never end."""
+        if not text.startswith(("{", "[")):
+            return bool(text.strip()) and not _CONTINUES.match(text)
+        first = self.open[0].rstrip()
+        if len(first) > 1:  # one to a line, so the next begins alike
+            anew = text.startswith(first.partition(":")[0])
+        else:
+            anew = text.rstrip() == first and self.open[-1].startswith((" ", "\t"))
+        fits = _CONTINUES.match(text) and self.open[-1].rstrip().endswith(("[", ",", ":"))
+        return anew or not fits or text.startswith(('{"header"', '{"kind"'))
+
+    def close(self) -> list[Event] | None:
+        """Reads the open document as it stands. Raises ValueError for a damaged one."""
+        whole, self.open = "\n".join(self.open), []
+        return self._document(whole, self.first_line)
 
     def parse(self, text: str, number: int) -> list[Event] | None:
         """None if the line is no part of a known document. Raises ValueError for a damaged one."""
         if self.open:
-            if _CONTINUES.match(text) and not text.startswith(('{"header"', '{"kind"')):
-                return self._extend(text)
-            self.open = []
+            return self._extend(text) if text.strip() else None
         if not _OPENS.match(text):
+            if _ONLY_OPENS.match(text):
+                raise ValueError(TOO_DEEP)
             # Behind a launcher's label, or the stamp that kubectl adds.
             start = text.find('{"header":{"id"')
             return [parse_record(text[start:], self._source, number)] if start > 0 else None
@@ -63,40 +67,38 @@ class Documents:
             return [parse_record(text, self._source, number)]
         if text.startswith(('{"kind":', '{"observed":')):
             return self._recorded(text)
-        if text.rstrip().endswith((",", "{", "[")) and 0 < _nesting(text) <= MAX_DEPTH:
-            self._first_line, self._depth, self._size = number, 0, 0
+        if text.rstrip().endswith((",", "{", "[")) and 0 < nesting(text) <= MAX_DEPTH:
+            self.first_line, self._depth, self._size = number, 0, 0
             return self._extend(text)
         return self._document(text, number)
 
     def _extend(self, text: str) -> list[Event] | None:
         self.open.append(text)
-        self._depth += _nesting(text)
+        self._depth += nesting(text)
         # Lines, objects and items take far more memory than their text.
-        self._size += len(text) + 64 + 24 * (text.count("{") + text.count("[")) + 8 * text.count(",")
+        self._size += len(text) + 64 + 40 * text.count("{") + 24 * text.count("[") + 8 * text.count(",")
         if self._size > MAX_DOCUMENT:
             self.open = []
             self._problem("large_document")
             return None
-        if self._depth > 0:
-            return None
-        whole, self.open = "\n".join(self.open), []
-        return self._document(whole, self._first_line)
+        if self._depth > MAX_DEPTH:
+            self.open = []
+            raise ValueError(TOO_DEEP)
+        return None if self._depth > 0 else self.close()
 
     def _recorded(self, text: str) -> list[Event] | None:
         return parse_event(text) if '"source"' in text else None
 
     def _document(self, text: str, number: int) -> list[Event] | None:
+        # First, so that the environment in a damaged file is not read as a log line.
         if (sweep := parse_sweep(text, self._source, number)) is not None:
             return sweep
-        if _is_too_deep(text):
+        if is_too_deep(text):
             raise ValueError(TOO_DEEP)
-        # Before decoding, so that the environment in a damaged file is not read as a log line.
-        if (sweep := parse_sweep(text, self._source, number)) is not None:
-            return sweep
         try:
             document = msgspec.json.decode(text)
         except msgspec.DecodeError as error:
-            if '"values"' in text or '"communicators"' in text:
+            if _KNOWN_KEY.search(text):
                 raise ValueError(str(error)) from None
             return None
         if (events := self._fabric.document(document, number)) is not None:

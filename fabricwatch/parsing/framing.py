@@ -4,6 +4,8 @@ import codecs
 import re
 from collections.abc import Callable
 
+from fabricwatch.parsing.encoding import decoder_for, is_undecided
+
 MAX_LINE = 1 << 20
 
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\(B)")
@@ -23,10 +25,9 @@ class Framer:
     def feed(self, data: bytes, final: bool = False) -> str:
         if self._decoder is None:
             data = self._head = self._head + data
-            if len(data) < 2 and not final:
+            if is_undecided(data) and not final:
                 return ""
-            encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
-            self._decoder, self._head = codecs.getincrementaldecoder(encoding)("replace"), b""
+            self._decoder, self._head = decoder_for(data), b""
         # Files joined by cat keep their byte-order marks, and a truncated one can have a hole of NULs.
         text = self._decoder.decode(data, final).replace("\ufeff", "")
         text = text.replace("\0", "") if "\0" in text else text

@@ -186,11 +186,14 @@ class Messages:
         """A line, or a piece of one, that is not NCCL's own."""
         labels = self._labels(line)
         if self.held:
+            if line.isspace():
+                return None
             first, at = self.held
-            joined = first.body + labels.body
-            if not pytorch.START.search(line) and not pytorch.is_cut_short(joined):
-                self.held = None
-                return self._pytorch.parse(joined, at, first.rank)
+            # Spaces before the break are the message's own, or a terminal's padding.
+            for joined in first.body + labels.body, first.body.rstrip() + labels.body:
+                if not pytorch.START.search(line) and not pytorch.is_cut_short(joined):
+                    self.held = None
+                    return self._pytorch.parse(joined, at, first.rank)
         earlier = self.close_message()
         if ".cpp:" in labels.body and (start := pytorch.START.search(labels.body)) and start.start():
             # Glued to a progress bar or to a torn prefix.

@@ -10,21 +10,24 @@ import re
 import sys
 
 from fabricwatch.events import Collective, Event
-from fabricwatch.parsing.documents import TOO_DEEP, Documents
+from fabricwatch.parsing.documents import Documents
 from fabricwatch.parsing.fabric import FabricFormats
 from fabricwatch.parsing.framing import Framer
 from fabricwatch.parsing.inspector import parse_record
+from fabricwatch.parsing.json_text import TOO_DEEP
 from fabricwatch.parsing.messages import Messages, Process
 from fabricwatch.parsing.nccl import BUFFERS, CallFields
 from fabricwatch.parsing.promtext import PromText
 from fabricwatch.parsing.stamps import Calendar, Stamp, Stamps
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.parsing.wrappers import Unwrapped, Wrappers
+from fabricwatch.parsing.wrappers import Unwrapped, Wrappers, without_kubectl
 
 MAX_CACHED = 65_536
 
 _WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\]", re.ASCII)
-_RECORD = re.compile(rf" NCCL INFO ([A-Za-z]++)(: opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count )(.*+)\n")
+_RECORD = re.compile(
+    rf" NCCL INFO ([A-Za-z]++)(: opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count )(.*+)\n"
+)
 
 
 class Tally:
@@ -67,6 +70,8 @@ class Parser:
         if final:
             for unwrapped in self._wrappers.close():
                 self._guarded(unwrapped.text, unwrapped, self.line - 1, events)
+            if self._documents.open:
+                self._close_document(events)
             events += self._messages.close() + self._fabric.close()
         return events
 
@@ -95,7 +100,11 @@ class Parser:
                         if who and who[2] == zone and digits.isdecimal():
                             time = whole + int(digits) / scale
                             host, pid, _ = who
-                            append(Collective(time, host, source, number, pid, op, count, kind, size, root, comm, ranks))
+                            append(
+                                Collective(
+                                    time, host, source, number, pid, op, count, kind, size, root, comm, ranks
+                                )
+                            )
                             break
                     else:
                         cut = lead.rfind(" ", 0, -5) + 1
@@ -142,9 +151,18 @@ class Parser:
             else:
                 self._unwrapped(line, inner, number, events)
         except (ValueError, RecursionError) as error:
-            self._tally.problem("bad_line")
-            why = TOO_DEEP if isinstance(error, RecursionError) else str(error)[:200]
-            self._tally.first_bad = self._tally.first_bad or f"{self.source}:{number}: {why}"
+            self._bad(number, error)
+
+    def _bad(self, number: int, error: Exception) -> None:
+        self._tally.problem("bad_line")
+        why = TOO_DEEP if isinstance(error, RecursionError) else str(error)[:200]
+        self._tally.first_bad = self._tally.first_bad or f"{self.source}:{number}: {why}"
+
+    def _close_document(self, events: list[Event]) -> None:
+        try:
+            events += self._documents.close() or []
+        except (ValueError, RecursionError) as error:
+            self._bad(self._documents.first_line, error)
 
     def _unwrapped(self, line: str, inner: Unwrapped, number: int, events: list[Event]) -> None:
         outer = self._stamps.find(inner.stamp)
@@ -161,14 +179,18 @@ class Parser:
 
     def _one(self, line: str, outer: Stamp | None, number: int, events: list[Event]) -> bool:
         self._messages.plain_call = None
-        found = self._documents.parse(line, number)
+        bare = without_kubectl(line)
+        if self._documents.open and self._documents.is_torn_by(bare):
+            self._close_document(events)
+        found = self._documents.parse(bare, number)
         if found is None and not self._documents.open:
             if " NCCL " not in line and not self._messages.held:
-                found = self._samples.parse(line, number)
+                found = self._samples.parse(bare, number)
             if found is None:
                 found = self._messages.parse(line, number, outer)
             if found is None:
-                found = self._fabric.line(line, number)
+                # A switch's syslog line has a stamp of its own, which looks the same.
+                found = self._fabric.line(bare if bare and " PFC " not in bare else line, number)
         if found is not None:
             self._tally.recognised += 1
             events += found

@@ -38,6 +38,8 @@ class ShowTables:
         self._columns: list[_Column | None] = []
 
     def parse(self, text: str, at: At) -> list[Event] | None:
+        if text.isspace():
+            return None
         if self._layout:
             if _RULE.fullmatch(text):
                 return []

@@ -111,6 +111,7 @@ def overhang(before: str, name: str) -> int:
 
 def first_full_stamp(text: str, zone: tzinfo | None) -> float | None:
     """The first time in the text that has a year, to date other files that have none."""
+    text = text.replace("\0", "")  # UTF-16, read as UTF-8
     try:
         if match := _FULL.search(text):
             return _seconds(int(match["year"]), int(match["month"]), match, zone)

@@ -11,6 +11,12 @@ from fabricwatch.parsing.framing import MAX_LINE
 _CRI = re.compile(
     r"(\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d)) (stdout|stderr) ([FP])(?: |$)", re.ASCII
 )
+_KUBECTL = re.compile(r"(?:\[pod/[^\]\s]{1,512}\] )?(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z )?", re.ASCII)
+
+
+def without_kubectl(line: str) -> str:
+    """Without what ``kubectl logs`` and ``docker logs`` can put before it."""
+    return _KUBECTL.sub("", line, count=1) if line.startswith(("[pod/", "2")) else line
 
 
 class _Docker(msgspec.Struct):
