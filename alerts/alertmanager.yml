@@ -1,6 +1,7 @@
 # An example. Replace the addresses and the key, then check it: amtool check-config alertmanager.yml
 route:
-  receiver: chat
+  # For alerts from elsewhere: each of fabricwatch's has a route below.
+  receiver: operator
   # A fault on a thousand ports is one message.
   group_by: [alertname, job_id]
   group_wait: 30s
@@ -24,7 +25,22 @@ route:
       group_interval: 30m
       repeat_interval: 12h
 
-    - matchers: ['severity="info"']
+    # Faults of a link, before they harm a job or where none runs.
+    - matchers: ['alertname=~"Link(Down|Flapping|Errors)|RdmaRetransmissions|LosslessDrops|PfcStorm|TransmitWaitHigh"']
+      receiver: network
+
+    - matchers: ['alertname=~"SilentStall|NodeLatencyVariance|CollectiveLatencyHigh|TailLatencyShift"']
+      receiver: chat
+
+    # The comparison runs weekly, and its result stands until the next one.
+    - matchers: ['alertname=~"Baseline(Regression|Unchecked)"']
+      receiver: operator
+      repeat_interval: 24h
+
+    - matchers: ['alertname=~"Fabricwatch(Down|Stuck|Blind)"']
+      receiver: operator
+
+    - matchers: ['alertname="DeviationRising"']
       receiver: record-only
 
 inhibit_rules:
@@ -66,6 +82,11 @@ receivers:
   - name: network
     webhook_configs:
       - url: https://chat.example.com/hooks/network
+        max_alerts: 50
+
+  - name: operator
+    webhook_configs:
+      - url: https://chat.example.com/hooks/cluster
         max_alerts: 50
 
   - name: record-only

@@ -30,7 +30,9 @@ groups:
         annotations:
           summary: "A training job has a critical incident."
           description: >-
-            {{ with $labels.job_id }}Job {{ . }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
+            {{ with $labels.job_id }}Job {{ . }}
+            {{- with printf "topk(1, fabricwatch_job_info{job_id=%q,workload!=''})" . | query }}
+            ({{ . | first | label "workload" }}){{ end }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
             {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.
           next_step: >-
             {{- if eq $labels.cause "rank_missing" }}Take that rank's stack with py-spy dump --native. The other ranks are only waiting.{{ end }}
@@ -75,6 +77,7 @@ groups:
 
   # Needs Inspector records from two or more nodes. Keep the rules in one group, in this order.
   - name: fabricwatch-latency
+    interval: 30s
     rules:
       # Time per call of the host's latest rank. Time includes waiting, so latest is shortest. Sends
       # and receives do not involve every rank, and cannot be compared.
@@ -173,14 +176,24 @@ groups:
 
   # Needs sidecars that read NIC counters or switch telemetry.
   - name: fabricwatch-fabric
+    interval: 30s
     rules:
-      # Asking for more changes than resets keeps a counter reset from firing.
-      - alert: PfcPauseFrames
+      # delta() takes a reset for no rise, in one pass over the most numerous series.
+      - record: fabricwatch:pause_frames:rise
         expr: |-
           max by (host, device, port, switch_port, queue, direction, priority) (
-            increase(fabricwatch_pause_frames_total[60s])
-            and changes(fabricwatch_pause_frames_total[60s]) > resets(fabricwatch_pause_frames_total[60s])
+            round(delta(fabricwatch_pause_frames_total[60s]) > 0)
           )
+
+      # The value's whole part is the frames, and its fraction the share of time paused: a query in
+      # the template would run for each of thousands of alerts.
+      - alert: PfcPauseFrames
+        expr: |-
+          fabricwatch:pause_frames:rise
+          + max by (host, device, port, switch_port, queue, direction, priority) (
+            clamp_max(rate(fabricwatch_pause_seconds_total[60s]) > 0, 0.999999)
+          )
+          or fabricwatch:pause_frames:rise
         keep_firing_for: 30s
         labels:
           severity: warning
@@ -190,14 +203,11 @@ groups:
             {{ if $labels.switch_port }}{{ $labels.switch_port }}
             {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
             {{- with $labels.queue }} queue {{ . }}{{ end }}
+            {{- $both := printf "%.6f" $value }}{{ $share := reReplaceAll "^[0-9]+" "0" $both }}
             {{ if eq $labels.direction "tx" }}sent{{ else }}received{{ end }}
-            {{ $value | printf "%.0f" }} pause frames{{ with $labels.priority }} at priority {{ . }}{{ end }}
+            {{ reReplaceAll "[.].*" "" $both }} pause frames{{ with $labels.priority }} at priority {{ . }}{{ end }}
             in 60s.
-            {{- $port := printf "host=%q,device=%q,port=%q" $labels.host $labels.device $labels.port }}
-            {{- $port = printf "%s,switch_port=%q,queue=%q" $port $labels.switch_port $labels.queue }}
-            {{- $port = printf "%s,direction=%q,priority=%q" $port $labels.direction $labels.priority }}
-            {{- with printf "max(rate(fabricwatch_pause_seconds_total{%s}[60s]))" $port | query }}
-            Paused {{ . | first | value | humanizePercentage }} of the time.{{ end }}
+            {{- if ne $share "0.000000" }} Paused {{ humanizePercentage $share }} of the time.{{ end }}
           runbook: fabricwatch rules --runbook PfcPauseFrames
 
       - alert: EcnMarkingHigh
@@ -244,6 +254,7 @@ groups:
 
   # Needs sidecars that read NIC counters or switch telemetry. Keep the rules in this order.
   - name: fabricwatch-links
+    interval: 30s
     rules:
       - alert: LinkDown
         expr: |-
@@ -501,6 +512,7 @@ groups:
 
   # For nodes with no sidecar. Pauses need --collector.ethtool; ECN needs node_exporter 1.11.
   - name: fabricwatch-node-exporter
+    interval: 30s
     rules:
       # mlx5, bnxt_en, ice and ionic put the direction and the priority in the counter's name.
       - record: fabricwatch:ethtool_pause_frames:total
@@ -551,6 +563,7 @@ groups:
 
   # For nodes with no sidecar. The ECN counters are those of mlx5, bnxt_re and ionic.
   - name: fabricwatch-rdma-exporter
+    interval: 30s
     rules:
       - alert: PfcPauseFrames
         expr: |-

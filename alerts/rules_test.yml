@@ -12,6 +12,7 @@ tests:
       - {series: 'fabricwatch_incident{instance="a", job_id="j", cause="rank_missing", severity="critical", owner="job", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
       - {series: 'fabricwatch_incident{instance="b", job_id="j", cause="rank_missing", severity="critical", owner="job", culprit="rank 13 on gpu-07"}', values: 1 1 1 stale 1}
       - {series: 'fabricwatch_incident{instance="c", job_id="k", cause="unknown", severity="critical", owner="job"}', values: 1x4}
+      - {series: 'fabricwatch_job_info{instance="c", job_id="k", workload="slurm-42"}', values: 1x4}
     alert_rule_test:
       - alertname: TrainingIncident
         eval_time: 45s
@@ -25,7 +26,7 @@ tests:
           - exp_labels: {severity: critical, job_id: k, cause: unknown, owner: job}
             exp_annotations:
               summary: A training job has a critical incident.
-              description: "Job k: unknown, with no proven culprit."
+              description: "Job k (slurm-42): unknown, with no proven culprit."
               next_step: "Run fabricwatch diagnose on the job's logs while it hangs: it says what to collect."
               runbook: fabricwatch rules --runbook TrainingIncident
 

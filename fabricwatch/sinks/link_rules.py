@@ -2,7 +2,16 @@
 
 from fabricwatch.config import Config
 from fabricwatch.rules.links import LEAST_PEERS, LEAST_WAIT
-from fabricwatch.sinks.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed, duration
+from fabricwatch.sinks.rule_parts import (
+    PORT,
+    SIDECAR_PORT,
+    Alert,
+    Group,
+    Record,
+    bracketed,
+    duration,
+    slow_interval,
+)
 
 LEAST_PACKETS = 100_000
 BUSY_BYTES = 100_000  # a second; below this a port carries keep-alives
@@ -12,7 +21,7 @@ LEAST_PAST = 10  # samples
 def link_group(config: Config) -> Group:
     rules = [*_state(config), *_losses(config), *_waiting(config), _storm(config)]
     note = "Needs sidecars that read NIC counters or switch telemetry. Keep the rules in this order."
-    return Group("fabricwatch-links", note, rules)
+    return Group("fabricwatch-links", note, rules, slow_interval(config))
 
 
 def _rise(counter: str, span: str = "<window>") -> str:

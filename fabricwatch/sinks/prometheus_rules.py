@@ -20,7 +20,8 @@ def render_rules(config: Config) -> str:
     """The rule file, as YAML."""
     lines = [HEADER.format(window=config.prometheus.window)]
     for group in groups(config):
-        lines += ["", *_comment(group.note, "  "), f"  - name: {group.name}", "    rules:"]
+        lines += ["", *_comment(group.note, "  "), f"  - name: {group.name}"]
+        lines += [f"    interval: {duration(group.interval)}"] * bool(group.interval) + ["    rules:"]
         for position, rule in enumerate(group.rules):
             lines += [""] if position else []
             lines += _comment(rule.note, " " * 6)

@@ -8,6 +8,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
+from fabricwatch.config import Config
+
 PORT = "host, device, port, switch_port, queue"
 SIDECAR_PORT = """{{ if $labels.switch_port }}{{ $labels.switch_port }}
     {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
@@ -40,6 +42,12 @@ class Group:
     name: str
     note: str
     rules: list[Alert | Record]
+    interval: float = 0  # Prometheus's own by default
+
+
+def slow_interval(config: Config) -> float:
+    """For the groups that read every port or rank of a cluster. Twice in a window misses no rise."""
+    return config.prometheus.window / 2
 
 
 def bracketed(expr: str) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from fabricwatch.config import Config
 from fabricwatch.fleet.advice import BY_CAUSE
 from fabricwatch.sinks.link_rules import link_group
-from fabricwatch.sinks.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed
+from fabricwatch.sinks.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed, slow_interval
 from fabricwatch.state.latency import TAIL
 
 BASELINE_DAYS = 10  # a week, and time in the queue
@@ -94,7 +94,9 @@ def _jobs(config: Config) -> Group:
         )
         """,
         "A training job has a critical incident.",
-        """{{ with $labels.job_id }}Job {{ . }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
+        """{{ with $labels.job_id }}Job {{ . }}
+        {{- with printf "topk(1, fabricwatch_job_info{job_id=%q,workload!=''})" . | query }}
+        ({{ . | first | label "workload" }}){{ end }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
         {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.""",
         severity="critical",
         keep_firing_for=config.prometheus.window,
@@ -211,24 +213,32 @@ def _latency(config: Config) -> Group:
         are well above the baseline's p99.9.""",
     )
     note = "Needs Inspector records from two or more nodes. Keep the rules in one group, in this order."
-    return Group("fabricwatch-latency", note, [*records, variance, high, tail])
+    return Group("fabricwatch-latency", note, [*records, variance, high, tail], slow_interval(config))
 
 
 def _fabric(config: Config) -> Group:
     marking = _marking(["fabricwatch_ecn_marked_packets_total"], ["fabricwatch_ecn_observed_packets_total"])
+    by_class = f"max by ({PORT}, direction, priority) "
+    paused = "clamp_max(rate(fabricwatch_pause_seconds_total[<window>]) > 0, 0.999999)"
+    frames = Record(
+        "fabricwatch:pause_frames:rise",
+        by_class + bracketed("round(delta(fabricwatch_pause_frames_total[<window>]) > 0)"),
+        "delta() takes a reset for no rise, in one pass over the most numerous series.",
+    )
     pause = Alert(
         "PfcPauseFrames",
-        f"max by ({PORT}, direction, priority) " + bracketed(_rose("fabricwatch_pause_frames_total")),
+        f"{frames.name}\n+ {by_class}{bracketed(paused)}\nor {frames.name}",
         PAUSE_SUMMARY,
-        f"{SIDECAR_PORT}\n{PAUSED}"
-        """
-        {{- $port := printf "host=%q,device=%q,port=%q" $labels.host $labels.device $labels.port }}
-        {{- $port = printf "%s,switch_port=%q,queue=%q" $port $labels.switch_port $labels.queue }}
-        {{- $port = printf "%s,direction=%q,priority=%q" $port $labels.direction $labels.priority }}
-        {{- with printf "max(rate(fabricwatch_pause_seconds_total{%s}[<window>]))" $port | query }}
-        Paused {{ . | first | value | humanizePercentage }} of the time.{{ end }}""",
+        SIDECAR_PORT
+        + """
+        {{- $both := printf "%.6f" $value }}{{ $share := reReplaceAll "^[0-9]+" "0" $both }}
+        {{ if eq $labels.direction "tx" }}sent{{ else }}received{{ end }}
+        {{ reReplaceAll "[.].*" "" $both }} pause frames{{ with $labels.priority }} at priority {{ . }}{{ end }}
+        in <window>.
+        {{- if ne $share "0.000000" }} Paused {{ humanizePercentage $share }} of the time.{{ end }}""",
         keep_firing_for=config.pause.keep_firing_for,
-        note="Asking for more changes than resets keeps a counter reset from firing.",
+        note="The value's whole part is the frames, and its fraction the share of time paused: a query in "
+        "the template would run for each of thousands of alerts.",
     )
     ecn = Alert(
         "EcnMarkingHigh",
@@ -255,7 +265,7 @@ def _fabric(config: Config) -> Group:
         keep_firing_for=config.buffer.keep_firing_for,
     )
     note = "Needs sidecars that read NIC counters or switch telemetry."
-    return Group("fabricwatch-fabric", note, [pause, ecn, buffer])
+    return Group("fabricwatch-fabric", note, [frames, pause, ecn, buffer], slow_interval(config))
 
 
 def _baseline(config: Config) -> Group:
@@ -347,7 +357,7 @@ def _node_exporter(config: Config) -> Group:
     )
     note = "For nodes with no sidecar. Pauses need --collector.ethtool; ECN needs node_exporter 1.11."
     alerts = _exporter_alerts(config, "node_exporter", pause, marking)
-    return Group("fabricwatch-node-exporter", note, [frames, *alerts])
+    return Group("fabricwatch-node-exporter", note, [frames, *alerts], slow_interval(config))
 
 
 def _rdma_exporter(config: Config) -> Group:
@@ -356,4 +366,4 @@ def _rdma_exporter(config: Config) -> Group:
     marking = _marking([f"rdma_{name}_total" for name in marked], [f"rdma_{name}_total" for name in received])
     alerts = _exporter_alerts(config, "rdma_exporter", _rose("rdma_roce_pfc_pause_frames_total"), marking)
     note = "For nodes with no sidecar. The ECN counters are those of mlx5, bnxt_re and ionic."
-    return Group("fabricwatch-rdma-exporter", note, [*alerts])
+    return Group("fabricwatch-rdma-exporter", note, [*alerts], slow_interval(config))

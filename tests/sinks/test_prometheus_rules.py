@@ -128,11 +128,19 @@ def test_an_unknown_runbook_lists_the_known_ones_in_one_line(name):
     assert "\n" not in str(raised.value)
 
 
-def test_every_range_follows_the_window_and_no_group_sets_an_interval():
+def test_every_range_follows_the_window_and_ports_are_judged_twice_in_it():
     text = render_rules(Config(prometheus={"window": 7}, link={"flap_window": 7}))
     text = text.replace("transmit_wait:alone[1d]", "")  # a port's own past
     assert set(re.findall(r"(?:\[|offset )(\d+[a-z]+)", text)) == {"7s"}
-    assert all(group.keys() == {"name", "rules"} for group in yaml.safe_load(text)["groups"])
+    intervals = {group["name"]: group.get("interval") for group in yaml.safe_load(text)["groups"]}
+    assert (intervals["fabricwatch-jobs"], intervals["fabricwatch-links"]) == (None, "3500ms")
+    assert set(intervals.values()) == {None, "3500ms"}
+
+
+@each_rule
+def test_only_the_page_runs_a_query_for_each_alert(group, rule):
+    """There can be one alert for each port of a cluster."""
+    assert ("query" in str(rule["annotations"])) == (rule["alert"] == "TrainingIncident")
 
 
 @pytest.mark.real_service
@@ -201,3 +209,15 @@ def test_only_a_training_incident_reaches_the_pager(name):
     example = f"--config.file={ALERTS / 'alertmanager.yml'}"
     receivers = run("amtool", "config", "routes", "test", example, f"alertname={name}", "severity=critical")
     assert ("pager" in receivers) == (name == "TrainingIncident")
+
+
+@pytest.mark.parametrize(("group", "rule"), RULES, ids=[rule["alert"] for _, rule in RULES])
+def test_every_alert_has_one_route_to_those_who_can_act(group, rule):
+    routes = yaml.safe_load((ALERTS / "alertmanager.yml").read_text())["route"]["routes"]
+    (receiver,) = (
+        r["receiver"] for r in routes if re.fullmatch(r["matchers"][0].split('"')[1], rule["alert"])
+    )
+    by_group = {"jobs": "chat", "latency": "chat", "baseline": "operator", "sidecar": "operator"}
+    usual = by_group.get(group["name"].removeprefix("fabricwatch-"), "network")
+    exceptions = {"TrainingIncident": "pager-operator", "DeviationRising": "record-only"}
+    assert receiver == exceptions.get(rule["alert"], usual)
