@@ -18,14 +18,19 @@ from tests.daemon_process import Daemon
 from tests.fake_job import FakeJob
 
 AT_ONCE = 50
-LEAST = 1000  # fewer would not get past the ended jobs that the daemon keeps on purpose
+LEAST = 6 * AT_ONCE  # two rounds in each third
 GROWTH = {"memory (MiB)": 1.05, "series": 1.05, "descriptors": 1.5, "state (KiB)": 1.25}
 EXPECTED = {"series_dropped", "state_not_saved"}  # the cap on series at work; a save skipped at this pace
 # Jobs come a thousand times faster than on a real node, so what is over must be let go faster too.
 QUICK = """
+from fabricwatch import engine
+from fabricwatch.breakdown import metrics
 from fabricwatch.daemon import logs, service
 from fabricwatch.sources import tail
 logs.READ_INTERVAL, service.TICK, service.SAVE_EVERY, tail.GRACE = 0.05, 0.1, 0.1, 0.1
+metrics.WINDOW = 0.5, 0.5
+# The first third must get past the ended jobs that the daemon keeps on purpose.
+engine.MAX_ENDED = min(engine.MAX_ENDED, {jobs} // 6)
 """
 
 
@@ -67,7 +72,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         logs = Path(scratch, "logs")
         logs.mkdir()
-        with Daemon(Path(scratch), "--logs", logs / "*.log", prelude=QUICK) as daemon:
+        with Daemon(Path(scratch), "--logs", logs / "*.log", prelude=QUICK.format(jobs=jobs)) as daemon:
             for first in range(0, jobs, AT_ONCE):
                 calls, measured = run_together(daemon, logs, range(first, min(first + AT_ONCE, jobs)), calls)
                 history.append(measured)
