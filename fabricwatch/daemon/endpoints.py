@@ -68,7 +68,7 @@ class Endpoints:
         out.add("last_evaluation_timestamp_seconds", service.evaluated_at)
         out.add("lines", service.problems.lines)
         problems = service.problems.counts()
-        problems["sample_dropped"] += service.engine.state.ports.dropped + service.windows.dropped
+        problems["sample_dropped"] += service.engine.state.dropped + service.windows.dropped
         for reason, count in problems.items():
             out.add("problems", count, {"reason": reason})
         for (source, target), up in service.sources.health().items():

@@ -104,5 +104,5 @@ def fabric_blind_spots(state: State) -> Iterator[str]:
         yield f"saturated counters show no further errors: {listed(stuck)}"
     for loss in state.unusable:
         yield f"skipped {loss.source}: {loss.text}"
-    if state.ports.dropped:
-        yield f"{state.ports.dropped} samples were dropped: too many ports"
+    if state.dropped:
+        yield f"{state.dropped} samples were dropped: too many ports, devices or kinds of collective"

@@ -38,6 +38,11 @@ class State(Struct):
     storm_seen: float = 0.0
     past_storms: list[Incident] = []
     alerts: Alerts = field(default_factory=Alerts)
+    timings_dropped: int = 0  # past the limits on series and on flagged collectives
+
+    @property
+    def dropped(self) -> int:
+        return self.timings_dropped + self.ports.dropped + self.topology.dropped
 
 
 class Recorder:
@@ -344,6 +349,8 @@ class Recorder:
                 self.jobs.lanes.clear()
         if (slow := latency.add(event, lane, stamp, config)) and len(self.flagged) < MAX_FLAGGED:
             self.flagged.append(slow)
+        elif slow or (lane.series is None and event.peer is None):
+            self.state.timings_dropped += 1
 
     def _lane(self, event: e.Timing, key: tuple[object, ...], time: float) -> tuple[Job, Process, Lane]:
         slot = self.jobs.slots.get((event.source, event.host, event.pid, event.comm_id))

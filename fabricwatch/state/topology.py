@@ -16,20 +16,22 @@ class Nic(NamedTuple):
     device: str | None
 
 
-def _merge(store: dict[str, Fact], key: str, event: Fact) -> None:
-    """Each event gives some fields only. The rest stay as they were."""
+def _merge(store: dict[str, Fact], key: str, event: Fact) -> bool:
+    """Each event gives some fields only. The rest stay as they were. False if there is no room."""
     if known := store.get(key):
         store[key] = structs.replace(
             known, **{k: v for k, v in structs.asdict(event).items() if v is not None}
         )
     elif len(store) < MAX_ENTRIES:
         store[key] = event
+    return key in store
 
 
 class Topology(Struct):
     nics: dict[str, dict[str, Link]] = {}  # by host, then device
     neighbours: dict[str, Neighbour] = {}  # by switch port
     gpus: dict[str, dict[str, Gpu]] = {}  # by host, then index
+    dropped: int = 0
 
     def add(self, event: Gpu | Link | Neighbour) -> None:
         if isinstance(event, Neighbour):
@@ -37,12 +39,13 @@ class Topology(Struct):
             known = self.neighbours.get(key)
             if known and known.remote_host and event.remote_host not in (None, known.remote_host):
                 del self.neighbours[key]  # recabled
-            _merge(self.neighbours, key, event)
-        elif event.host and len(self.nics) + len(self.gpus) < MAX_ENTRIES:
-            if isinstance(event, Gpu):
-                _merge(self.gpus.setdefault(event.host, {}), str(event.index), event)
-            elif event.device:
-                _merge(self.nics.setdefault(event.host, {}), event.device, event)
+            self.dropped += not _merge(self.neighbours, key, event)
+        elif event.host and len(self.nics) + len(self.gpus) >= MAX_ENTRIES:
+            self.dropped += 1
+        elif event.host and isinstance(event, Gpu):
+            self.dropped += not _merge(self.gpus.setdefault(event.host, {}), str(event.index), event)
+        elif event.host and isinstance(event, Link) and event.device:
+            self.dropped += not _merge(self.nics.setdefault(event.host, {}), event.device, event)
 
     def device(self, host: str, name: str | None) -> str | None:
         """The RDMA device behind a netdev or a MAC address, where that is known."""

@@ -8,6 +8,7 @@ from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.state import latency, topology
 from tests.scenes import T0
 
 TABLES, CONFIG = Tables([]), Config()
@@ -63,3 +64,12 @@ def test_a_dispute_whose_ranks_were_replaced_in_a_merge_accuses_nobody():
     engine.feed([e.Timeout(T0, "n0", "job.log", 2, 0, 0, 1, "ALLREDUCE", "timed out")])
     engine.finish(T0 + 1)
     assert [incident.culprit.ranks for incident in engine.report().incidents] == [[]]
+
+
+def test_what_a_limit_keeps_out_is_counted_and_told(monkeypatch):
+    monkeypatch.setattr(latency, "MAX_SERIES", 1)
+    monkeypatch.setattr(topology, "MAX_ENTRIES", 1)
+    engine, at = Engine(CONFIG, TABLES), (T0, "n0", "job.log", 1)
+    engine.feed([e.Timing(*at, 1, "0xa", 0, 2, 2, "AllReduce", 0, 1 << n, 0.1, "gpu") for n in range(3)])
+    engine.feed([e.Link(*at, f"mlx5_{n}") for n in range(4)])
+    assert any(spot.startswith("5 samples were dropped") for spot in engine.report().blind_spots)
