@@ -32,6 +32,7 @@ from fabricwatch.report import Report
 from fabricwatch.simulate import Options, simulate
 from fabricwatch.sinks.jsonl import encode
 from fabricwatch.sinks.terminal import Terminal
+from fabricwatch.state.latency import peers_median
 from tests.baseline import sweeps
 from tests.fake_ras import communicator, json_report, text_report
 from tests.parsing import test_gnmic as gnmic
@@ -211,3 +212,14 @@ def test_a_recorded_fact_is_no_longer_than_a_message(tmp_path):
     """The engine reads numbers out of it, and Python refuses those of over 4,300 digits."""
     lines = [event("setup", 0, "n0", pid=1, name="version", value=value) for value in ("2.30.3", "9" * 5000)]
     assert survives(tmp_path, {"events": "\n".join(lines[::-1])}).count("\n") == 1
+
+
+def test_a_direction_on_a_counter_of_traffic_is_harmless(tmp_path):
+    lines = [
+        event("counter", n, "n0", name="rx_bytes", value=n, device="d", direction="rx") for n in range(3)
+    ]
+    assert survives(tmp_path, {"events": "\n".join(lines)}).count("\n") == 3
+
+
+def test_a_rank_whose_replicas_are_gone_has_no_peers():
+    assert peers_median({0: 1.0}) == {}

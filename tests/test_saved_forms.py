@@ -13,11 +13,12 @@ import pytest
 from fabricwatch.baseline import archive
 from fabricwatch.baseline.archive import load_archive
 from fabricwatch.baseline.compare import measure
-from fabricwatch.config import Config
+from fabricwatch.config import Config, load_config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing import plain_pickle
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.simulate import Options, simulate
+from fabricwatch.sources.wiring import read_wiring
 from tests.baseline import sweeps
 from tests.drivers.test_analysis import FORMS, STAMP, each_line
 from tests.logs import OOM, ROOT, WATCHDOG, analyse, coll, job, parser, read, verdict
@@ -95,6 +96,25 @@ def test_tools_output_and_sweeps_give_the_same_events_in_any_form(tmp_path):
 def test_a_baseline_is_the_same_in_any_form(form, indent, tmp_path):
     (tmp_path / "saved").write_bytes(SAVED[form](msgspec.json.format(ARCHIVE.read_text(), indent=indent)))
     assert load_archive(tmp_path / "saved") == load_archive(ARCHIVE)
+
+
+@pytest.mark.parametrize("form", sorted(SAVED.keys() - {"markdown"} | {"colour"}))
+def test_a_wiring_file_is_the_same_in_any_form(form, tmp_path):
+    text = "host,device,switch,port,note\nn1,mlx5_0,leaf1,swp3,café\n"
+    (tmp_path / "saved").write_bytes((FORMS | SAVED)[form](text))
+    cable, _ = read_wiring(tmp_path / "saved")
+    assert (cable.remote_host, cable.remote_port, cable.switch, cable.port) == (
+        "n1",
+        "mlx5_0",
+        "leaf1",
+        "swp3",
+    )
+
+
+@pytest.mark.parametrize("form", sorted(SAVED.keys() - {"gzip", "gzipped utf-16", "title", "markdown"}))
+def test_settings_are_the_same_in_any_form_that_an_editor_saves(form, tmp_path):
+    (tmp_path / "saved").write_bytes(SAVED[form]("# café\n[stall]\nfloor = 7.5\n"))
+    assert load_config(tmp_path / "saved").stall.floor == 7.5
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

@@ -3,23 +3,18 @@
 import csv
 from pathlib import Path
 
-from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Link, Neighbour, short_host
+from fabricwatch.parsing.encoding import as_utf8
+from fabricwatch.parsing.framing import Framer
+from fabricwatch.sources.files import read_whole
 
 MAX_BYTES = 32 << 20
 COLUMNS = ("host", "device", "switch", "port")
 
 
 def read_wiring(path: Path) -> list[Link | Neighbour]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise FabricwatchError(f"cannot read {path}: {reason(error)}") from None
-    if len(data) > MAX_BYTES:
-        raise FabricwatchError(f"{path}: larger than the limit of 32 MiB")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lines = data.decode(encoding, "replace").splitlines()
+    lines = Framer.clean(as_utf8(read_whole(path, MAX_BYTES)).decode()).splitlines()
     try:
         for start, line in enumerate(lines[:50]):
             for delimiter in ",;\t":

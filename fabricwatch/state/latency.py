@@ -151,7 +151,7 @@ def peers_median(values: dict[int, float]) -> dict[int, float]:
     low, high = (len(order) - 2) // 2, (len(order) - 1) // 2
     return {
         key: (values[order[low + (low >= at)]] + values[order[high + (high >= at)]]) / 2
-        for at, key in enumerate(order)
+        for at, key in enumerate(order if len(order) > 1 else ())
     }
 
 

@@ -366,7 +366,7 @@ def _is_stale(sample: Counter, meter: Meter, time: float) -> bool:
 
 def _carried(port: Port, meter: Meter) -> Carried | None:
     name = meter.last.name
-    if name not in _BUSY or name != next(n for n in _BUSY if n in port.meters):
+    if name not in _BUSY or name != next((n for n in _BUSY if n in port.meters), None):
         return None
     if not meter.interval or meter.interval < 0 or meter.before_drop is not None:
         return None
