@@ -67,7 +67,7 @@ def _reported_absent(case: Case) -> Incident | None:
     ranks = [int(rank) for clue in clues for rank in re.findall(r"\d{1,7}", clue.detail("ranks") or "")]
     expected = clues[0].detail("expected") or ""
     # The store's first client is the rank that serves it.
-    if clues[0].detail("joined") == "1" and expected.isdecimal() and len(expected) < 7:
+    if clues[0].detail("joined") == "1" and expected.isdecimal() and len(expected) < 6:
         ranks = list(range(1, int(expected)))
     # A group's id comes from its first rank, which is rank 0 if a waiter has its global rank in it.
     if any(c.fault.name == "unique_id_missing" and _in_place(c) for c in clues):

@@ -252,7 +252,8 @@ class Latency(Struct):
             series.skew = 0.0
             self._close_sample(series, time, config)
             series.calls *= DECAY
-            if time - series.pace.last > max(3600, 100 * self.round_length):
+            # The record that closes this round may be the one that opened the series.
+            if series.pace.last and time - series.pace.last > max(3600, 100 * self.round_length):
                 del self.series[key]
         self.skew_share = max(skews.values()) / elapsed if skews and elapsed else None
         self._compare_own_time(config)
