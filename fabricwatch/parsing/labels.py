@@ -35,11 +35,12 @@ class Labels(NamedTuple):
     pid: int | None = None
     stamp: Stamp | None = None
     task: int | None = None  # srun's or mpirun's number for the writer
+    spaced: bool = False  # PyTorch's label has a space after it, as its exception hook writes it
 
 
 def split_labels(line: str, hosts: Container[str], stamps: Stamps, aliases: Container[str] = ()) -> Labels:
     """A leading ``name:`` is a label only if the name is known to be a host's: messages start that way too."""
-    at, writer = 0, ""
+    at, writer, spaced = 0, "", False
     rank = host = pid = stamp = task = None
     while at < 1024 and (match := _LABEL.match(line, at)):
         if (name := match["host"]) and name not in aliases:
@@ -50,7 +51,7 @@ def split_labels(line: str, hosts: Container[str], stamps: Stamps, aliases: Cont
         at = match.end()
         if match["rank"]:
             # torchtitan's outer label is a local rank, and PyTorch's global one follows it.
-            rank = int(match["rank"])
+            rank, spaced = int(match["rank"]), match[0].endswith(" ")
         elif match["stamp"]:
             stamp = found.moved(match.start()) if (found := stamps.find(match["stamp"])) else None
         else:
@@ -62,7 +63,7 @@ def split_labels(line: str, hosts: Container[str], stamps: Stamps, aliases: Cont
                 task = int(number[1])
             elif match["local"]:
                 task = None
-    return Labels(writer, line[at:], rank, host, pid, stamp, task)
+    return Labels(writer, line[at:], rank, host, pid, stamp, task, spaced)
 
 
 class Tasks:

@@ -48,6 +48,7 @@ class Messages:
         self._writers: dict[str, Process] = {}  # as far as a launcher label stands for one host or process
         self._last_host: str | None = None
         self._folded = False
+        self._dying: set[int | None] = set()  # ranks whose traceback came through PyTorch's exception hook
         self.held: tuple[Labels, Origin] | None = None
         # Set by a line that was a whole COLL record and nothing else: its process and its stamp.
         self.plain_call: tuple[Process, Stamp | None] | None = None
@@ -169,11 +170,15 @@ class Messages:
             return events  # tuning, topology and backtraces: frequent, and never a fault's own line
         return (nccl.set_up(text, at, pid) or self._fault(text, at, pid, None)) + events
 
-    def _fault(self, text: str, at: Origin, pid: int | None, rank: int | None) -> list[Event]:
+    def _fault(
+        self, text: str, at: Origin, pid: int | None, rank: int | None, uncaught: bool = False
+    ) -> list[Event]:
         found = self._tables.signatures.match(text)
         if not found or found[0].role == "harmless":
             return []
         signature, details = found
+        if uncaught and signature.role in ("exception", "consequence"):
+            details["uncaught"] = "true"
         if host := details.pop("host", None):
             at = at._replace(host=short_host(host))
         numbers = {key: details.pop(key) for key in ("pid", "rank") if key in details}
@@ -232,7 +237,9 @@ class Messages:
         if ": opCount " in text or " sendbuff " in text:
             self._problem("torn_line")
             return [Loss(*at, "torn", text)]
-        events = self._fault(text, at, pid, rank)
+        if labels.spaced and text.startswith("Traceback (most") and len(self._dying) < MAX_WRITERS:
+            self._dying.add(rank)
+        events = self._fault(text, at, pid, rank, labels.spaced and rank in self._dying)
         if found := self._tables.progress.match(text):
             return events + progress_events(*found, text, at, rank)
         return events or None
