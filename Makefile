@@ -30,6 +30,7 @@ lint: $(VENV)/.developing ## Check style, types and the direction of imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.developing ## Measure speed and memory against their targets (needs mtail)
 	$(BIN)/python benchmarks/speed.py

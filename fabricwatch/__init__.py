@@ -5,6 +5,6 @@ The names in ``__all__`` are the public Python API. Every sub-module is internal
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.frames import load_events
+from fabricwatch.version import __version__
 
-__version__ = "0.1.0"
 __all__ = ["FabricwatchError", "__version__", "load_events"]

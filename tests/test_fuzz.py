@@ -15,12 +15,11 @@ from random import Random
 import msgspec
 import pytest
 
+from fabricwatch.archive.file import Archive
 from fabricwatch.baseline import show
-from fabricwatch.baseline.archive import Archive
 from fabricwatch.baseline.compare import Comparison, compare
 from fabricwatch.baseline.measured import Collector
 from fabricwatch.baseline.record import record
-from fabricwatch.breakdown import output
 from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.breakdown.ledger import Ledger
 from fabricwatch.breakdown.summary import summarise
@@ -30,6 +29,7 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.recorded import parse_event
 from fabricwatch.report import Report
 from fabricwatch.simulate import Options, simulate
+from fabricwatch.sinks import breakdown as output
 from fabricwatch.sinks.jsonl import encode
 from fabricwatch.sinks.terminal import Terminal
 from fabricwatch.state.latency import peers_median

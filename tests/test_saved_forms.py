@@ -10,8 +10,8 @@ from random import Random
 import msgspec
 import pytest
 
-from fabricwatch.baseline import archive
-from fabricwatch.baseline.archive import load_archive
+from fabricwatch.archive import file as archive
+from fabricwatch.archive.file import load_archive
 from fabricwatch.baseline.compare import measure
 from fabricwatch.config import Config, load_config
 from fabricwatch.errors import FabricwatchError

@@ -1,4 +1,1 @@
-"""Archived latencies, and what later runs look like beside them.
-
-The daemon imports ``expected``, so nothing is imported here.
-"""
+"""Recording sweeps and jobs, and comparing later runs with them."""

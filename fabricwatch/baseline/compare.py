@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fabricwatch.baseline.archive import Archive, Series, Shape, load_archive
+from fabricwatch.archive.file import Archive, Series, Shape, load_archive
 from fabricwatch.baseline.judge import Result, Verdict, judge, not_comparable
 from fabricwatch.baseline.measured import Collector, Measured
 from fabricwatch.baseline.pairs import Pairwise, better_pairs, locate

@@ -13,7 +13,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fabricwatch.baseline.archive import Origin, Point, Series, Shape, size_class
+from fabricwatch.archive.file import Origin, Point, Series, Shape
+from fabricwatch.sizes import size_class
 
 Verdict = Literal["pass", "regression", "incomplete", "not_comparable"]
 

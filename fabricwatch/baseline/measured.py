@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fabricwatch import events as e
-from fabricwatch.baseline.archive import Series
+from fabricwatch.archive.file import Series
 from fabricwatch.baseline.sweeps import Sweep, Sweeps
 from fabricwatch.baseline.transfers import Transfers
 from fabricwatch.errors import FabricwatchError

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fabricwatch.baseline.archive import Point, Series, Shape
+from fabricwatch.archive.file import Point, Series, Shape
 from fabricwatch.baseline.judge import Result
 
 Hosts = tuple[str, ...]

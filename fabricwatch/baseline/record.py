@@ -1,6 +1,6 @@
 """What goes into an archive, and what the user should know about it."""
 
-from fabricwatch.baseline.archive import Archive
+from fabricwatch.archive.file import Archive
 from fabricwatch.baseline.judge import judge
 from fabricwatch.baseline.measured import Measured
 from fabricwatch.baseline.pairs import better_pairs

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fabricwatch import events as e
-from fabricwatch.baseline.archive import LONGEST, MAX_SIZE, SHORTEST, Point, Series, Shape, bus_factor
+from fabricwatch.archive.file import LONGEST, MAX_SIZE, SHORTEST, Point, Series, Shape
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.nccl_tests import OPERATIONS
 from fabricwatch.parsing.nccl_tests_json import DAMAGED
+from fabricwatch.sizes import bus_factor
 
 MAX_ROWS = 2_000_000
 _NAMES = {name.replace("_", ""): op for name, op in OPERATIONS.items()}

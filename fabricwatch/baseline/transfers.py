@@ -7,18 +7,9 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from fabricwatch.baseline.archive import (
-    LONGEST,
-    MAX_SIZE,
-    SHORTEST,
-    Point,
-    Series,
-    Shape,
-    bus_factor,
-    size_class,
-    whole_bytes,
-)
+from fabricwatch.archive.file import LONGEST, MAX_SIZE, SHORTEST, Point, Series, Shape
 from fabricwatch.events import Timing
+from fabricwatch.sizes import bus_factor, size_class, whole_bytes
 
 MAX_JOINING = 200_000
 MAX_STREAMS = 65_536

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fabricwatch.baseline.archive import whole_bytes
 from fabricwatch.breakdown.busy import PASS, Busy
 from fabricwatch.events import Benchmark, Event, Timing
 from fabricwatch.quantiles import Sketch
+from fabricwatch.sizes import whole_bytes
 from fabricwatch.state.job import Group, Job, Process
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.latency import SYMMETRIC

@@ -4,12 +4,12 @@ import resource
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-from fabricwatch.baseline.archive import bus_factor
 from fabricwatch.breakdown.document import Breakdown, Communication, Cost, Fit, JobBreakdown, Operation
 from fabricwatch.breakdown.fit import fit_line
 from fabricwatch.breakdown.ledger import Ledger, Rank, Series, Size, Stream
 from fabricwatch.breakdown.outstanding import outstanding
 from fabricwatch.quantiles import Sketch
+from fabricwatch.sizes import bus_factor
 from fabricwatch.state.job import Job
 
 Shape = tuple[str | None, int | None, int | None]  # operation, ranks, nodes

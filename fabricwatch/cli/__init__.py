@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from fabricwatch import __version__
 from fabricwatch.cli.analyse import diagnose, parse
 from fabricwatch.cli.baseline import baseline
 from fabricwatch.cli.doctor import doctor
@@ -15,6 +14,7 @@ from fabricwatch.cli.report import report
 from fabricwatch.cli.serve import rules, run
 from fabricwatch.cli.simulate import simulate
 from fabricwatch.cli.top import top
+from fabricwatch.version import __version__
 
 app = typer.Typer(
     add_completion=False,

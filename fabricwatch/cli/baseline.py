@@ -58,7 +58,7 @@ def _measure(inputs: list[str], launch: bool, config: "Config") -> "Measured":
 
 
 def _check_output(output: Path, inputs: list[str]) -> None:
-    from fabricwatch.baseline.atomic import check_writable
+    from fabricwatch.sinks.atomic import check_writable
 
     check_writable(output)
     if os.path.realpath(output) in map(os.path.realpath, inputs):
@@ -75,7 +75,7 @@ def record(
     config: ConfigFile = None,
 ) -> int:
     """Archive sweeps, or a healthy job's timings."""
-    from fabricwatch.baseline.archive import save_archive
+    from fabricwatch.archive.file import save_archive
     from fabricwatch.baseline.record import record as make_archive
 
     loaded = settings(config)
@@ -107,10 +107,10 @@ def compare(
     """Compare with an archive. Exits 0 on a pass, 1 if slower or incomplete, 3 if not comparable."""
     import msgspec
 
-    from fabricwatch.baseline.archive import load_archive
-    from fabricwatch.baseline.atomic import write_atomically
+    from fabricwatch.archive.file import load_archive
     from fabricwatch.baseline.compare import compare as make_comparison
     from fabricwatch.baseline.show import as_metrics, as_text
+    from fabricwatch.sinks.atomic import write_atomically
 
     if textfile:
         _check_output(textfile, [str(archive), *(inputs or [])])

@@ -37,10 +37,10 @@ def report(
     config: ConfigFile = None,
 ) -> int:
     """Show where the time goes, or write one HTML page with the verdict and its pictures."""
-    from fabricwatch.baseline.archive import load_archive
-    from fabricwatch.baseline.atomic import check_writable, write_atomically
-    from fabricwatch.breakdown.output import as_json, as_metrics, as_text, hidden
+    from fabricwatch.archive.file import load_archive
     from fabricwatch.page.reading import Reading
+    from fabricwatch.sinks.atomic import check_writable, write_atomically
+    from fabricwatch.sinks.breakdown import as_json, as_metrics, as_text, hidden
 
     loaded = settings(config, timezone, baseline)
     baseline = loaded.baseline.archive

@@ -12,7 +12,7 @@ def build_engine(config: Config, tables: Tables, state: State | None = None) -> 
     for fact in read_wiring(config.wiring) if config.wiring else ():
         engine.state.topology.add(fact)
     if config.baseline.archive:
-        from fabricwatch.baseline.expected import load_expected
+        from fabricwatch.archive.expected import load_expected
 
         engine.expect(load_expected(config.baseline.archive).lookup)
     return engine

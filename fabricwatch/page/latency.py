@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, LogLocator, NullFormatter
 
-from fabricwatch.baseline.expected import Expected
+from fabricwatch.archive.expected import Expected
 from fabricwatch.baseline.judge import Result
 from fabricwatch.breakdown.ledger import size_class
 from fabricwatch.breakdown.summary import transfers, typical

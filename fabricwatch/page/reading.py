@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fabricwatch.baseline.archive import Archive
+from fabricwatch.archive.expected import Expected
+from fabricwatch.archive.file import Archive
 from fabricwatch.baseline.compare import Comparison, compare
-from fabricwatch.baseline.expected import Expected
 from fabricwatch.baseline.measured import Collector
 from fabricwatch.breakdown.ledger import Ledger
 from fabricwatch.breakdown.summary import summarise

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from fabricwatch import __version__
+from fabricwatch.archive.expected import Expected
 from fabricwatch.baseline.compare import Comparison
-from fabricwatch.baseline.expected import Expected
 from fabricwatch.breakdown import tables as words
 from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.breakdown.tables import Table
@@ -22,6 +21,7 @@ from fabricwatch.page.history import History
 from fabricwatch.page.timeline import timeline
 from fabricwatch.report import SEVERITIES, Report, listed
 from fabricwatch.state.job import Job
+from fabricwatch.version import __version__
 
 MAX_PICTURED_JOBS = 3
 MAX_TABLED_JOBS = 10

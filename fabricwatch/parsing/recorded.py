@@ -7,11 +7,18 @@ import msgspec
 from fabricwatch import events as e
 from fabricwatch.parsing.messages import MAX_MESSAGE
 
+VERSION = 1  # of an event that states none
 MAX_RANKS = 10_000_000
 MAX_TIME = 1e10
 MAX_NUMBER = 1e30
 
+
+class _Versioned(msgspec.Struct):
+    schema: int = VERSION
+
+
 _decode = msgspec.json.Decoder(e.AnyEvent).decode
+_decode_version = msgspec.json.Decoder(_Versioned).decode
 _HEX = re.compile(r"(?:0x)?[0-9a-f]{1,16}")
 _SIGNED = ("root", "peer", "gpu", "pid", "temperature")
 _LIMITS = {"time": MAX_TIME, "observed": MAX_TIME, "duration": 1e15, "waited": MAX_TIME} | dict.fromkeys(
@@ -22,6 +29,8 @@ _LIMITS = {"time": MAX_TIME, "observed": MAX_TIME, "duration": 1e15, "waited": M
 def parse_event(text: str) -> list[e.Event]:
     """Raises ValueError if a field is missing or out of range."""
     try:
+        if '"schema"' in text and (schema := _decode_version(text).schema) > VERSION:
+            raise ValueError(f"recorded event of version {schema}, from a newer fabricwatch")
         event: e.Event = _decode(text)
     except msgspec.DecodeError as error:
         raise ValueError(f"recorded event: {error}") from None

@@ -65,7 +65,7 @@ class Terminal:
                 )
             elif count <= MAX_ALERTS_OF_A_KIND:
                 self._line(
-                    alert.fired_at,
+                    alert.time if alert.severity == "critical" else alert.fired_at,  # it may have risen since
                     alert.severity.upper(),
                     _STYLES[alert.severity],
                     f"{alert.name}: {alert.summary}",
@@ -95,7 +95,7 @@ class Terminal:
             spots = len(report.blind_spots)
             self._print(
                 ("No incident", "bold green"),
-                f" in what could be seen ({spots} blind spot{'s' * (spots != 1)})",
+                f" in what could be seen ({spots} blind spot{'s' * (spots > 1)})" if spots else "",
             )
         for number, incident in enumerate(report.incidents[:50]):
             self._incident(incident, detailed=number < MAX_DETAILED)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from fabricwatch import events as e
-from fabricwatch.baseline.archive import Point, Series
+from fabricwatch.archive.file import Point, Series
 from fabricwatch.baseline.compare import compare, measure
 from fabricwatch.baseline.record import record
 from fabricwatch.config import Config

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from fabricwatch.baseline.archive import load_archive, save_archive
-from fabricwatch.baseline.expected import Expected, load_expected
+from fabricwatch.archive.expected import Expected, load_expected
+from fabricwatch.archive.file import load_archive, save_archive
 from fabricwatch.errors import FabricwatchError
 
 SAMPLE = Path(__file__).parents[1] / "data/baseline-v1.json"
@@ -94,5 +94,5 @@ def test_a_job_gives_a_tail_and_wins_over_a_sweep():
 
 
 def test_the_daemons_import_stays_light():
-    check = "import sys, fabricwatch.baseline.expected; print({'pandas', 'numpy'} & set(sys.modules))"
+    check = "import sys, fabricwatch.archive.expected; print({'pandas', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fabricwatch.baseline.archive import Archive, save_archive
+from fabricwatch.archive.file import Archive, save_archive
 from fabricwatch.baseline.launch import launched
 from fabricwatch.baseline.show import as_metrics
 from fabricwatch.errors import FabricwatchError

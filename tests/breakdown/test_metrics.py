@@ -3,9 +3,9 @@ import subprocess
 import pytest
 
 from fabricwatch.breakdown.metrics import FAMILIES, Windows
-from fabricwatch.breakdown.output import as_metrics
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
+from fabricwatch.sinks.breakdown import as_metrics
 from tests.breakdown.records import breakdown_of, record, write
 from tests.services import program
 

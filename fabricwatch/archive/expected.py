@@ -5,7 +5,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from fabricwatch.baseline.archive import Archive, Series, load_archive, size_class, whole_bytes
+from fabricwatch.archive.file import Archive, Series, load_archive
+from fabricwatch.sizes import size_class, whole_bytes
 
 _size = attrgetter("bytes")
 

@@ -10,10 +10,10 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from fabricwatch.baseline.atomic import write_atomically
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.json_text import TOO_DEEP, lone_document
 from fabricwatch.quantiles import Sketch
+from fabricwatch.sinks.atomic import write_atomically
 from fabricwatch.sources.files import read_whole
 
 FORMAT = "fabricwatch-baseline"
@@ -24,26 +24,6 @@ SHORTEST, LONGEST = 1e-9, 1e6  # seconds
 
 Origin = Literal["sweep", "job"]
 _Count = Annotated[int, Meta(ge=0, le=10_000_000)]
-
-
-def whole_bytes(op: str, nranks: int, size: int) -> int:
-    """Inspector's size as nccl-tests counts it."""
-    return size * nranks if op in ("AllGather", "ReduceScatter") else size
-
-
-def size_class(size: int) -> int:
-    """Sixteen classes to a doubling, since a job's shapes can vary from step to step."""
-    shift = max(0, size.bit_length() - 5)
-    return size >> shift << shift
-
-
-def bus_factor(op: str | None, nranks: int) -> float | None:
-    """Bus bandwidth over size / time, as nccl-tests defines it."""
-    if op in ("Broadcast", "Reduce", "SendRecv"):
-        return 1.0
-    if nranks and op in ("AllReduce", "AllGather", "ReduceScatter", "AlltoAll", "Gather", "Scatter"):
-        return (2 if op == "AllReduce" else 1) * (nranks - 1) / nranks
-    return None
 
 
 class Shape(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 
 import msgspec
-from prometheus_client import generate_latest
 
 from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.breakdown.metrics import metrics
@@ -31,7 +30,7 @@ def as_json(breakdown: Breakdown) -> str:
 def as_metrics(breakdown: Breakdown) -> str:
     out = Exposition()
     out.include(metrics(breakdown))
-    return generate_latest(out).decode()
+    return out.text().decode()
 
 
 def _table(table: Table) -> Iterator[str]:

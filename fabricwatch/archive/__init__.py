@@ -1,0 +1,1 @@
+"""The stored baseline, and the times that it leads one to expect."""
