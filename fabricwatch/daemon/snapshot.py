@@ -37,7 +37,8 @@ class Snapshot(_Header):
 def encode(positions: list[Position], state: State) -> bytes:
     """Leaves out quiet switch queues: there can be tens of thousands, and their next sample restores them."""
     ports = state.ports
-    kept = {k: p for k, p in ports.ports.items() if "switch_port" not in p.labels or k in ports.troubled}
+    evidence = ports.troubled | ports.hot | ports.storming
+    kept = {k: p for k, p in ports.ports.items() if "switch_port" not in p.labels or k in evidence}
     return msgspec.json.encode(Snapshot(VERSION, positions, replace(state, ports=replace(ports, ports=kept))))
 
 
