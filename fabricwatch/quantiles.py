@@ -56,8 +56,3 @@ class Sketch(Struct):
             if remaining <= 0:
                 break
         return math.exp((index - 0.5) / _SCALE)
-
-    def share_above(self, seconds: float) -> float:
-        """The share of samples in the buckets wholly above it. 0 if there are no samples."""
-        limit = _bucket(seconds)
-        return sum(count for index, count in self.buckets.items() if index > limit) / max(self.count, 1)

@@ -32,10 +32,5 @@ def test_merging_equals_adding_and_survives_json():
     assert msgspec.json.decode(msgspec.json.encode(merged), type=Sketch) == sketch([0.1, 0.2, 0.2, 3])
 
 
-def test_the_share_above_leaves_out_equal_samples():
-    assert sketch([0.001] * 90 + [0.002] * 10).share_above(0.001) == 0.1
-    assert Sketch().share_above(1) == 0
-
-
 def test_extreme_durations_count_and_nan_does_not():
     assert sketch([0, -1, float("inf"), float("nan")]).count == 3

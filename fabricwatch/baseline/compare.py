@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fabricwatch.archive.file import Archive, Series, Shape, load_archive
+from fabricwatch.archive.file import Archive, Series, Shape
 from fabricwatch.baseline.judge import Result, Verdict, judge, not_comparable
 from fabricwatch.baseline.measured import Collector, Measured
 from fabricwatch.baseline.pairs import Pairwise, better_pairs, locate
@@ -134,8 +134,3 @@ def measure(paths: Sequence[Path], config: Config) -> Measured:
             f"the job was not healthy ({', '.join(sorted(causes))}): see 'fabricwatch diagnose'"
         )
     return measured
-
-
-def compare_paths(baseline: Path, paths: Sequence[Path], config: Config) -> Comparison:
-    """``baseline compare`` as a call. With the events at hand, give them to a Collector and use compare()."""
-    return compare(load_archive(baseline), measure(paths, config), config.baseline.tolerance)

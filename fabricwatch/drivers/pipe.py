@@ -28,7 +28,7 @@ class Stream:
     """The pipe's logic, without the pipe."""
 
     def __init__(self, config: Config, tables: Tables, engine: Engine, tally: Tally, emit: Emit, wall: float):
-        self._engine, self._emit, self._wall = engine, emit, wall
+        self._engine, self._emit = engine, emit
         self._parser = Parser(tables, Calendar(config.zone, wall), STDIN, tally)
         self._timeline, self._slicer = Timeline(engine, emit), Slicer()
         self._inflater: Inflater | None = Inflater()

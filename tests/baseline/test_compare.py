@@ -9,6 +9,7 @@ from fabricwatch.baseline.record import record
 from fabricwatch.baseline.show import as_text
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
+from fabricwatch.quantiles import _bucket
 from tests.baseline.sweeps import SIZES, compared, measured, table, times, timings
 
 ROOT = Path(__file__).parents[2]
@@ -177,12 +178,12 @@ def test_a_jobs_time_is_the_minimum_over_ranks_after_the_warm_up():
     [series] = job(timings(transfers, "AllGather"), timings(transfers, "AllGather")).jobs
     [point] = series.points
     assert (point.bytes, point.median, point.times.count) == (4 << 20, 0.001, 90)
-    assert point.times.share_above(0.001) == 0
+    assert max(point.times.buckets) <= _bucket(0.001)
 
 
 def test_a_collective_that_lacks_a_ranks_record_is_left_out():
     found = job(t for t in timings([0.001] * 100) if t.comm_rank or t.seq % 2)
-    assert found.jobs[0].points[0].times.share_above(0.001) == 0
+    assert max(found.jobs[0].points[0].times.buckets) <= _bucket(0.001)
     assert found.notes == ["collectives left out because not every rank recorded them: 50"]
 
 
