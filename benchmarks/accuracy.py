@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from fabricwatch.config import Config
@@ -20,6 +21,7 @@ from fabricwatch.simulate import SCENARIOS, Options, simulate
 
 TARGET = 0.95
 FIELDS = ("ranks", "hosts", "devices", "switch_ports")
+OF_THE_FABRIC = ("network_congestion", "pfc_storm", "checkpoint_contention")
 DETECTIONS = {"SilentStall", "NodeLatencyVariance", "CollectiveLatencyHigh", "PfcStorm", "TrainingIncident"}
 
 
@@ -38,8 +40,9 @@ def wrong_culprit(label, incident, exact):
 
 
 def judge(case):
-    scenario, seed = case
-    recording = simulate(scenario, Options.random(seed))
+    scenario, seed, switches = case
+    options = Options.random(seed)
+    recording = simulate(scenario, options if switches is None else replace(options, switches=switches))
     label = recording.label
     with tempfile.TemporaryDirectory() as scratch:
         recording.write(Path(scratch, "job"))
@@ -64,6 +67,8 @@ def judge(case):
     ]
     steps = min(times) / label["options"]["step_seconds"] if times else None
     truth = said if said in causes else causes[-1]
+    seen = "with" if label["options"]["switches"] else "without"
+    truth, said = (f"`{c}`" + f" {seen} switch data" * (c in OF_THE_FABRIC) for c in (truth, said))
     return truth, said, miss, paged, alerts, min(times, default=None), steps, label["variant"]
 
 
@@ -75,7 +80,12 @@ def main():
     parser.add_argument("--misses", action="store_true", help="list each miss")
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.runs)
-    cases = [(scenario, seed) for scenario in args.scenarios for seed in seeds]
+    cases = [
+        (scenario, seed, switches)
+        for scenario in args.scenarios
+        for switches in ((True, False) if scenario in OF_THE_FABRIC else (None,))
+        for seed in seeds
+    ]
     runs, claims, right = (defaultdict(int) for _ in range(3))
     delays = defaultdict(list)
     pages = healthy = wrong_alerts = 0
@@ -86,7 +96,7 @@ def main():
             claims[said] += 1
             right[truth] += not miss
             pages += paged
-            healthy += truth in ("none", "workload_imbalance")
+            healthy += truth in ("`none`", "`workload_imbalance`")
             wrong_alerts += bool(alerts)
             delays[truth] += [(seconds, steps)] if seconds and not miss else []
             if args.misses and (miss or paged or alerts):
@@ -98,12 +108,12 @@ def main():
         worst = min(worst, precision, recall)
         medians = [statistics.median(column) for column in zip(*delays[cause], strict=True)]
         delay = "{:.0f} s, {:.0f} steps".format(*medians) if medians else ""
-        print(f"| `{cause}` | {runs[cause]} | {precision:.3f} | {recall:.3f} | {delay} |")
+        print(f"| {cause} | {runs[cause]} | {precision:.3f} | {recall:.3f} | {delay} |")
     print(
         f"\nFalse pages: {pages} in {healthy} healthy runs. Runs with a missing or false alert: {wrong_alerts}."
     )
     if "workload_imbalance" in args.scenarios:
-        found = claims["workload_imbalance"]
+        found = claims["`workload_imbalance`"]
         print(f"Uneven work may pass as healthy: it was reported in {found} of its {args.runs} runs.")
     sys.exit(bool(pages) or worst < TARGET)
 

@@ -3,6 +3,7 @@
 It touches no file, socket or clock, so a replay gives the alerts that the live run gave.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 from fabricwatch.config import Config
@@ -58,7 +59,7 @@ class Engine:
         """Runs the rules. Returns flagged collectives, and alerts that changed."""
         state = self.state
         now = state.now = max(state.now, now)
-        adopt(self._recorder.jobs)
+        adopt(self._recorder.jobs, math.inf if self._finished else now)
         conditions = list(fabric_conditions(state.ports, state.jobs.values(), now, self.config))
         track_storm(state, self.config)
         for job in state.jobs.values():
@@ -230,7 +231,7 @@ class Engine:
             return self._judged[job.key][1]
         case = Case(job, self.state, self._signatures)
         before = job.failure
-        found = failure(case, self.config.stall, silent_for, float("inf") if settled else now - patience)
+        found = failure(case, self.config.stall, silent_for, math.inf if settled else now - patience)
         if found and before and before.severity == "critical":
             found.severity = "critical"
         if found and not (before and (before.cause, before.culprit) == (found.cause, found.culprit)):

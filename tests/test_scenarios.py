@@ -7,7 +7,11 @@ from fabricwatch.simulate import SCENARIOS
 
 
 @pytest.mark.parametrize("seed", [2, 4])
-@pytest.mark.parametrize("scenario", sorted(set(SCENARIOS) - {"hang_default_logs"}))
+@pytest.mark.parametrize("scenario", sorted(SCENARIOS))
 def test_the_verdict_matches_the_label(scenario, seed):
-    _, _, miss, paged, wrong_alerts, *_ = judge((scenario, seed))
+    _, _, miss, paged, wrong_alerts, *_ = judge((scenario, seed, None))
     assert (miss, paged, wrong_alerts) == (None, False, [])
+
+
+def test_a_pipelines_bubble_is_no_imbalance():
+    assert judge(("healthy_finished", 10141, None))[2] is None

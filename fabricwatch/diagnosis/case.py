@@ -14,6 +14,7 @@ from fabricwatch.state.jobs import process_key
 from fabricwatch.state.recorder import State
 
 OUTLIVING_STEPS = 2
+CUT_SHORT_CALLS = 4
 OUTLIVING_CALLS = 2048  # more than a rank can queue while its GPU is stuck
 
 
@@ -115,7 +116,7 @@ class Case:
     def __init__(self, job: Job, state: State, signatures: dict[str, Signature]) -> None:
         self.job, self.state = job, state
         self._signatures = signatures
-        self._grace = max(10, 3 * (job.progress.step_seconds or 0))
+        self._grace = job.few_steps
         self._last_progress = job.progress.last
         self.timeouts = [
             n for n in job.timeouts.values() if not self.outlived(n) and not self._after_cancel(n)
@@ -287,6 +288,20 @@ class Case:
             return None
         ranks = sorted(rank for rank, process in self.by_rank.items() if host in (None, process.host))
         return self.by_rank[ranks[int(local_rank)]] if int(local_rank) < len(ranks) else None
+
+    @cached_property
+    def cut_short(self) -> Process | None:
+        """One whose log ends early: its peers went on calling long after the first call that it seems to miss."""
+        for group in self.job.groups.values():
+            members = [member for member in group.members.values() if member.opened and member.last]
+            if not members:
+                continue
+            least, most = min(members, key=lambda m: m.calls), max(members, key=lambda m: m.calls)
+            if most.last and most.calls >= least.calls + CUT_SHORT_CALLS and group.window:
+                missed = group.window[min(max(least.calls - group.base, 0), len(group.window) - 1)]
+                if missed.time and (most.last.time or 0) > missed.time + self._grace:
+                    return self.job.processes[least.process]
+        return None
 
     def prints_calls(self, process: Process) -> bool:
         """Whether COLL lines are on. A process that hung before its first has only its peers' word for it."""

@@ -66,6 +66,8 @@ def job_blind_spots(case: Case, finished: bool) -> Iterator[str]:
     members = [member for group in job.groups.values() for member in group.members.values()]
     if any(member.last and not member.opened for member in members):
         yield "some logs were not read from their start, so their counts of collectives don't compare"
+    if (finished or job.stalled_at) and (early := case.cut_short):
+        yield f"the log of {case.of_process(early)} ends while its peers go on, so counts of collectives don't compare"
     for name, source in job.sources.items():
         if source.loss and source.loss.reason == "folded":
             yield f"Ray folded repeated lines in {name}, so ranks are missing from it: set RAY_DEDUP_LOGS=0"

@@ -85,7 +85,12 @@ def _first_of(case: Case, clues: list[Clue], first_exit: Clue | None = None) -> 
         if hosts <= {exited.host}:
             named, alike = [exited], [*alike[:2], first_exit]
     named = named or list(culprits.values())
-    return _incident(case, alike, named, "", f" ({kind})" if (kind := first.detail("type")) else "")
+    incident = _incident(case, alike, named, "", f" ({kind})" if (kind := first.detail("type")) else "")
+    if kind and len(named) > 1 and len(named) >= case.ranks_seen():
+        incident.next_step = (
+            "Every rank raised it, so look at the code, its settings and its data, not at a host."
+        )
+    return incident
 
 
 def _incident(case: Case, clues: list[Clue], culprits: list[Who], colon: str, detail: str) -> Incident:

@@ -48,7 +48,7 @@ def _dispute_is_fresh(case: Case, group: Group) -> bool:
         return False
     calls = (group.dispute.first, *group.dispute.others.values())
     time = max(call.observed or call.time or 0 for call in calls)
-    return not time or case.job.progress.last - time <= max(10, 3 * (case.job.progress.step_seconds or 0))
+    return not time or case.job.progress.last - time <= case.job.few_steps
 
 
 def _describe(call: Collective) -> str:

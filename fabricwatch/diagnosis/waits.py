@@ -81,7 +81,7 @@ class Waits:
         case, name = self._case, f"communicator {group.key}"
         whom = {rank: case.of_process(case.job.processes[m.process]) for rank, m in group.members.items()}
         counted = {}
-        if is_countable(case, group):
+        if is_countable(case, group) and not case.cut_short:
             # A process that prints no COLL lines at all has them switched off.
             counted = {
                 rank: member

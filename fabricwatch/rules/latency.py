@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fabricwatch.config import LatencyConfig
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
-from fabricwatch.state.latency import TAIL, Latency, Series
+from fabricwatch.state.latency import TAIL, Latency, RankTimes, Series
 
 MOSTLY = 0.8
 # Lateness that only rotates passes each of these about once in a million windows.
@@ -146,12 +146,25 @@ def imbalance(latency: Latency, config: LatencyConfig) -> tuple[float, Series] |
         return None
     share = median(shares.values())
     if latency.pipelined:
-        stages: dict[str | None, list[float]] = {}
-        for rank in latency.ranks.values():
-            stages.setdefault(rank.replicas, []).append(rank.busy_share)
-        busy = [median(shares) for comm, shares in stages.items() if comm]
-        share = max(share, max(busy) - min(busy))
+        share = max(share, _between_stages(latency))
     return min(share, 0.99), worst[1]
+
+
+def _between_stages(latency: Latency) -> float:
+    stages: dict[str, list[RankTimes]] = {}
+    for rank in latency.ranks.values():
+        if rank.replicas:
+            stages.setdefault(rank.replicas, []).append(rank)
+    busy = {comm: median(rank.busy_share for rank in ranks) for comm, ranks in stages.items()}
+    heaviest = min(busy, key=busy.__getitem__)
+    # A late stage waits for the pipeline to fill, and twice as long for it to drain. The second wait is in
+    # a collective too small for Inspector to record, so it looks like work.
+    filling = median(
+        rank.busy_share * sum(ops["Recv"].seconds for ops in rank.totals.values() if "Recv" in ops)
+        / (rank.communication or 1)
+        for rank in stages[heaviest]
+    )  # fmt: skip
+    return max(busy.values()) - busy[heaviest] - 2 * filling
 
 
 def host_of(job: Job, process: str) -> str:

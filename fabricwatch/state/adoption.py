@@ -12,7 +12,10 @@ from fabricwatch.state.jobs import Jobs
 
 NEIGHBOURS = 32  # jobs tried on each side, in the order of their paths
 APART = 60  # seconds between one job's end and another's start
+START = 120  # from NCCL's first line to a communicator's
 SILENT = 4 * 3600  # longer than any watchdog waits
+
+Pair = tuple[int, bool, int, int, int]  # an orphan and a job, in an order that puts the likeliest first
 
 _ATTEMPT = re.compile(r"attempt[_-]?(\d+)")
 
@@ -22,13 +25,22 @@ def _is_orphan(job: Job) -> bool:
     return all(group.identity == "none" for group in job.groups.values())
 
 
-def adopt(jobs: Jobs) -> None:
+def _is_starting(job: Job, now: float) -> bool:
+    """Its first communicator is about to show where it belongs, which beats any guess."""
+    quiet = not (job.groups or job.faults or job.timeouts or job.end)
+    return (
+        quiet and now - job.last_seen < START and any("bootstrap" in p.facts for p in job.processes.values())
+    )
+
+
+def adopt(jobs: Jobs, now: float) -> None:
     if not jobs.unadopted:
         return
-    jobs.unadopted = False
-    paths = sorted((source, job.key) for job in jobs.all.values() for source in job.sources)
-    orphans = {job.key for job in jobs.all.values() if _is_orphan(job)}
-    pairs = []
+    settled = [job for job in jobs.all.values() if not _is_starting(job, now)]
+    jobs.unadopted = len(settled) < len(jobs.all)
+    paths = sorted((source, job.key) for job in settled for source in job.sources)
+    orphans = {job.key for job in settled if _is_orphan(job)}
+    pairs: list[Pair] = []
     for at, (path, key) in enumerate(paths):
         if key in orphans:
             for near, other_key in paths[max(0, at - NEIGHBOURS) : at + NEIGHBOURS + 1]:
@@ -45,7 +57,12 @@ def adopt(jobs: Jobs) -> None:
             key = merged_into[key]
         return jobs.all[key]
 
-    for *_, other_key, key in sorted(pairs):
+    pairs.sort()
+    choices = _choices(jobs, pairs)
+    jobs.unadopted |= None in choices.values()
+    for *_, other_key, key in pairs:
+        if choices.get(key, -other_key) != -other_key or -other_key in choices:
+            continue
         one, other = current(key), current(-other_key)
         if one is other or (one.key, other.key) in refused:
             continue
@@ -54,6 +71,30 @@ def adopt(jobs: Jobs) -> None:
             merged_into[other.key if kept is one else one.key] = kept.key
         else:
             refused.add((one.key, other.key))
+
+
+def _choices(jobs: Jobs, pairs: list[Pair]) -> dict[int, int | None]:
+    """For trainers' logs that are equally near to jobs running side by side, the one job that each can join.
+
+    The wrong job's steps would hide a hang. So a log joins none until only one job has kept pace with it.
+    """
+    nearest: dict[int, tuple[tuple[int, int], dict[str, Job]]] = {}
+    for depth, to_orphan, length, other_key, key in pairs:
+        log, job = jobs.all[key], jobs.all[-other_key]
+        if not to_orphan and not log.processes and log.progress.last and job.spans_nodes:
+            distance, near = nearest.setdefault(key, ((depth, length), {}))
+            if distance == (depth, length):
+                near[job.id] = job
+    choices: dict[int, int | None] = {}
+    for key, (_, near) in nearest.items():
+        log = jobs.all[key]
+        running = [job for job in near.values() if job.progress.last > log.first_seen - APART]
+        if len(running) > 1:
+            in_step = [
+                job.key for job in running if abs(job.progress.last - log.progress.last) <= log.few_steps
+            ]
+            choices[key] = in_step[0] if len(in_step) == 1 else None
+    return choices
 
 
 def _could_be_one(one: Job, other: Job) -> bool:
@@ -78,7 +119,8 @@ def _could_be_one(one: Job, other: Job) -> bool:
         alike = (
             steps[0].trainer == steps[1].trainer and abs((steps[0].step or 0) - (steps[1].step or 0)) <= 20
         )
-        if not (alike or _same_stem(one, other)):
+        apart = abs(steps[0].time - steps[1].time) if steps[0].time and steps[1].time else 0
+        if not ((alike and apart <= one.few_steps / 2) or _same_stem(one, other)):
             return False
     small, large = sorted((one, other), key=lambda job: len(job.timeouts) + len(job.statuses))
     for key, noted in small.timeouts.items():

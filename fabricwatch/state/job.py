@@ -175,6 +175,12 @@ class Job(Struct):
         return max(self.last_seen, self.progress.last)
 
     @property
+    def few_steps(self) -> float:
+        """For how long ranks can go on after one of them has stopped."""
+        gaps = (pace.normal or 0 for pace in self.progress.signals.values())
+        return max(10, 3 * (self.progress.step_seconds or max([self.latency.round_length, *gaps])))
+
+    @property
     def spans_nodes(self) -> bool:
         return self.nnodes > 1 or len(self.hosts) > 1
 

@@ -5,8 +5,8 @@ a new process that takes a place already taken starts the next attempt. Sources 
 (a trainer's log, a dump) begin as jobs of their own, and ``adoption`` finds them their real one.
 """
 
-from hashlib import blake2b
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Literal
 
 from fabricwatch.events import Collective, Communicator, Event, JobEnd, Timing

@@ -5,6 +5,7 @@ normal gap. Silence is measured from the latest beat of any signal, against the 
 the signals that were still beating then. So a signal that has gone quiet for good sets no limit.
 """
 
+import math
 from statistics import median
 from typing import NamedTuple
 
@@ -210,7 +211,11 @@ class Progress(Struct):
         # CUDA graphs silence NCCL, and a buffer a trainer. If both stop, or RAS does, the traffic is another's.
         stopped = {name for name, pace in self.signals.items() if self.last - pace.last <= limit_for(0)}
         may_run_on = stopped <= {"step"} or stopped <= {"collective", "timing"}
-        latest = max(self.last, self.traffic.since) if may_run_on else self.last
+        # Even then the logs may only lag behind the counters.
+        excusable = math.inf if may_run_on else 0 if "ras" in stopped else config.critical_after
+        latest = (
+            max(self.last, self.traffic.since) if self.traffic.since <= self.last + excusable else self.last
+        )
         # These two can be judged before they have shown their own gaps.
         expected = {"step": step * self.steps_per_line or None, "ras": 2.0}
         limits = {

@@ -324,3 +324,22 @@ def test_a_communicator_that_never_forms_names_the_process_that_never_started_it
         lines[2:] = [lines[2].replace("Init COMPLETE", "Init START")] * (rank != 1)
     log = [line for lines in job.files.values() for line in lines]
     assert named(only(verdict(tmp_path, log=log, clock=time_passes(700)))) == ("rank_missing", [1], ["n1"])
+
+
+def test_a_log_that_was_copied_earlier_than_its_peers_accuses_nobody(tmp_path):
+    job = Job().run(60)
+    for rank in (2, 3):
+        job.files[f"nccl/{rank}.log"] = job.files[f"nccl/{rank}.log"][:-40]
+    report = verdict(tmp_path, job.files, clock=time_passes(200))
+    assert (only(report).cause, only(report).severity, only(report).culprit.ranks) == (
+        "unknown",
+        "warning",
+        [],
+    )
+    assert any("ends while its peers go on" in spot for spot in report.blind_spots)
+
+
+def test_long_steps_with_no_step_lines_do_not_outlive_a_crash(tmp_path):
+    job = Job().run(15, seconds=40).hang(3, 601)
+    lines = [f"{stamp(582)} {OOM}", f"{stamp(590)} failed (exitcode: 1) local_rank: 1 (pid: 103)"]
+    assert only(verdict(tmp_path, job.files, err=lines)).cause == "rank_crashed"

@@ -23,6 +23,7 @@ STEPS = [
     (MLLOG + '"tracked_stats", "value": {"train_step_timing": 2.5}}', "mlperf", None, None, 2.5),
     (" 24%|██▍       | 120/500 [04:37<14:37,  2.31s/it]", "tqdm", 120, 500, 2.31),
     ("Epoch 3:  24%|██▍ | 120/500 [04:37<14:37,  4.00it/s, train_step_timing in s=0.25]", "tqdm", 120, 500, 0.25),
+    ("Epoch: [3]  [ 120/5005]  eta: 0:20:00  lr: 0.1  loss: 2.9 (3.0)  time: 0.2500  data: 0.01", "generic", 120, None, 0.25),
     ("Train Epoch: 1 [640/60000 (1%)]\tLoss: 1.9", "generic", None, None, None),
     ("iter 120: loss 2.9130, time 250.00ms, mfu 35.84%", "generic", 120, None, 0.25),
     ("Epoch 1 | iter 2 step 2 | loss train: 1.6, val: n/a | iter time: 500 ms", "generic", 2, None, 0.5),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenes import Job, only, steps, timeout, verdict
+from tests.scenes import Job, only, stamp, steps, timeout, verdict
 
 
 def under(folder, files):
@@ -76,3 +76,17 @@ def test_a_trainers_log_in_another_zone_is_a_blind_spot(tmp_path):
 def test_logs_that_were_not_read_from_their_start_are_one_job(tmp_path):
     files = {name: lines[20:] for name, lines in Job().run(30).files.items()}
     assert len(verdict(tmp_path, files).jobs) == 1
+
+
+def test_jobs_that_start_side_by_side_in_one_folder_stay_apart(tmp_path):
+    def slow_start(job, name):
+        """A tick falls between each rank's first line and its communicators."""
+        return {
+            f"nccl/{name}-{rank}.log": [lines[0].replace(stamp(5), stamp(3)), *lines[1:]]
+            for rank, lines in enumerate(job.files.values())
+        }
+
+    one = slow_start(Job(start=5).run(20, start=6).hang(1, 26), "x")
+    other = slow_start(Job(seed=2, pid=200, start=5).run(90, start=6), "y")
+    report = verdict(tmp_path, one, other, train_x=steps(20, start=6), train_y=steps(90, start=6))
+    assert [(i.job_id, i.culprit.ranks) for i in report.incidents if i.culprit] == [("0x1000", [1])]

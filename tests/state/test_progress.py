@@ -169,7 +169,7 @@ def test_traffic_on_a_nic_that_the_job_does_not_use_hides_no_stall(tmp_path):
 @pytest.mark.parametrize(("until", "severity"), [(200, "warning"), (700, "critical")])
 def test_traffic_hides_no_stall_of_both_trainer_and_nccl_but_may_be_a_save(tmp_path, until, severity):
     report = verdict(tmp_path, Job().run(30).hang(1, 31).files, train=steps(30), nics=traffic(999, until))
-    assert fired(report, "SilentStall")[0].fired_at - T0 <= 40
+    assert fired(report, "SilentStall")[0].fired_at - T0 <= 100
     assert (only(report).culprit.ranks, only(report).severity) == ([1], severity)
 
 

@@ -237,6 +237,8 @@ SCENARIOS = {
         "Step-time variance, skew and allocator retries rise, then a rank goes missing",
         _drift,
         _DRIFT_STEPS + 30,
-        needs=lambda options: needs.silence(needs.timing(replace(options, coll_lines=True, trainer=True))),
+        needs=lambda options: needs.silence(
+            needs.timing(replace(options, coll_lines=True, trainer=True, absent_ranks=0))
+        ),
     ),
 }
