@@ -174,7 +174,7 @@ groups:
             are well above the baseline's p99.9.
           runbook: fabricwatch rules --runbook TailLatencyShift
 
-  # Needs sidecars that read NIC counters or switch telemetry.
+  # Needs sidecars that read NIC counters or switch telemetry. Keep the rules in this order.
   - name: fabricwatch-fabric
     interval: 30s
     rules:
@@ -185,14 +185,18 @@ groups:
             round(delta(fabricwatch_pause_frames_total[60s]) > 0)
           )
 
+      - record: fabricwatch:paused_share:port
+        expr: |-
+          max by (host, device, port, switch_port, queue, direction, priority) (
+            clamp_max(rate(fabricwatch_pause_seconds_total[60s]) > 0, 1)
+          )
+
       # The value's whole part is the frames, and its fraction the share of time paused: a query in
       # the template would run for each of thousands of alerts.
       - alert: PfcPauseFrames
         expr: |-
           fabricwatch:pause_frames:rise
-          + max by (host, device, port, switch_port, queue, direction, priority) (
-            clamp_max(rate(fabricwatch_pause_seconds_total[60s]) > 0, 0.999999)
-          )
+          + clamp_max(fabricwatch:paused_share:port, 0.999999)
           or fabricwatch:pause_frames:rise
         keep_firing_for: 30s
         labels:
@@ -209,6 +213,31 @@ groups:
             in 60s.
             {{- if ne $share "0.000000" }} Paused {{ humanizePercentage $share }} of the time.{{ end }}
           runbook: fabricwatch rules --runbook PfcPauseFrames
+
+      - alert: PfcStorm
+        expr: |-
+          fabricwatch:paused_share:port > 0.5
+          or max by (host, device, port, switch_port, queue) (
+            fabricwatch_pfc_watchdog_stormed == 1
+            or (
+              fabricwatch_pfc_watchdog_events_total
+              - min_over_time(fabricwatch_pfc_watchdog_events_total[60s])
+            ) > 0
+          )
+        keep_firing_for: 30s
+        labels:
+          severity: warning
+        annotations:
+          summary: "A port is in a pause storm."
+          description: >-
+            {{ if $labels.switch_port }}{{ $labels.switch_port }}
+            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
+            {{- with $labels.queue }} queue {{ . }}{{ end }}
+            {{- if $labels.direction }}
+            {{ if eq $labels.direction "tx" }}pauses its neighbour{{ else }}is paused{{ end }}
+            {{ $value | humanizePercentage }} of the time.
+            {{- else }}: the PFC watchdog has fired.{{ end }}
+          runbook: fabricwatch rules --runbook PfcStorm
 
       - alert: EcnMarkingHigh
         expr: |-
@@ -407,33 +436,6 @@ groups:
             {{- with $labels.queue }} queue {{ . }}{{ end }}
             waits {{ $value | humanize }} ticks a second, over 10 times the usual.
           runbook: fabricwatch rules --runbook TransmitWaitHigh
-
-      - alert: PfcStorm
-        expr: |-
-          max by (host, device, port, switch_port, queue, direction, priority) (
-            clamp_max(rate(fabricwatch_pause_seconds_total[60s]), 1) > 0.5
-          )
-          or max by (host, device, port, switch_port, queue) (
-            fabricwatch_pfc_watchdog_stormed == 1
-            or (
-              fabricwatch_pfc_watchdog_events_total
-              - min_over_time(fabricwatch_pfc_watchdog_events_total[60s])
-            ) > 0
-          )
-        keep_firing_for: 30s
-        labels:
-          severity: warning
-        annotations:
-          summary: "A port is in a pause storm."
-          description: >-
-            {{ if $labels.switch_port }}{{ $labels.switch_port }}
-            {{- else }}{{ $labels.host }} {{ $labels.device }} port {{ $labels.port }}{{ end }}
-            {{- with $labels.queue }} queue {{ . }}{{ end }}
-            {{- if $labels.direction }}
-            {{ if eq $labels.direction "tx" }}pauses its neighbour{{ else }}is paused{{ end }}
-            {{ $value | humanizePercentage }} of the time.
-            {{- else }}: the PFC watchdog has fired.{{ end }}
-          runbook: fabricwatch rules --runbook PfcStorm
 
   # Needs `fabricwatch baseline compare --textfile`, and node_exporter to serve the file.
   - name: fabricwatch-baseline

@@ -19,7 +19,7 @@ LEAST_PAST = 10  # samples
 
 
 def link_group(config: Config) -> Group:
-    rules = [*_state(config), *_losses(config), *_waiting(config), _storm(config)]
+    rules = [*_state(config), *_losses(config), *_waiting(config)]
     note = "Needs sidecars that read NIC counters or switch telemetry. Keep the rules in this order."
     return Group("fabricwatch-links", note, rules, slow_interval(config))
 
@@ -147,13 +147,12 @@ def _waiting(config: Config) -> list[Alert | Record]:
     return [*records, high]
 
 
-def _storm(config: Config) -> Alert:
-    share = f"clamp_max(rate(fabricwatch_pause_seconds_total[<window>]), 1) > {config.pause.storm_share}"
+def storm(config: Config, paused_share: str) -> Alert:
     events = bracketed(_rise("fabricwatch_pfc_watchdog_events_total"))
     watchdog = f"fabricwatch_pfc_watchdog_stormed == 1\nor {events} > 0"
     return Alert(
         "PfcStorm",
-        f"{_by_port(share, 'direction', 'priority')}\nor {_by_port(watchdog)}",
+        f"{paused_share} > {config.pause.storm_share}\nor {_by_port(watchdog)}",
         "A port is in a pause storm.",
         SIDECAR_PORT
         + """

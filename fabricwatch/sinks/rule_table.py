@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fabricwatch.config import Config
 from fabricwatch.fleet.advice import BY_CAUSE
-from fabricwatch.sinks.link_rules import link_group
+from fabricwatch.sinks.link_rules import link_group, storm
 from fabricwatch.sinks.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed, slow_interval
 from fabricwatch.state.latency import TAIL
 
@@ -219,7 +219,10 @@ def _latency(config: Config) -> Group:
 def _fabric(config: Config) -> Group:
     marking = _marking(["fabricwatch_ecn_marked_packets_total"], ["fabricwatch_ecn_observed_packets_total"])
     by_class = f"max by ({PORT}, direction, priority) "
-    paused = "clamp_max(rate(fabricwatch_pause_seconds_total[<window>]) > 0, 0.999999)"
+    paused = Record(
+        "fabricwatch:paused_share:port",
+        by_class + bracketed("clamp_max(rate(fabricwatch_pause_seconds_total[<window>]) > 0, 1)"),
+    )
     frames = Record(
         "fabricwatch:pause_frames:rise",
         by_class + bracketed("round(delta(fabricwatch_pause_frames_total[<window>]) > 0)"),
@@ -227,7 +230,7 @@ def _fabric(config: Config) -> Group:
     )
     pause = Alert(
         "PfcPauseFrames",
-        f"{frames.name}\n+ {by_class}{bracketed(paused)}\nor {frames.name}",
+        f"{frames.name}\n+ clamp_max({paused.name}, 0.999999)\nor {frames.name}",
         PAUSE_SUMMARY,
         SIDECAR_PORT
         + """
@@ -264,8 +267,9 @@ def _fabric(config: Config) -> Group:
         for_=config.buffer.for_,
         keep_firing_for=config.buffer.keep_firing_for,
     )
-    note = "Needs sidecars that read NIC counters or switch telemetry."
-    return Group("fabricwatch-fabric", note, [frames, pause, ecn, buffer], slow_interval(config))
+    note = "Needs sidecars that read NIC counters or switch telemetry. Keep the rules in this order."
+    rules: list[Alert | Record] = [frames, paused, pause, storm(config, paused.name), ecn, buffer]
+    return Group("fabricwatch-fabric", note, rules, slow_interval(config))
 
 
 def _baseline(config: Config) -> Group:
