@@ -54,7 +54,7 @@ class Calls:
                 counts[peer] = value
             elif group.nranks <= 1 << 16:
                 counts.update({peer: value for peer in range(group.nranks) if peer != rank})
-            member.last = member.last or self._call(group, rank, "Send", "any size")
+            member.last = member.last or self._call(group, rank, "Send", "unknown size")
         for row in rows.get("comm_signatures", ()):
             if (node := nodes.get(row.get("comm") or "")) and (index := row.number("word")) is not None:
                 node.words[index] = round(row.value)
@@ -83,7 +83,7 @@ class Calls:
                 *at, "starting" if state == "starting" else "ready", name, rank, nranks
             )
         if member.calls or row.get("counted") == "some":
-            member.last = self._call(group, rank, "the last call", "any size")
+            member.last = self._call(group, rank, "a call", "unknown size")
         return (group, rank) if counted else None
 
     def _call(self, group: Group, rank: int, op: str, size: str) -> e.Collective:

@@ -1,17 +1,27 @@
 """A past range of time: the verdict at the moments when something was wrong, and who comes up again."""
 
 import re
+from collections.abc import Iterator
 from datetime import datetime, tzinfo
+from itertools import pairwise
+from typing import NamedTuple
 
 from fabricwatch.engine import page_labels
 from fabricwatch.errors import FabricwatchError
+from fabricwatch.fleet import timing
 from fabricwatch.fleet.verdict import NO_SIDECARS, Fleet
 from fabricwatch.report import SEVERITIES, Incident, Offender, Report
 
 MAX_POINTS = 5000
+MAX_PROBES = 100
 MAX_EPISODES = 200
 MAX_SPAN = 90 * 86400
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+class Episode(NamedTuple):
+    job_id: str
+    times: list[float]
 
 
 def parse_time(text: str, flag: str, zone: tzinfo | None) -> float:
@@ -48,50 +58,81 @@ def diagnose(fleet: Fleet, since: float | None, until: float | None) -> Report:
     return report
 
 
-def _episodes(fleet: Fleet, start: float, end: float) -> list[tuple[str, list[float]]]:
+def _episodes(fleet: Fleet, start: float, end: float) -> list[Episode]:
+    """The latest first."""
     step = max(fleet.config.fleet.interval, (end - start) / MAX_POINTS)
     query = "count by (job_id) (fabricwatch_incident or fabricwatch_fleet_incident)"
-    episodes: list[tuple[str, list[float]]] = []
-    for line in fleet.server.over(query, start, end, step):
-        times: list[float] = []
-        for time, _ in line.points:
-            if not times or time - times[-1] > 1.5 * step:
-                episodes.append((line.labels.get("job_id", ""), times := []))
-            times.append(time)
-    return sorted(episodes, key=lambda episode: -episode[1][-1])
+    lines = fleet.server.over(query, start, end, step)
+    told = {line.labels.get("job_id", ""): [time for time, _ in line.points] for line in lines}
+    episodes = list(_runs(told, step))
+    # No sidecar sees a straggler alone, and there may have been no watcher.
+    step = max(fleet.config.prometheus.window / 2, (end - start) / MAX_PROBES)
+    suspected: dict[str, list[float]] = {}
+    for back in reversed(range(int((end - start) / step) + 1)):
+        time = end - back * step
+        for job_id in timing.suspected(fleet.server, fleet.config, time, 0):
+            suspected.setdefault(job_id, []).append(time)
+    return sorted([*episodes, *_runs(suspected, step)], key=lambda episode: -episode.times[-1])
 
 
-def _weight(incident: Incident) -> tuple[bool, bool, int]:
-    return bool(incident.culprit), incident.cause != "unknown", SEVERITIES.index(incident.severity)
+def _runs(times_by_job: dict[str, list[float]], step: float) -> Iterator[Episode]:
+    for job_id, times in times_by_job.items():
+        starts = [at for at, time in enumerate(times) if not at or time - times[at - 1] > 1.5 * step]
+        for first, after in pairwise([*starts, len(times)]):
+            yield Episode(job_id, times[first:after])
+
+
+def _weight(incidents: list[Incident]) -> tuple[bool, bool, int]:
+    first = incidents[0]
+    return bool(first.culprit), first.cause != "unknown", SEVERITIES.index(first.severity)
+
+
+def _judge(fleet: Fleet, episode: Episode, report: Report) -> tuple[list[Incident], set[str]]:
+    """Returns its incidents, and every id of its job. Adds the job to the report."""
+    job_id, times = episode
+    found: list[Incident] = []
+    ids: set[str] = set()
+    # Near its end most evidence is in, but some nodes may have gone on or gone away.
+    places = max(0, len(times) - 2), len(times) // 2, 3 * len(times) // 4, len(times) // 4
+    for time in dict.fromkeys(times[place] for place in places):
+        past = fleet.judge(time, job_id)
+        ids |= past.names.keys()
+        own = [i for i in past.report.incidents if i.job_id == past.names.get(job_id, job_id)]
+        if own and (not found or _weight(own) > _weight(found)):
+            found = own
+        known = {job.job_id for job in report.jobs}
+        report.jobs += [job for job in past.report.jobs if job.job_id not in known]
+        report.events = report.events or past.report.events
+        if found and found[0].culprit:
+            break
+    return found, ids
 
 
 def _add_past(report: Report, fleet: Fleet, start: float, end: float) -> None:
     episodes = _episodes(fleet, start, end)
-    jobs = {job.job_id for job in report.jobs}
     told = {str(page_labels(incident, incident.job_id)) for incident in report.incidents}
-    for job_id, times in episodes[:MAX_EPISODES]:
-        found: list[Incident] = []
-        # At its last moment most evidence is in, but some nodes may have gone on or gone away.
-        for time in dict.fromkeys((times[max(0, len(times) - 2)], times[len(times) // 2])):
-            past = fleet.judge(time, job_id).report
-            own = [incident for incident in past.incidents if incident.job_id == job_id]
-            if own and (not found or _weight(own[0]) > _weight(found[0])):
-                found = own
-            report.jobs += [job for job in past.jobs if job.job_id not in jobs]
-            jobs |= {job.job_id for job in past.jobs}
-            report.events = report.events or past.events
-            if found and found[0].culprit:
-                break
+    for _ in range(MAX_EPISODES):
+        if not episodes:
+            break
+        episode = episodes.pop(0)
+        found, ids = _judge(fleet, episode, report)
+        first, last = episode.times[0], episode.times[-1]
+        # The same episode, as the job's other nodes name it.
+        ids.discard(episode.job_id)
+        episodes = [e for e in episodes if e.job_id not in ids or e.times[-1] < first]
         for incident in found:
             # A pause that ends by itself is no incident.
             passing = incident.severity != "critical" and incident.cause in ("unknown", "rank_missing")
-            if (key := str(page_labels(incident, job_id))) not in told and not passing:
+            if (key := str(page_labels(incident, incident.job_id))) not in told and not passing:
                 told.add(key)
-                incident.resolved_at = times[-1]
+                incident.resolved_at = last
                 report.incidents.append(incident)
     report.incidents.sort(key=lambda incident: -SEVERITIES.index(incident.severity))
-    if episodes[MAX_EPISODES:]:
-        report.blind_spots.insert(0, f"only the last {MAX_EPISODES} of {len(episodes)} episodes were judged")
+    if episodes:
+        report.blind_spots.insert(
+            0,
+            f"{len(episodes)} earlier episodes were not judged, past the limit of {MAX_EPISODES}: use --until",
+        )
     _add_gaps(report, fleet, start, end)
 
 

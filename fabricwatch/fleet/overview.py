@@ -24,6 +24,7 @@ _MISSING = {
     "pause": "have no pause counters",
     "ecn": "have no ECN marking rate",
 }
+NAMELESS = "log-"  # begins the id of a job whose logs name no communicator
 PAUSES = ("checkpoint", "evaluation")
 
 
@@ -44,6 +45,7 @@ class Part:
     """One sidecar's share of a job."""
 
     sidecar: Sidecar
+    job_id: str
     watched: float = 0.0
     phase: str = ""
     events: dict[str, float] = field(default_factory=dict)
@@ -82,6 +84,15 @@ class JobView:
     id: str
     parts: dict[str, Part] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # sidecars that had a share of it and are out of view
+
+    @property
+    def ids(self) -> set[str]:
+        """What its sidecars call it."""
+        return {part.job_id for part in self.parts.values()}
+
+    @property
+    def is_nameless(self) -> bool:
+        return all(part.job_id.startswith(NAMELESS) for part in self.parts.values())
 
     def most(self, name: str) -> float:
         return max((part.values.get(name, 0) for part in self.parts.values()), default=0)
@@ -134,12 +145,10 @@ class JobView:
 
     @property
     def ranks_seen(self) -> int:
-        by_hosts = {
-            tuple(sorted((i.get("host", ""), i.get("pod", "")) for i in part.infos)): part.values.get(
-                "job_ranks", 0
-            )
-            for part in self.parts.values()
-        }  # two sidecars may read the same files
+        by_hosts = {}  # two sidecars may read the same files
+        for part in self.parts.values():
+            hosts = tuple(sorted((info.get("host", ""), info.get("pod", "")) for info in part.infos))
+            by_hosts[hosts] = part.values.get("job_ranks", 0)
         return int(sum(by_hosts.values()))
 
     def summary(self, config: StallConfig) -> JobSummary:
@@ -171,6 +180,8 @@ class JobView:
             yield "no collective timing: load the Inspector plugin to see stragglers and slow transfers"
         if cut := hosts("summary"):
             yield f"the summary of {cut} is over its limit of series, so its counts are not compared"
+        elif cut := hosts("evidence"):
+            yield f"the summary of {cut} has no room for every error and timeout: diagnose the job's logs"
 
 
 @dataclass(slots=True)
@@ -187,9 +198,11 @@ def _instances(rows: list[Row]) -> set[str]:
     return {row.get("instance") or "" for row in rows}
 
 
-def read_overview(server: Prometheus, config: Config, time: float, job_id: str | None = None) -> Overview:
+def read_overview(server: Prometheus, config: Config, time: float) -> Overview:
     overview, stale_after = Overview(time), config.fleet.stale_after
-    scraped = {r.get("instance") or "": r.value for r in server.instant(f"timestamp({HEARTBEAT})", time)}
+    # VictoriaMetrics' timestamp() alone would look past the end of a series.
+    latest = server.instant(f"timestamp({HEARTBEAT}) and {HEARTBEAT}", time)
+    scraped = {row.get("instance") or "": row.value for row in latest}
     recent = f"{HEARTBEAT}[{round(stale_after * 1000)}ms]"
     stuck = _instances(server.instant(f"changes({recent}) == 0 and count_over_time({recent}) > 2", time))
     old = {instance for instance, at in scraped.items() if at < time - stale_after}
@@ -204,8 +217,7 @@ def read_overview(server: Prometheus, config: Config, time: float, job_id: str |
             overview.signs.append((sidecar, row))
         elif abs(sidecar.scraped - row.value) > SKEW:
             sidecar.offset = sidecar.scraped - row.value
-    wanted = [any_of("job_id", [job_id])] if job_id is not None else []
-    _sort_into_jobs(overview, server.instant(selector(_OF_JOBS, *wanted), time))
+    _sort_into_jobs(overview, server.instant(selector(_OF_JOBS), time))
     job = json.dumps(config.prometheus.job, ensure_ascii=False)
     down = _instances(server.instant(f"up{{job=~{job}}} == 0", time)) - overview.sidecars.keys()
     overview.out_of_view = len(down | stuck | old)
@@ -235,9 +247,9 @@ def _sort_into_jobs(overview: Overview, rows: list[Row]) -> None:
         instance, job_id = row.get("instance") or "", row.get("job_id")
         if job_id and (sidecar := overview.sidecars.get(instance)):
             # Such an id comes from a path, which other nodes may have too, for other jobs.
-            key = job_id, instance if job_id.startswith("log-") else ""
+            key = job_id, instance if job_id.startswith(NAMELESS) else ""
             job = jobs.get(key) or jobs.setdefault(key, JobView(job_id))
-            (job.parts.get(instance) or job.parts.setdefault(instance, Part(sidecar))).take(row)
+            (job.parts.get(instance) or job.parts.setdefault(instance, Part(sidecar, job_id))).take(row)
     for job in jobs.values():
         job.parts = {instance: part for instance, part in sorted(job.parts.items()) if part.phase}
     overview.jobs = [job for _, job in sorted(jobs.items()) if job.parts]

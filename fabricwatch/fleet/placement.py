@@ -12,8 +12,11 @@ _POD_LOGS = (
     re.compile(r"/pods/(?P<namespace>[a-z0-9-]+)_(?P<pod>[a-z0-9.-]+)_[0-9a-f-]{32,36}/"),
     re.compile(r"/containers/(?P<pod>[a-z0-9.-]+)_(?P<namespace>[a-z0-9-]+)_[^/]+-[0-9a-f]{64}\.log"),
 )
-_SLURM_LOG = re.compile(r"(?:^|/)slurm[-_](\d{1,10})(?!\d)")
+# With an array task's index: tasks share the number before it.
+_SLURM_LOG = re.compile(r"(?:^|/)slurm[-_](\d{1,10}(?:_\d{1,10})?)(?!\d)")
 _SLURM_CGROUP = re.compile(r"slurm[^\n]*/job_(\d{1,10})(?!\d)")
+# Only a role says that pods work together: those of an indexed job may each train alone.
+_ROLE = re.compile(r"-(?:master|chief|launcher|worker)(?:-\d+)?$")
 
 
 def _pod(path: str) -> dict[str, str]:
@@ -40,19 +43,20 @@ class Placement:
             if alone or process.host == self._own_name or _pod(process.source)
         }
 
-    def names(self, job: Job, process: Process) -> dict[str, str]:
-        """Labels: ``namespace`` and ``pod``, or ``slurm_job``."""
-        paths = [process.source, *job.sources]
-        if pod := next(filter(None, map(_pod, paths)), None):
-            return pod
+    def names(self, job: Job, process: Process | None, is_pod: bool = False) -> dict[str, str]:
+        """Labels: ``workload``, the scheduler's name for the job, and for a pod ``pod`` and ``namespace``."""
+        paths = [process.source, *job.sources] if process else job.sources
+        own = {"pod": process.host} if is_pod and process and process.host else None
+        if pod := next(filter(None, map(_pod, paths)), own):
+            return pod | {"workload": _ROLE.sub("", pod["pod"])}
         # Its environment would say too, but reading that blocks while the process is stuck in the kernel.
         match = _SLURM_CGROUP.search(self._cgroup(process)) or next(
             filter(None, map(_SLURM_LOG.search, paths)), None
         )
-        return {"slurm_job": match[1]} if match else {}
+        return {"workload": f"slurm-{match[1]}"} if match else {}
 
-    def _cgroup(self, process: Process) -> str:
-        if not (process.liveness and process.liveness.alive):
+    def _cgroup(self, process: Process | None) -> str:
+        if not (process and process.liveness and process.liveness.alive):
             return ""
         try:
             return (self._proc / str(process.pid) / "cgroup").read_text(errors="replace")

@@ -10,7 +10,7 @@ from fabricwatch.fleet.overview import JobView, Part
 from fabricwatch.sinks.summaries import DETAILS, FACTS, SAVES
 from fabricwatch.state.job import Job, Noted, Process, Source
 from fabricwatch.state.jobs import process_key
-from fabricwatch.state.progress import Pace, Save
+from fabricwatch.state.progress import Pace, Save, Traffic
 
 RANKS = ("rank_pid",)
 MEMBERS = ("rank_calls",)
@@ -67,6 +67,13 @@ def _course(job: Job, view: JobView, config: Config) -> None:
     progress.finishing = "finishing" in view.phases
     if view.moved:
         progress.signals["fleet"] = Pace(view.moved)
+    carried = (
+        Traffic(until=part.events["traffic"], watched_until=part.events.get("traffic_watched", 0))
+        for part in view.parts.values()
+        if "traffic" in part.events
+    )
+    # Each by its own node's scrape. The one that was idle for the shortest time speaks for the job.
+    progress.traffic = min(carried, key=lambda each: each.watched_until - each.until, default=Traffic())
     for part in view.parts.values():
         at = part.events.get("progress"), part.sidecar.host, source_of(part), 0
         if step := part.values.get("job_step_seconds"):

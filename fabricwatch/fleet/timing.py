@@ -2,17 +2,22 @@
 
 Nodes are scraped at different moments, so a round is each rank's mean since the last one. Lateness that
 persists survives that, and lateness that rotates is smoothed away.
+
+The past of every rank of a large job is too much to fetch, so of those only the nodes that communicate
+least are judged, against a sample of their replicas.
 """
 
+import zlib
+from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.diagnosis import slowdown
-from fabricwatch.fleet.client import Line, Prometheus, any_of, selector
-from fabricwatch.fleet.overview import JobView
-from fabricwatch.rules.latency import MOSTLY, Findings, findings_of
+from fabricwatch.fleet.client import Line, Prometheus, Row, any_of, selector
+from fabricwatch.fleet.overview import HEARTBEAT, JobView
+from fabricwatch.rules.latency import Findings, findings_of
 from fabricwatch.state.job import Job
 from fabricwatch.state.latency import SYMMETRIC, Latency, RankTimes, Series, peers_median
 from fabricwatch.state.recorder import State
@@ -20,13 +25,39 @@ from fabricwatch.state.recorder import State
 _SECONDS, _CALLS = "collective_duration_seconds_sum", "collective_duration_seconds_count"
 _TOTAL, _RATIO = "rank_communication_seconds_total", "collective_transfer_ratio"
 MAX_POINTS = 120
+SUSPECTS, REPLICAS = 12, 32  # nodes. The replicas outnumber them, so that the median is a healthy one.
 
 Column = list[float | None]
 
 
-def suspected(server: Prometheus, config: Config, time: float) -> set[str]:
+def scrape_interval(server: Prometheus, time: float) -> float:
+    """The heartbeat moves by about that much from one sample to the next."""
+    rows = server.instant(f"quantile(0.5, idelta({HEARTBEAT}[5m]))", time)
+    return round(rows[0].value) if rows else 0
+
+
+def _share(config: Config, scrape: float, matcher: str = "") -> str:
+    return f"rate(fabricwatch_{_TOTAL}{{{matcher}}}[{max(config.prometheus.window, 4 * scrape):.0f}s])"
+
+
+def _sample(shares: list[Row]) -> set[str]:
+    """Instances. The replicas are the same from one verdict to the next, and from anywhere in the job."""
+    by_comm: dict[str | None, list[tuple[str, float]]] = {}
+    for row in shares:
+        by_comm.setdefault(row.get("comm"), []).append((row.get("instance") or "", row.value))
+    chosen, lowest = set(), dict[str, float]()
+    for ranks in by_comm.values():
+        usual = median(share for _, share in ranks)
+        for instance, share in ranks:
+            lowest[instance] = min(share - usual, lowest.get(instance, 1))
+        instances = {instance for instance, _ in ranks}
+        chosen |= set(sorted(instances, key=lambda instance: zlib.crc32(instance.encode()))[:REPLICAS])
+    return chosen | set(sorted(lowest, key=lowest.__getitem__)[:SUSPECTS])
+
+
+def suspected(server: Prometheus, config: Config, time: float, scrape: float) -> set[str]:
     """The jobs in which replicas differ, or every node finds a collective slow. Loose: it only saves work."""
-    share = f"rate(fabricwatch_{_TOTAL}[{config.prometheus.window}s])"
+    share = _share(config, scrape)
     query = f"""count by (job_id) (
         quantile by (job_id, comm) (0.75, {share}) - min by (job_id, comm) ({share})
             > {config.latency.incident_share / 2}
@@ -72,13 +103,15 @@ def _cut(seconds: dict[int, Column], calls: dict[int, Column], symmetric: bool) 
 
 
 class Timings:
-    def __init__(self, server: Prometheus, config: Config, view: JobView, job: Job, time: float) -> None:
+    def __init__(
+        self, server: Prometheus, config: Config, view: JobView, job: Job, time: float, scrape: float
+    ) -> None:
         self._job, self._config, self._view = job, config.latency, view
-        self._step = max(config.fleet.interval, view.most("job_step_seconds"))
+        self._step = max(scrape or config.fleet.interval, view.most("job_step_seconds"))
         self._step = round(max(self._step, self._config.critical_after / MAX_POINTS), 3)
         self._points = 3 * self._config.persist_steps + int(self._config.critical_after / self._step) + 1
         self._start = time - (self._points - 1) * self._step
-        wanted = any_of("job_id", [view.id])
+        wanted = any_of("job_id", view.ids)
 
         def fetch(query: str) -> list[Line]:
             return server.over(query, self._start, time + 0.001, self._step)
@@ -87,8 +120,15 @@ class Timings:
         self._rounds: dict[tuple[str, str], _Rounds] = {}
         self._ratios: dict[tuple[str, str], Column] = {}
         self._steps: Column = []
+        self._unfetched: Counter[str | None] = Counter()  # ranks in view, by communicator
         if "timing" in view.signals:
-            self._read(fetch(selector((_SECONDS, _CALLS, _TOTAL), wanted)))
+            matchers = [wanted]
+            if len(view.parts) > SUSPECTS + REPLICAS:
+                shares = server.instant(_share(config, scrape, wanted), time)
+                shares = [row for row in shares if row.get("instance") in view.parts]
+                matchers.append(any_of("instance", chosen := _sample(shares)))
+                self._unfetched.update(row.get("comm") for row in shares if row.get("instance") not in chosen)
+            self._read(fetch(selector((_SECONDS, _CALLS, _TOTAL), *matchers)))
             for line in fetch(f"min by (comm, op) (fabricwatch_{_RATIO}{{{wanted}}})"):
                 self._ratios[line.labels.get("comm", ""), line.labels.get("op", "")] = self._column(line)
         else:
@@ -152,16 +192,19 @@ class Timings:
                 series.calls /= (last - first) * self._step
                 series.pace.learn((last - first) * self._step / min(count, self._config.persist_steps), time)
                 series.pace.gaps *= 3
-                self._set_baseline(series, self._ratios.get((comm, op)), point)
+                if ratios := self._ratios.get((comm, op)):
+                    self._set_baseline(series, ratios, rounds.ends[: count + 1])
                 spans.setdefault(comm, []).append((series, rounds, first, last))
-                latency.shapes[comm] = series.first.nranks, series.first.nnodes
+                latency.shapes[comm] = job.groups[comm].nranks, series.first.nnodes
                 latency.rounds = max(latency.rounds, count)
                 latency.ranks |= {process: RankTimes(replicas=comm) for process in series.members.values()}
         for comm, found in spans.items():
             self._own_time(latency, comm, *max(found, key=lambda span: span[0].calls))
-        # The other communicators only show who is whose partner.
+        # The other timed communicators show who is whose partner. An untimed one hides who waits in it.
+        rows = (row for part in self._view.parts.values() for row in part.details)
+        timed = {row.get("comm") for row in rows if "timed" in row.labels}
         for key, group in job.groups.items() if latency.series else ():
-            if key not in spans and group.nranks > 1:
+            if key in timed and key not in spans and group.nranks > 1:
                 latency.shapes[key] = group.nranks, 0
                 members = {rank: member.process for rank, member in group.members.items()}
                 example = e.Timing(None, None, "", 0, 0, key, 0, group.nranks, 0, "", 0, 0, 0, "")
@@ -172,10 +215,11 @@ class Timings:
         group, kept = self._job.groups[comm], slice(max(0, count - 3 * self._config.persist_steps), count)
         processes = {rank: self._job.processes[group.members[rank].process] for rank in rounds.calls}
         nnodes = max(2, len({process.host for process in processes.values()}))
+        nranks = group.nranks - self._unfetched[comm]  # a sample stands for all that are in view
         means, lateness = rounds.means[kept], rounds.lateness[kept]
         latest = {
             rank: e.Timing(
-                None, p.host, p.source, 0, p.pid or 0, comm, rank, group.nranks, nnodes, op,
+                None, p.host, p.source, 0, p.pid or 0, comm, rank, nranks, nnodes, op,
                 int(rounds.calls[rank][rounds.ends[count]] or 0), 0, means[-1][rank], "",
             )
             for rank, p in processes.items()
@@ -189,11 +233,14 @@ class Timings:
         series.lateness = {rank: [each[rank] for each in lateness] for rank in lateness[-1]}
         return series
 
-    def _set_baseline(self, series: Series, ratios: Column | None, point: int) -> None:
-        """Each sidecar has learned its own. The node that waits least has the lowest ratio, and the truest."""
-        if ratios and (ratio := ratios[point]) and ratio > 0:
-            recent = sorted(series.transfer[-self._config.persist_steps :])
-            series.baseline = recent[int(len(recent) * (1 - MOSTLY) + 1e-9)] / ratio
+    def _set_baseline(self, series: Series, ratios: Column, ends: list[int]) -> None:
+        """Each sidecar has learned its own. The node that waits least has the lowest ratio, and the truest.
+
+        A ratio follows a change some steps late, so no single round gives the baseline.
+        """
+        rounds = zip(series.transfer, ends[-len(series.transfer) :], strict=True)
+        guesses = [transfer / ratio for transfer, end in rounds if (ratio := ratios[end]) and ratio > 0]
+        series.baseline = median(guesses) if guesses else None
 
     def _own_time(
         self, latency: Latency, comm: str, series: Series, rounds: _Rounds, first: int, last: int

@@ -10,15 +10,17 @@ from fabricwatch.diagnosis.case import Case
 from fabricwatch.diagnosis.fabric import track_storm
 from fabricwatch.diagnosis.failure import PROOFS, failure
 from fabricwatch.diagnosis.network import SLOW_STEP
+from fabricwatch.diagnosis.slowdown import OUTRANKED_BY
 from fabricwatch.drivers.assembly import build_engine
 from fabricwatch.engine import AFTERMATH, Engine, page_labels
 from fabricwatch.fleet import fabric, timing
 from fabricwatch.fleet.advice import NEXT_STEPS
 from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
+from fabricwatch.fleet.joining import join_nameless
 from fabricwatch.fleet.overview import JobView, Overview, Part, Sidecar, hosts_of, read_overview
 from fabricwatch.fleet.rebuild import EVIDENCE, MEMBERS, RANKS, rebuild, source_of
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import SEVERITIES, Cause, Evidence, Incident, Report, Suspects
+from fabricwatch.report import SEVERITIES, Cause, Evidence, Incident, Report, Suspects, listed
 from fabricwatch.state.alerts import Alerts, Condition
 from fabricwatch.state.job import Job, Slowdown
 from fabricwatch.state.recorder import State
@@ -39,6 +41,7 @@ class Verdict(NamedTuple):
     conditions: list[Condition]
     sidecars: int
     out_of_view: int
+    names: dict[str, str]  # the verdict's id of a job, by each id that its sidecars give it
 
 
 class Fleet:
@@ -50,7 +53,10 @@ class Fleet:
     def judge(self, time: float | None = None, job_id: str | None = None) -> Verdict:
         """Raises FabricwatchError unless every answer is whole."""
         server, config = self.server, self.config
-        overview = read_overview(server, config, time := time or server.now(), job_id)
+        overview = read_overview(server, config, time := time or server.now())
+        join_nameless(server, overview)
+        if job_id is not None:
+            overview.jobs = [view for view in overview.jobs if job_id == view.id or job_id in view.ids]
         state = State(now=time)
         for fact in self._wiring.neighbours.values():
             state.topology.add(fact)
@@ -59,7 +65,9 @@ class Fleet:
             if view.times("stall") and not view.end:
                 self._recall(view, overview)
         views = [view for view in overview.jobs if not ((end := view.end) and end[0] < time - AFTERMATH)]
-        slow = timing.suspected(server, config, time) if any("timing" in v.signals for v in views) else set()
+        scrape = timing.scrape_interval(server, time) if views else 0
+        timed = any("timing" in view.signals for view in views)
+        slow = timing.suspected(server, config, time, scrape) if timed else set()
         needs = {key: self._needs(view, slow, state) for key, view in enumerate(views)}
         for need, families in _FAMILIES.items():
             self._fetch(families, [views[key] for key in needs if needs[key] == need], time)
@@ -72,12 +80,12 @@ class Fleet:
             if needs[key] == "stopped":
                 self._judge_failure(job, views[key], state)
             elif needs[key] == "slow":
-                self._judge_speed(job, views[key], state)
+                self._judge_speed(job, views[key], state, scrape)
         return self._conclude(overview, views, state)
 
     def _recall(self, view: JobView, overview: Overview) -> None:
         """A stall outlasts the series of a node whose share ended, or whose sidecar went down."""
-        if view.id.startswith("log-") or view.ranks_seen >= view.most("job_world_size"):
+        if view.is_nameless or view.ranks_seen >= view.most("job_world_size"):
             return
         wanted, time = any_of("job_id", [view.id]), overview.time
         ends = self.server.instant(
@@ -88,7 +96,7 @@ class Fleet:
             instance = row.get("instance") or ""
             sidecar = overview.sidecars.get(instance) or Sidecar(instance, instance, time)
             if instance not in view.parts and sidecar.time(row.value) > view.moved - AFTERMATH:
-                recalled.append(part := Part(sidecar, watched=time, phase="running"))
+                recalled.append(part := Part(sidecar, view.id, watched=time, phase="running"))
                 part.take(row._replace(name="job_end_timestamp_seconds"))
         view.parts |= {part.sidecar.instance: part for part in recalled}
         for part in recalled[:MAX_RECALLED] if not view.end else ():
@@ -105,18 +113,20 @@ class Fleet:
             return "stopped" if end[1] == "failed" or any(_failures(view)) else None
         baseline = view.most("job_step_baseline_seconds")
         slow_steps = baseline and view.most("job_step_seconds") > SLOW_STEP * baseline
-        if view.id in slow or (slow_steps and state.ports.ports and "timing" not in view.signals):
+        if view.ids & slow or (slow_steps and state.ports.ports and "timing" not in view.signals):
             return "slow"
-        if any(row.get("view") == "job" and row.get("state") == "slow" for row in verdicts):
+        if any(map(_is_own_slowdown, verdicts)):
             return "slow"
         if len(view.labelled("version")) > 1:
             return "versions"
         return "setup" if view.labelled("gpudirect") or "Socket" in view.labelled("network") else None
 
     def _fetch(self, families: tuple[str, ...], views: list[JobView], time: float) -> None:
-        parts = {(view.id, instance): part for view in views for instance, part in view.parts.items()}
+        parts = {(part.job_id, instance): part for view in views for instance, part in view.parts.items()}
         if parts:
-            for row in self.server.instant(selector(families, any_of("job_id", (v.id for v in views))), time):
+            for row in self.server.instant(
+                selector(families, any_of("job_id", (key[0] for key in parts))), time
+            ):
                 if part := parts.get((row.get("job_id") or "", row.get("instance") or "")):
                     part.details.append(row)
 
@@ -152,7 +162,7 @@ class Fleet:
             _incident(part, row)
             for part, row in _failures(view)
             if (row.get("view") == "job" and (found or _is_own_proof(row, part)))
-            or ("summary" in part.blind and row.get("cause") in PROOFS)
+            or (part.blind & {"summary", "evidence"} and row.get("cause") in PROOFS)
         ]
         useful = [
             v for v in verdicts if v and (not found or v.culprit or found.cause == "unknown" != v.cause)
@@ -162,7 +172,7 @@ class Fleet:
     def _spare_the_unseen(self, incident: Incident, case: Case, view: JobView, time: float) -> None:
         query = f"last_over_time(fabricwatch_job_world_size{{{any_of('job_id', [view.id])}}}[1h])"
         known = {row.get("instance") or "" for row in self.server.instant(query, time)}
-        if view.id.startswith("log-") or not (lost := sorted(known - view.parts.keys())):
+        if view.is_nameless or not (lost := sorted(known - view.parts.keys())):
             return
         view.lost = hosts_of(self.server, lost[:4], time) + lost[4:]
         culprit = incident.culprit
@@ -175,18 +185,23 @@ class Fleet:
             )
             incident.culprit, incident.confidence = Suspects(), "unproven"
 
-    def _judge_speed(self, job: Job, view: JobView, state: State) -> None:
-        timing.Timings(self.server, self.config, view, job, state.now).judge(state)
+    def _judge_speed(self, job: Job, view: JobView, state: State, scrape: float) -> None:
+        timing.Timings(self.server, self.config, view, job, state.now, scrape).judge(state)
         for part in view.parts.values():
             for row in part.verdicts:
-                if row.get("view") == "job" and row.get("state") == "slow" and (own := _incident(part, row)):
+                if _is_own_slowdown(row) and (own := _incident(part, row)):
                     job.slowdowns.setdefault(own.cause, Slowdown(own, state.now))
+        for cause in [cause for cause, better in OUTRANKED_BY.items() if better & job.slowdowns.keys()]:
+            job.slowdowns.pop(cause, None)
 
     def _conclude(self, overview: Overview, views: list[JobView], state: State) -> Verdict:
-        ids = {job.id: views[key].id for key, job in state.jobs.items()}
+        by_id = {job.id: views[key] for key, job in state.jobs.items()}
         incidents: dict[str, Incident] = {}
         for incident in Engine(self.config, self._tables, state).report().incidents:
-            incident.job_id = ids.get(incident.job_id, incident.job_id)
+            if own := by_id.get(incident.job_id):
+                incident.job_id = own.id
+                if workloads := own.labelled("workload"):
+                    incident.summary += f" (in {listed(workloads, 1)})"
             incidents.setdefault(str(page_labels(incident, incident.job_id)) + incident.job_id, incident)
         report = Report(
             incidents=list(incidents.values()), jobs=[v.summary(self.config.stall) for v in views]
@@ -201,7 +216,8 @@ class Fleet:
         alerts = Alerts()
         alerts.update(conditions, state.now)
         report.alerts = alerts.listed()
-        return Verdict(state.now, report, conditions, len(overview.sidecars), overview.out_of_view)
+        names = {job_id: view.id for view in views for job_id in (view.id, *view.ids)}
+        return Verdict(state.now, report, conditions, len(overview.sidecars), overview.out_of_view, names)
 
     def _conditions(self, report: Report, views: list[JobView], state: State) -> Iterator[Condition]:
         for key, job in state.jobs.items():
@@ -224,6 +240,13 @@ class Fleet:
 def _failures(view: JobView) -> Iterator[tuple[Part, Row]]:
     return (
         (part, row) for part in view.parts.values() for row in part.verdicts if row.get("state") != "slow"
+    )
+
+
+def _is_own_slowdown(row: Row) -> bool:
+    """Lateness that rotates does not show in totals, but does among one node's ranks."""
+    return row.get("state") == "slow" and (
+        row.get("view") == "job" or row.get("cause") == "workload_imbalance"
     )
 
 

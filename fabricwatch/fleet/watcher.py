@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import msgspec
 from prometheus_client import PROCESS_COLLECTOR
-from prometheus_client.exposition import choose_encoder
 
 from fabricwatch.config import Config, RunConfig
 from fabricwatch.daemon.access import Access
@@ -20,7 +19,7 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.verdict import Fleet, Verdict
 from fabricwatch.report import Report
 from fabricwatch.sinks.alertmanager import AlertmanagerSender
-from fabricwatch.sinks.exposition import Exposition
+from fabricwatch.sinks.exposition import CONTENT_TYPE, Exposition
 from fabricwatch.state.alerts import Alerts
 
 RESEND_RESOLVED = 900
@@ -125,7 +124,7 @@ class Watcher:
             report = msgspec.structs.replace(report, alerts=self._alerts.listed(), blind_spots=spots)
             return Response(200, "application/json", msgspec.json.encode(report))
 
-    def _metrics(self, accept: str) -> Response:
+    def _metrics(self, _: str) -> Response:
         out = Exposition()
         with self._lock:
             out.add("fleet_up", not self._blind)
@@ -149,5 +148,4 @@ class Watcher:
         for reason, count in self._problems.counts().items():
             out.add("problems", count, {"reason": reason})
         out.include(PROCESS_COLLECTOR.collect())
-        encode, content_type = choose_encoder(accept)
-        return Response(200, content_type, encode(out))
+        return Response(200, CONTENT_TYPE, out.text())

@@ -58,6 +58,7 @@ class Summary:
         self._slots = {key: str(slot) for slot, key in enumerate(job.processes)}
         self._streams = {source: str(number) for number, source in enumerate(job.sources)}
         self._id = {"job_id": job.id}
+        self._timed = {series.first.comm_id for series in job.latency.series.values()}
         self._counted = False
 
     def _node(self, host: str | None) -> str | None:
@@ -81,13 +82,16 @@ class Summary:
             return True
         self._add_info()
         self._add_verdicts()
-        whole = self._fits(list(self._ranks()), limit)
-        if whole:
-            whole = self._add_evidence(limit) & self._add_calls(limit)
-        for signal, blind in {"summary": not whole, "counts": not self._counted and not job.end}.items():
-            if blind:
-                self._add("job_blind", 1, signal=signal)
-        return whole
+        ranks = self._fits(list(self._ranks()), limit)
+        faults, timeouts = self._evidence(limit) if ranks else ([], None)
+        evidence = all(self._fits([fault], limit) for fault in faults)
+        # Before the timeouts: a job's console has those of every node's ranks.
+        calls = ranks and self._add_calls(limit)
+        evidence &= timeouts is not None and self._fits(timeouts, limit)
+        seen = {"summary": calls, "evidence": evidence, "counts": self._counted or job.end}
+        for signal in (signal for signal, whole in seen.items() if not whole):
+            self._add("job_blind", 1, signal=signal)
+        return calls and evidence
 
     def _add_course(self) -> None:
         job, engine, progress = self._job, self._engine, self._job.progress
@@ -101,6 +105,8 @@ class Summary:
             "stall": job.stalled_at,
             "start": job.first_seen,
             "step_baseline": progress.history.learned_at,
+            "traffic": progress.traffic.until,
+            "traffic_watched": progress.traffic.watched_until,
         }
         for ago, save in enumerate(reversed(progress.saves[-SAVES:])):
             times |= {f"save_begin_{ago}": save.began, f"save_end_{ago}": save.ended}
@@ -124,12 +130,12 @@ class Summary:
                 by_host.setdefault(process.host, []).append(process)
         signals = " ".join(coverage.signals(job) + ["p2p"] * job.latency.pipelined)
         if not by_host:
-            self._add("job_info", 1, signals=signals)
+            self._add("job_info", 1, signals=signals, **self._placement.names(job, None))
         for host, processes in list(by_host.items())[:MAX_HOSTS]:
             facts = {name: p.facts[name].value for p in processes for name in FACTS if name in p.facts}
             states = {_gpudirect(process) for process in processes} - {None}
             off = states == {"off"} or (not states and facts.get("ring_gpudirect") == "0")
-            names = {"pod": host if host in self._nodes else None} | self._placement.names(job, processes[0])
+            names = self._placement.names(job, processes[0], is_pod=host in self._nodes)
             self._add(
                 "job_info", 1, host=self._node(host), signals=signals, version=facts.get("version"),
                 network=facts.get("network"), gpudirect="off" if off else None, **names,
@@ -204,7 +210,8 @@ class Summary:
             "stream": self._streams.get(event.source),
         }
 
-    def _add_evidence(self, limit: int) -> bool:
+    def _evidence(self, limit: int) -> tuple[list[Sample], list[Sample] | None]:
+        """The faults, and what the watchdogs said unless that cannot fit."""
         case = self._case
         faults = [clue for clue in case.clues if clue.signature.role != "harmless"]
         faults += case.all_named("device_unopened")
@@ -212,11 +219,11 @@ class Summary:
         faults.sort(key=lambda clue: clue.signature.role in ("consequence", "hint"))
         kept = faults[:MAX_FAULTS]
         times = _in_order([*(clue.noted for clue in kept), *case.timeouts])
-        whole = all(
-            self._fits([_fault(clue, times[id(clue.noted)], self._whose(clue.fault))], limit) for clue in kept
-        )
+        errors = [_fault(clue, times[id(clue.noted)], self._whose(clue.fault)) for clue in kept]
+        if len(case.timeouts) >= limit:
+            return errors, None
         samples: list[Sample] = []
-        for noted in case.timeouts if len(case.timeouts) < limit else ():
+        for noted in case.timeouts:
             if isinstance(event := noted.event, e.Timeout):
                 labels = self._whose(event) | {"group_rank": _text(event.group_rank), "op": event.op}
                 values = {
@@ -229,7 +236,7 @@ class Summary:
             labels["reason"] = "signal" if "dump signal" in status.text else "timeout"
             counts = {"group_enqueued": status.enqueued, "group_completed": status.completed}
             samples += [(family, value, labels) for family, value in counts.items() if value is not None]
-        return self._fits(samples, limit) and whole and len(case.timeouts) < limit
+        return errors, samples
 
     def _add_calls(self, limit: int) -> bool:
         job, whole, unused = self._job, True, []
@@ -269,6 +276,7 @@ class Summary:
         yield "rank_calls", member.calls, labels | {
             "comm_rank": str(rank) if group.identity != "none" else None, "nranks": str(group.nranks),
             "state": member.state, "counted": "all" if full else "some" if member.last else "none",
+            "timed": "yes" if group.key in self._timed else None,
         }  # fmt: skip
         if not full:
             return

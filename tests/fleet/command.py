@@ -1,0 +1,9 @@
+import subprocess
+import sys
+
+
+def diagnose(url, *flags):
+    """Its status, output and errors."""
+    command = [sys.executable, "-m", "fabricwatch", "diagnose", "--prometheus", url, *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return done.returncode, done.stdout, done.stderr
