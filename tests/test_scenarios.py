@@ -15,3 +15,7 @@ def test_the_verdict_matches_the_label(scenario, seed):
 
 def test_a_pipelines_bubble_is_no_imbalance():
     assert judge(("healthy_finished", 10141, None))[2] is None
+
+
+def test_a_pipeline_neighbour_is_not_accused_because_it_passed_the_tests_first():
+    assert judge(("drift_then_hang", 20012, None))[2] is None

@@ -100,9 +100,17 @@ def _without_neighbours(latency: Latency, late: list[Late]) -> list[Late]:
 
     Such ranks are late together with all their partners in a stage. A slow rank leaves its partners waiting.
     """
-    if len({finding.series.first.comm_id for finding in late}) < 2:
+    if not late:
         return late
-    suspects = {finding.process: finding.series.first.comm_id for finding in late}
+    # A neighbour may fall just short of the tests that these have passed.
+    nearly = min(finding.share for finding in late) / 2
+    ranks = latency.ranks.items()
+    suspects = {
+        name: r.replicas for name, r in ranks if r.replicas and r.excess and median(r.excess) >= nearly
+    }
+    suspects |= {finding.process: finding.series.first.comm_id for finding in late}
+    if len(set(suspects.values())) < 2:
+        return late
     world = max(nranks for nranks, _ in latency.shapes.values())
     groups = [
         set(series.members.values())
@@ -110,6 +118,8 @@ def _without_neighbours(latency: Latency, late: list[Late]) -> list[Late]:
         if series.first.nranks < world and series.first.comm_id not in suspects.values()
     ]
     alone = [f for f in late if any(f.process in group and not group <= suspects.keys() for group in groups)]
+    if not alone and len({finding.series.first.comm_id for finding in late}) < 2:
+        return []  # until the others pass too, or fall back
     return alone or [finding._replace(proved=suspects.keys() in groups) for finding in late]
 
 
