@@ -280,7 +280,11 @@ class Engine:
         ]
         report.blind_spots = [*blind_spots, *report.blind_spots, *coverage.fabric_blind_spots(self.state)]
         report.incidents.sort(
-            key=lambda i: (-SEVERITIES.index(i.severity), i.resolved_at is not None, i.cause in _BACKGROUND)
+            key=lambda i: (
+                -SEVERITIES.index(i.severity),
+                i.resolved_at is not None,
+                _BACKGROUND.get(i.cause, 0),
+            )
         )
         return report
 
@@ -297,7 +301,7 @@ class Engine:
             yield from (q for q in quiet_faults(case) if not job.failure or q.summary != job.failure.summary)
 
 
-_BACKGROUND = ("misconfiguration", "workload_imbalance")
+_BACKGROUND = {"misconfiguration": 1, "workload_imbalance": 2}
 _NOT_OF_THE_NETWORK = (
     "rank_missing", "rank_crashed", "collective_mismatch", "checkpoint", "unknown", "compute_straggler",
     "workload_imbalance",

@@ -13,9 +13,14 @@ def test_the_verdict_matches_the_label(scenario, seed):
     assert (miss, paged, wrong_alerts) == (None, False, [])
 
 
-def test_a_pipelines_bubble_is_no_imbalance():
-    assert judge(("healthy_finished", 10141, None))[2] is None
+HARD = {
+    "a pipeline's bubble is no imbalance": ("healthy_finished", 10141, None),
+    "a neighbour that is found late first is no straggler": ("drift_then_hang", 20012, None),
+    "a rank that waits for a storm's victim is no straggler": ("pfc_storm", 20043, True),
+    "a set-up fault comes before uneven work": ("misconfiguration", 20131, None),
+}
 
 
-def test_a_pipeline_neighbour_is_not_accused_because_it_passed_the_tests_first():
-    assert judge(("drift_then_hang", 20012, None))[2] is None
+@pytest.mark.parametrize("case", HARD.values(), ids=HARD)
+def test_pipelines_mislead_no_verdict(case):
+    assert judge(case)[2] is None

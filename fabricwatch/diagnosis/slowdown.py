@@ -101,11 +101,23 @@ def _was_slow(job: Job, state: State, config: LatencyConfig) -> bool:
     )
 
 
+def _may_hide_transfers(job: Job) -> bool:
+    """Sends and receives that Inspector does not record look like work, the more so on a slow network."""
+    members = [member for group in job.groups.values() for member in group.members.values() if member.last]
+    return not job.latency.pipelined and (not members or any(m.sent or m.received for m in members))
+
+
 def _causes(
     job: Job, state: State, findings: Findings, config: LatencyConfig
 ) -> Iterator[tuple[Incident, float]]:
     late = [finding for finding in findings.late if finding.share >= config.incident_share]
-    if late:
+    network = storm_over(job, state) or any(
+        slow.series.complete and slow.share >= config.incident_share for slow in findings.slow
+    )
+    if late and network and _may_hide_transfers(job):
+        if (opened := job.slowdowns.get("compute_straggler")) and not opened.critical:
+            del job.slowdowns["compute_straggler"]
+    elif late:
         yield _straggler(job, state, late)
     # Ranks that wait for a straggler out of view look slow to themselves.
     slow = [finding for finding in findings.slow if finding.series.complete or not late]
