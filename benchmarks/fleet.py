@@ -12,7 +12,8 @@ last progress is its missing rank named, and when is the pager called?
 ``scale``: the series of real engines on a simulated job of four nodes, each NIC with every counter, are
 copied to every node under its own names and ranks. How long do the verdict and the rules take?
 
-Exits 1 if a target is missed, or a verdict is wrong.
+Exits 1 if a target is missed, or a verdict is wrong. The rules are run with two windows, and judged by the
+one that docs/fleet.md gives for that many nodes.
 """
 
 import argparse
@@ -198,8 +199,8 @@ def rules(url, folder, copies, lead):
     if time.time() > start:
         sys.exit("loading took far longer the second time: run this on a quiet machine")
     time.sleep(start - time.time())
-    met = [run_rules(url, folder, window, seconds) for window, seconds in WINDOWS.items()]
-    return all(met)
+    met = {window: run_rules(url, folder, window, seconds) for window, seconds in WINDOWS.items()}
+    return met[120 if copies.count > 1000 else 60]
 
 
 def run_rules(url, folder, window, seconds):
