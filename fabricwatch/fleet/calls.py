@@ -8,8 +8,8 @@ from collections import Counter
 from typing import Literal, cast
 
 from fabricwatch import events as e
-from fabricwatch.fleet import signatures
 from fabricwatch.fleet.client import Row
+from fabricwatch.sinks import call_signatures as signatures
 from fabricwatch.sinks.summaries import EVERY_PEER, UNKNOWN_COMM
 from fabricwatch.state.job import Dispute, Group, Job, Member
 

@@ -14,13 +14,13 @@ from fabricwatch.diagnosis.slowdown import OUTRANKED_BY
 from fabricwatch.drivers.assembly import build_engine
 from fabricwatch.engine import AFTERMATH, Engine, page_labels
 from fabricwatch.fleet import fabric, timing
-from fabricwatch.fleet.advice import NEXT_STEPS
 from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
 from fabricwatch.fleet.joining import join_nameless
 from fabricwatch.fleet.overview import JobView, Overview, Part, Sidecar, hosts_of, read_overview
 from fabricwatch.fleet.rebuild import EVIDENCE, MEMBERS, RANKS, rebuild, source_of
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.report import SEVERITIES, Cause, Evidence, Incident, Report, Suspects, listed
+from fabricwatch.sinks.advice import NEXT_STEPS
 from fabricwatch.state.alerts import Alerts, Condition
 from fabricwatch.state.job import Job, Slowdown
 from fabricwatch.state.recorder import State

@@ -4,9 +4,9 @@ from msgspec import structs
 
 from fabricwatch.breakdown.metrics import Windows, as_families
 from fabricwatch.engine import AFTERMATH, Engine, page_labels
-from fabricwatch.fleet.placement import Placement
 from fabricwatch.rules.latency import host_of, transfer_ratio
 from fabricwatch.sinks.exposition import MAX_LABEL, Exposition
+from fabricwatch.sinks.placement import Placement
 from fabricwatch.sinks.port_metrics import add_fabric
 from fabricwatch.sinks.summaries import Summary, add_kernel_faults
 from fabricwatch.state.job import Job

@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 
 from fabricwatch.config import Config
-from fabricwatch.fleet.advice import BY_CAUSE
+from fabricwatch.sinks.advice import BY_CAUSE
 from fabricwatch.sinks.link_rules import link_group, storm
 from fabricwatch.sinks.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed, slow_interval
 from fabricwatch.state.latency import TAIL

@@ -13,9 +13,9 @@ from fabricwatch.diagnosis.case import Clue
 from fabricwatch.diagnosis.failure import busy_gpus
 from fabricwatch.diagnosis.mismatch import is_countable
 from fabricwatch.engine import Engine
-from fabricwatch.fleet import signatures
-from fabricwatch.fleet.placement import Placement
+from fabricwatch.sinks import call_signatures as signatures
 from fabricwatch.sinks.exposition import MAX_LABEL, Exposition
+from fabricwatch.sinks.placement import Placement
 from fabricwatch.state.job import Group, Job, Member, Noted, Process
 from fabricwatch.state.jobs import process_key
 

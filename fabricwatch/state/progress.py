@@ -247,6 +247,8 @@ class Progress(Struct):
         """Traffic that goes on through the silence may be a save that nobody announced."""
         traffic = self.traffic
         carrying = traffic.until and traffic.watched_until - traffic.until < config.floor
+        # Counters that are no longer read show no traffic.
+        carrying = carrying and traffic.until > self.last + min(silent_for, config.critical_after) / 2
         return silent_for >= (config.allowance if carrying else config.critical_after)
 
     def absorb(self, other: "Progress") -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from fabricwatch.events import Liveness
-from fabricwatch.fleet.placement import Placement
 from fabricwatch.simulate import Options, simulate
 from fabricwatch.sinks.exposition import FAMILIES
+from fabricwatch.sinks.placement import Placement
 from tests.daemon_process import Daemon
 from tests.fleet import nodes
 

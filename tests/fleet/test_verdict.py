@@ -155,3 +155,9 @@ def test_a_console_with_every_ranks_timeout_leaves_room_for_the_counts(past):
     assert [spot for spot in report.blind_spots if "summary" in spot] == [
         f"the summary of {last} has no room for every error and timeout: diagnose the job's logs"
     ]
+
+
+def test_counters_that_stop_with_the_job_do_not_delay_the_page(past):
+    job = past.job("rank_missing", hosts=2, nics=True, silence=1)
+    past.load(scrapes(nodes_of(job), end := stopped_at(job) + 72, end - 15))
+    assert [incident.severity for incident in past.fleet.judge(end).report.incidents] == ["critical"]
