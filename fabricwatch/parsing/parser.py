@@ -124,19 +124,21 @@ class Parser:
 
     def _lines(self, text: str, first: int, events: list[Event]) -> int:
         """Returns the number of the last."""
-        lines = text.split("\n")
+        lines, source, records, undisturbed = text.split("\n"), self.source, 0, False
         for number, line in enumerate(lines, first):
-            if line.startswith('{"header"') and self._undisturbed():
+            if line[:9] == '{"header"' and (undisturbed := undisturbed or self._undisturbed()):
                 try:
-                    events.append(parse_record(line, self.source, number))
+                    events.append(parse_record(line, source, number))
                 except (ValueError, RecursionError):
                     pass  # the general path says why
                 else:
-                    self._tally.recognised += 1
+                    records += 1
                     continue
+            undisturbed = False
             for piece in line.split("\r") if "\r" in line else (line,):
                 if piece:
                     self._guarded(piece, None, number, events)
+        self._tally.recognised += records
         return first + len(lines) - 1
 
     def _undisturbed(self) -> bool:

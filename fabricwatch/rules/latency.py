@@ -37,8 +37,10 @@ class Findings(NamedTuple):
 
 def _current(latency: Latency) -> list[Series]:
     def is_current(series: Series) -> bool:
-        usual = max(latency.round_length, series.pace.normal or 0)
-        return bool(series.times) and latency.round_started - series.times[-1] <= 5 * usual
+        if not series.times:
+            return False
+        age = (latency.round_started - series.times[-1]) / 5
+        return age <= latency.round_length or age <= (series.pace.normal or 0)
 
     return [series for series in latency.series.values() if is_current(series)] if latency.elapsed else []
 
@@ -71,9 +73,12 @@ def late_ranks(latency: Latency, config: LatencyConfig, known: set[str]) -> list
     found: dict[str, list[Late]] = {}
     replicas = {rank.replicas for rank in latency.ranks.values()}
     for series in _current(latency):
+        if series.first.comm_id not in replicas:
+            continue
         margin = config.node_departure * median(series.typical[-config.persist_steps :])
-        for comm_rank, history in series.lateness.items() if series.first.comm_id in replicas else ():
-            if max(history[-config.persist_steps :]) <= margin / 2:
+        for comm_rank, history in series.lateness.items():
+            # For the median to be over half the margin, one of the later half must be.
+            if max(history[-config.persist_steps // 2 - 1 :]) <= margin / 2:
                 continue
             process = series.members.get(comm_rank)
             if not process or latency.ranks[process].replicas != series.first.comm_id:

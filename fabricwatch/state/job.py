@@ -26,7 +26,7 @@ from fabricwatch.state.progress import Progress
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
 
 
-class Member(Struct):
+class Member(Struct, gc=False):
     """One rank of a communicator."""
 
     process: str

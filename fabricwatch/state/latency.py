@@ -3,6 +3,8 @@
 A collective's time includes waiting for the last rank, so the minimum over ranks is the transfer and a
 rank's shortfall against its peers is its lateness. Neither needs clocks to agree. Records may be sampled,
 so lateness compares each rank's mean over a round (about one step) and needs no common sequence numbers.
+
+The structs hold no cycles, and with ``gc=False`` setting a field takes half the time.
 """
 
 import math
@@ -25,6 +27,7 @@ LONGEST_GUESSED_ROUND = 60
 MAX_SERIES = 65_536
 MAX_JOINING = 4096
 DECAY = 0.85
+MEMORY = int(1 / (1 - DECAY))  # rounds before a decayed mean is better than a plain one
 TAIL = 0.001
 TAIL_SAMPLES = 4000  # for four above the p99.9
 
@@ -32,7 +35,7 @@ TAIL_SAMPLES = 4000  # for four above the p99.9
 Lookup = Callable[[str, int, int, int], tuple[float, float | None] | None]
 
 
-class Tail(Struct):
+class Tail(Struct, gc=False):
     """The p99.9 is above a limit exactly when more than one in a thousand transfers are."""
 
     baseline: float | None = None
@@ -65,7 +68,7 @@ class Join(Struct, array_like=True, gc=False):
     ranks: int
 
 
-class Series(Struct):
+class Series(Struct, gc=False):
     """One communicator, operation, size and clock."""
 
     first: Timing
@@ -101,7 +104,7 @@ class Series(Struct):
         return len(self.members) >= self.first.nranks
 
 
-class Spent(Struct, array_like=True):
+class Spent(Struct, array_like=True, gc=False):
     """A rank's time in one class of operations."""
 
     seconds: float = 0.0
@@ -110,14 +113,14 @@ class Spent(Struct, array_like=True):
     calls: float = 0.0  # decayed like Latency.elapsed
 
 
-class Totals(Struct, array_like=True):
+class Totals(Struct, array_like=True, gc=False):
     seconds: float = 0.0
     calls: int = 0
     bytes: int = 0  # of collectives
     seq: int = 0
 
 
-class RankTimes(Struct):
+class RankTimes(Struct, gc=False):
     spent: dict[str, Spent] = {}
     totals: dict[str, dict[str, Totals]] = {}  # by communicator, then operation
     replicas: str | None = None  # the communicator whose other ranks do the same work
@@ -201,21 +204,22 @@ class Latency(Struct):
         totals.calls += calls
         if not series:
             return None
-        series.members[event.comm_rank], series.latest[event.comm_rank] = lane.process, event
+        rank, seq = event.comm_rank, event.seq
+        series.members[rank], series.latest[rank] = lane.process, event
         if time - series.pace.last >= SHORTEST_ROUND:
             series.pace.beat(time)
-        if sums := series.sums.get(event.comm_rank):
+        if sums := series.sums.get(rank):
             sums[0] += duration
             sums[1] += 1
             sums[2] += calls
         else:
-            series.sums[event.comm_rank] = [duration, 1, calls]
+            series.sums[rank] = [duration, 1, calls]
         if series.fastest is None or duration < series.fastest:
             series.fastest = duration
-        if (join := series.joining.get(event.seq)) is None:
+        if (join := series.joining.get(seq)) is None:
             if len(series.joining) >= MAX_JOINING:
                 del series.joining[next(iter(series.joining))]
-            join = series.joining[event.seq] = Join(event, duration, 0)
+            join = series.joining[seq] = Join(event, duration, 0)
         join.ranks += 1
         if duration < join.fastest.duration:
             join.fastest = event
@@ -224,7 +228,7 @@ class Latency(Struct):
         # Until a first sample has closed, more members may yet turn up.
         if join.ranks < (len(series.members) if series.samples else event.nranks):
             return None
-        del series.joining[event.seq]
+        del series.joining[seq]
         best = join.fastest
         if len(series.transfers) < MAX_JOINING:
             series.transfers.append(best.duration)
@@ -258,9 +262,10 @@ class Latency(Struct):
         self.skew_share = max(skews.values()) / elapsed if skews and elapsed else None
         self._compare_own_time(config)
         self.rounds += 1
-        gaps = (series.pace.normal or 0 for series in self.series.values())
-        guess = max((gap for gap in gaps if gap <= LONGEST_GUESSED_ROUND), default=0)
-        self.round_length = 0.9 * (step_seconds or max(SHORTEST_ROUND, guess))
+        if not step_seconds:
+            gaps = [series.pace.normal or 0 for series in self.series.values()]
+            step_seconds = max([SHORTEST_ROUND, *(gap for gap in gaps if gap <= LONGEST_GUESSED_ROUND)])
+        self.round_length = 0.9 * step_seconds
 
     def _close_sample(self, series: Series, time: float, config: LatencyConfig) -> None:
         if not series.sums:
@@ -295,7 +300,8 @@ class Latency(Struct):
                 series.baseline = recent
         series.sums, series.transfers, series.fastest, series.opened = {}, [], None, time
         horizon = time - max(30, 3 * self.round_length)
-        series.joining = {seq: j for seq, j in series.joining.items() if (j.fastest.time or 0) > horizon}
+        if series.joining:
+            series.joining = {seq: j for seq, j in series.joining.items() if (j.fastest.time or 0) > horizon}
 
     def _compare_own_time(self, config: LatencyConfig) -> None:
         """Own time is wall time less communication, so less communication than its replicas is more work."""
@@ -310,20 +316,18 @@ class Latency(Struct):
                 rank.replicas = self._replicas(rank, members)
         for comm in {rank.replicas for rank in self.ranks.values() if rank.replicas and self.elapsed}:
             group = [self.ranks[process] for process in sorted(members[comm])]
-            kinds = set.intersection(*(set(rank.spent) for rank in group))
-            # One rate for all, so that where a round happens to end favours nobody.
-            rates = {
-                kind: median([r.spent[kind].calls for r in group]) / self.elapsed for kind in sorted(kinds)
-            }
-            shares = {
-                i: sum([r.spent[k].mean * rate for k, rate in rates.items()]) for i, r in enumerate(group)
-            }
-            for index, peers in peers_median(shares).items():
+            shares = [0.0] * len(group)
+            for kind in sorted(set(group[0].spent).intersection(*[rank.spent for rank in group])):
+                spents = [rank.spent[kind] for rank in group]
+                # One rate for all, so that where a round happens to end favours nobody.
+                rate = median([spent.calls for spent in spents]) / self.elapsed
+                shares = [share + spent.mean * rate for share, spent in zip(shares, spents, strict=True)]
+            for index, peers in peers_median(dict(enumerate(shares))).items():
                 if (rank := group[index]).replicas == comm:
-                    rank.busy_share += (shares[index] - rank.busy_share) * max(
-                        1 - DECAY, 1 / (len(rank.excess) + 1)
-                    )
-                    rank.excess = [*rank.excess[1 - config.persist_steps :], peers - shares[index]]
+                    weight = 1 - DECAY if len(rank.excess) >= MEMORY else 1 / (len(rank.excess) + 1)
+                    rank.busy_share += (shares[index] - rank.busy_share) * weight
+                    rank.excess.append(peers - shares[index])
+                    del rank.excess[: -config.persist_steps]
 
     def _replicas(self, rank: RankTimes, members: dict[str, set[str]]) -> str | None:
         """Data parallelism moves the most bytes between nodes. Failing that, the most bytes anywhere."""

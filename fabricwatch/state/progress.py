@@ -19,7 +19,7 @@ RECURRENCES = 3  # a gap is normal once it has happened this often
 MAX_TRAINERS = 16
 
 
-class Gap(Struct, array_like=True):
+class Gap(Struct, array_like=True, gc=False):
     length: float
     at: float
     outdone: int = 0
@@ -46,7 +46,7 @@ class Pace(Struct):
 
     @property
     def normal(self) -> float | None:
-        lengths = sorted((gap.length for gap in self.gaps), reverse=True)
+        lengths = sorted([gap.length for gap in self.gaps], reverse=True)
         return lengths[RECURRENCES - 1] if len(lengths) >= RECURRENCES else None
 
 

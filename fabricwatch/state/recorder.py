@@ -60,20 +60,25 @@ class Recorder:
             e.NcclWarning: self._warning, e.Fault: self._fault, e.Timeout: self._timeout,
             e.GroupStatus: self._status, e.Loss: self._loss, e.AllocatorRetries: self._retries,
             e.Step: self._step, e.Checkpoint: self._pause, e.Evaluation: self._pause, e.JobEnd: self._end,
-            e.Liveness: self._liveness, e.Timing: self._timing, e.P2pTiming: self._timing,
+            e.Liveness: self._liveness, e.P2pTiming: self._timing,
             e.Benchmark: self._benchmark, e.Counter: self._counter, e.Buffer: self._buffer,
             e.Histogram: self._histogram, e.Link: self._link, e.Neighbour: self._neighbour, e.Gpu: self._gpu,
         }  # fmt: skip
 
     def record(self, events: Iterable[e.Event]) -> None:
         slots, now, seen = self.jobs.slots, self.state.now, self.state.seen
-        collective, collectives = e.Collective, 0
+        collective, timing, add_timing = e.Collective, e.Timing, self._timing
+        collectives = timings = 0
         job, beat_at = None, 0.0
         for event in events:
             # A line that comes out of order still shows that the job is moving now.
             if not (time := event.observed) and (time := event.time) and time < now:
                 time = now
             if type(event) is not collective:
+                if type(event) is timing:
+                    timings += 1
+                    add_timing(event, time or 0.0)
+                    continue
                 kind = _KINDS[type(event)]
                 seen[kind] = seen.get(kind, 0) + 1
                 if handler := self._handlers.get(type(event)):
@@ -109,8 +114,9 @@ class Recorder:
                 owner.progress.undated += 1
             elif owner is not job or time - beat_at >= RESOLUTION:
                 job, beat_at = owner, self._moved(owner, "collective", time, op, event.count)
-        if collectives:
-            seen["collective"] = seen.get("collective", 0) + collectives
+        for kind, count in ("collective", collectives), ("timing", timings):
+            if count:
+                seen[kind] = seen.get(kind, 0) + count
 
     def _moved(self, job: Job, signal: str, time: float, op: str, size: int) -> float:
         """Returns the time of the signal's latest beat."""
