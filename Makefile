@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 REAL := .venv-real
 
-.PHONY: help demo test lint bench faults real-jobs clean
+.PHONY: help demo test lint bench bench-fleet faults real-jobs clean
 
 help:
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -18,7 +18,7 @@ $(VENV)/.developing: $(VENV)/.installed
 	touch $@
 
 demo: $(VENV)/.installed ## Show the alerts and verdicts on the sample logs
-	@for sample in healthy rank_missing compute_straggler network_congestion; do \
+	@for sample in rank_missing compute_straggler network_congestion healthy; do \
 		printf '\n$$ fabricwatch parse sample_logs/%s\n' $$sample; \
 		$(BIN)/fabricwatch parse --format text sample_logs/$$sample || exit; \
 	done
@@ -34,6 +34,10 @@ lint: $(VENV)/.developing ## Check style, types and the direction of imports
 
 bench: $(VENV)/.developing ## Measure speed and memory against their targets (needs mtail)
 	$(BIN)/python benchmarks/speed.py
+
+bench-fleet: $(VENV)/.developing ## Measure the fleet verdict and the rules on a real Prometheus
+	$(BIN)/python benchmarks/fleet.py page
+	$(BIN)/python benchmarks/fleet.py scale
 
 faults: $(VENV)/.developing ## Kill the daemon 200 times, and soak it through 10,000 jobs
 	$(BIN)/python benchmarks/kills.py 200

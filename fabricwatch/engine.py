@@ -278,7 +278,8 @@ class Engine:
         report.incidents += [
             s for s in storms if not any(s.culprit == t.culprit or not s.culprit for t in told)
         ]
-        report.blind_spots = [*blind_spots, *report.blind_spots, *coverage.fabric_blind_spots(self.state)]
+        of_fabric = coverage.fabric_blind_spots(self.state, live=bool(self.watching_since))
+        report.blind_spots = [*blind_spots, *report.blind_spots, *of_fabric]
         report.incidents.sort(
             key=lambda i: (
                 -SEVERITIES.index(i.severity),

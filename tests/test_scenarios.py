@@ -17,6 +17,7 @@ HARD = {
     "a pipeline's bubble is no imbalance": ("healthy_finished", 10141, None),
     "a neighbour that is found late first is no straggler": ("drift_then_hang", 20012, None),
     "a rank that waits for a storm's victim is no straggler": ("pfc_storm", 20043, True),
+    "a rank that waits for a host on sockets is no straggler": ("misconfiguration", 30153, None),
     "a set-up fault comes before uneven work": ("misconfiguration", 20131, None),
 }
 

@@ -156,7 +156,7 @@ def judge(before: Series, now: Series, hosts: list[str], tolerance: float) -> Re
     )
     for stretch in sorted(ranges, key=lambda stretch: -stretch.sizes)[:3]:
         first, last = size_text(stretch.first_bytes), size_text(stretch.last_bytes)
-        reason += f"; {stretch.ratio - 1:+.0%} " + (
+        reason += f"; {'a median of ' * (stretch.sizes > 1)}{stretch.ratio - 1:+.0%} " + (
             f"from {first} to {last}" if stretch.sizes > 1 else f"at {first}"
         )
     if lone := sum(size.state == "scattered" for size in sizes):

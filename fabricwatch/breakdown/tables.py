@@ -92,7 +92,7 @@ def tables(job: JobBreakdown) -> list[Table]:
                 ]
                 for row in job.operations
             ],
-            f"Share to Bytes are the busiest rank's; the rest cover all ranks{window}. "
+            f"Share, Waiting, Calls and Bytes are the busiest rank's; the rest cover all ranks{window}. "
             "A percentile needs four samples above it.",
         ),
         Table(

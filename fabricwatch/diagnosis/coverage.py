@@ -90,16 +90,17 @@ def _loose_ends(case: Case) -> Iterator[str]:
         yield f"no progress follows the error at {clue.fault.source}:{clue.fault.line}, but nothing shows a failure"
 
 
-def fabric_blind_spots(state: State) -> Iterator[str]:
+def fabric_blind_spots(state: State, live: bool) -> Iterator[str]:
     meters = [(port, meter) for port in state.ports.ports.values() for meter in port.meters.values()]
     compared = {meter.last.name for _, meter in meters if meter.samples > 1}
     if meters and not compared:
         yield "only one sample of each counter: increases need two"
     elif not meters:
-        yield "no NIC or switch counters, so pause frames and ECN marks are unknown: use fabricwatch run on the nodes"
+        advice = "" if live else ": use fabricwatch run on the nodes"
+        yield f"no NIC or switch counters, so pause frames and ECN marks are unknown{advice}"
     else:
         if "pause_frames" not in compared:
-            yield "no pause counters: they come from ethtool statistics, and InfiniBand and EFA have none"
+            yield "no pause counters: RoCE has them in ethtool's statistics; InfiniBand and EFA have none"
         if not any(port.marking for port, _ in meters):
             yield "no ECN marking rate: it needs both marked and total packet counters"
     if stuck := sorted({f"{port.name} {meter.last.name}" for port, meter in meters if meter.saturated}):

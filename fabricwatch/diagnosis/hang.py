@@ -15,6 +15,7 @@ SAVE_FASTER = (
     "Check the storage that the checkpoint goes to. Raise the process group's timeout above the time that a "
     "save takes, or save in shards or asynchronously."
 )
+WIDEN = "Some ranks are out of view: run fabricwatch diagnose on all the logs, or with --prometheus."
 ASK_RAS = "While it hangs, run fabricwatch with --ras localhost:28028 (NCCL 2.24 and later). "
 COLLECT = (
     "For next time set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, or NCCL_DEBUG=INFO with "
@@ -132,6 +133,8 @@ def unexplained(case: Case, waits: Waits) -> Incident:
     errors = [clue for clue in case.clues if clue.signature.role in ("consequence", "exception", "crash")]
     evidence: list[Evidence] = [quote(noted.event) for noted in case.timeouts[:2]]
     next_step = collect = COLLECT if job.end or case.timeouts else ASK_RAS + COLLECT
+    if case.ranks_seen() < (case.ranks_expected() or 0):
+        next_step = collect = f"{WIDEN} {collect}"
     if case.timeouts:
         first = case.timeouts[0].event
         what = f" in {first.op} {first.seq}" if isinstance(first, Timeout) and first.op and first.seq else ""

@@ -46,8 +46,8 @@ class Analysis:
         tally, notes = self.tally, []
         if not self.recognised:
             notes.append(
-                f"nothing recognised in {tally.lines:,} lines, so nothing is known about any job: expected "
-                "NCCL output (NCCL_DEBUG=INFO), a trainer's log, Inspector records or counters"
+                f"nothing recognised in {tally.lines:,} line{'s' * (tally.lines != 1)}, so nothing is known "
+                "about any job: expected NCCL output (NCCL_DEBUG=INFO), a trainer's log, Inspector records or counters"
             )
         if bad := tally.problems.get("bad_line"):
             notes.append(f"skipped {bad:,} bad line{'s' * (bad > 1)}, the first at {tally.first_bad}")

@@ -14,7 +14,7 @@ Emit = Callable[[Sequence[e.Event]], None]
 
 JUMP = 900  # the smallest difference between time zones
 MAX_HELD = 200_000
-_WITHIN_GAPS = (5, 15, 20, 65, 70)  # seconds: just after the engine's timers
+_WITHIN_GAPS = (6, 10, 15, 20, 65, 70)  # seconds: just after the engine's timers
 # NCCL stamps its warnings in local time, even amid lines in UTC. A jump there is no time passing.
 _INCIDENTAL = (e.NcclWarning, e.Fault, e.Setup, e.Channel, e.Communicator)
 

@@ -21,6 +21,7 @@ from fabricwatch.report import Report
 from fabricwatch.sinks.alertmanager import AlertmanagerSender
 from fabricwatch.sinks.exposition import CONTENT_TYPE, Exposition
 from fabricwatch.state.alerts import Alerts
+from fabricwatch.version import __version__
 
 RESEND_RESOLVED = 900
 MAX_CULPRITS = 16  # hosts of one incident
@@ -128,6 +129,8 @@ class Watcher:
         out = Exposition()
         with self._lock:
             out.add("fleet_up", not self._blind)
+            judged = time.time() - (time.monotonic() - self._judged)
+            out.add("fleet_verdict_timestamp_seconds", judged, {"version": __version__})
             if verdict := self._verdict:
                 out.add("fleet_verdict_seconds", self._took)
                 out.add("fleet_sidecars", verdict.sidecars, {"state": "seen"})

@@ -21,13 +21,13 @@ def checks(
         spots = len(report.blind_spots)
         found = [
             Check(
-                "No incident",
+                "Incidents",
                 not causes,
                 causes or f"In what could be seen: {spots} blind spot{'s' * (spots != 1)}",
             )
         ]
     else:
-        found = [Check("No incident", None, "The input holds no job: give its logs, or an nccl-tests sweep")]
+        found = [Check("Incidents", None, "The input holds no job: give its logs, or an nccl-tests sweep")]
     if report.events.get("benchmark"):
         detail = (
             f"{report.events['benchmark']:,} rows: {wrong_rows:,} with wrong values, {torn_rows:,} cut short"

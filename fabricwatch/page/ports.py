@@ -87,7 +87,15 @@ def port_table(fabric: Fabric, limit: float) -> Table | None:
         ]
         for port, (sent, received, asked, paused, marks) in troubled
     ]  # fmt: skip
-    head = ["Port", "Pauses sent", "Pauses received", "Pausing its peer", "Paused", "ECN marks", "Marked"]
+    head = [
+        "Port",
+        "Pauses sent",
+        "Pauses received",
+        "Pausing its peer",
+        "Paused",
+        "ECN marks",
+        "Marked, whole run",
+    ]
     note = (
         f"Of {len(watched):,} ports and queues with such counters, {len(paused_ports):,} saw pauses, "
         f"{sum(bool(row[4]) for _, row in troubled):,} saw marks, and {sum(port.heavy for port, _ in troubled):,} "

@@ -106,7 +106,7 @@ def behind(report: Report, job: Job, canvas: c.Canvas) -> c.Picture | None:
     _bars(axes, bars[:MAX_NAMED], canvas)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_xlim(0, max(4, axes.get_xlim()[1]))
-    axes.set_xlabel("Collectives that its peers have queued and it has not")
+    axes.set_xlabel("Collectives that its peers have queued and it has not, over all its communicators")
     caption = (
         f"When the job stopped, {len(bars):,} of {len(lags):,} ranks had not queued what their peers had. "
     )

@@ -78,6 +78,7 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "fleet_incident": ("gauge", "1 for each incident that the watcher finds."),
     "fleet_culprit": ("gauge", "1 for each host that such an incident names."),
     "fleet_sidecars": ("gauge", "Sidecars in and out of the watcher's view."),
+    "fleet_verdict_timestamp_seconds": ("gauge", "When the watcher last judged, with its version."),
     "fleet_verdict_seconds": ("gauge", "How long the latest verdict took."),
     "build_info": ("gauge", "1, with the version and the host."),
     "last_evaluation_timestamp_seconds": ("gauge", "When the rules last ran."),

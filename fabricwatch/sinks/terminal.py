@@ -65,7 +65,7 @@ class Terminal:
                 )
             elif count <= MAX_ALERTS_OF_A_KIND:
                 self._line(
-                    alert.time if alert.severity == "critical" else alert.fired_at,  # it may have risen since
+                    alert.time,
                     alert.severity.upper(),
                     _STYLES[alert.severity],
                     f"{alert.name}: {alert.summary}",

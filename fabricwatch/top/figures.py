@@ -12,6 +12,7 @@ _OF_NICS = (
 )  # fmt: skip
 _OTHERS = (
     "build_info",
+    "fleet_verdict_timestamp_seconds",
     "last_evaluation_timestamp_seconds",
     "job_silence_seconds",
     "job_stall_limit_seconds",
@@ -60,6 +61,8 @@ def read_figures(text: str) -> Figures:
             continue
         if name == "build_info":
             figures.version, figures.host = labels.get("version", ""), labels.get("host", "")
+        elif name == "fleet_verdict_timestamp_seconds":
+            figures.version, figures.host, figures.now = labels.get("version", ""), "the fleet", value
         elif name == "last_evaluation_timestamp_seconds":
             figures.now = value
         elif name in _OTHERS:

@@ -3,6 +3,8 @@
 import itertools
 import json
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -86,6 +88,8 @@ def test_the_watcher_keeps_its_page_through_an_outage_and_says_that_it_is_blind(
             front.present += 5
             (page,) = watcher.wait_until(lambda: watcher.firing("TrainingIncident"), "the page")
             assert watcher.metric("fleet_incident", severity="critical", cause="rank_missing") == 1
+            command = [sys.executable, "-m", "fabricwatch", "top", "--once", watcher.url]
+            assert "rank_missing" in subprocess.run(command, capture_output=True, text=True).stdout
 
             front.change = SPOILT["HTTP 503: too many queries"]
             watcher.wait_until(lambda: watcher.metric("fleet_up") == 0, "it to be blind")
