@@ -12,8 +12,8 @@ last progress is its missing rank named, and when is the pager called?
 ``scale``: the series of real engines on a simulated job of four nodes, each NIC with every counter, are
 copied to every node under its own names and ranks. How long do the verdict and the rules take?
 
-Exits 1 if a target is missed, or a verdict is wrong. The rules are run with two windows, and judged by the
-one that docs/fleet.md gives for that many nodes.
+Exits 1 if a target is missed, or a verdict is wrong. The rules are run with two windows, and need two
+free cores.
 """
 
 import argparse
@@ -86,7 +86,7 @@ def page(runs):
 
 
 def parity(seeds):
-    cases, same = list(product(seeds, sorted(set(SCENARIOS) - {"hang_default_logs"}))), 0
+    cases, same = list(product(seeds, sorted(SCENARIOS))), 0
     with (
         tempfile.TemporaryDirectory() as scratch,
         stores.prometheus(Path(scratch), *remote_write.PROMETHEUS_FLAGS) as url,
@@ -199,8 +199,8 @@ def rules(url, folder, copies, lead):
     if time.time() > start:
         sys.exit("loading took far longer the second time: run this on a quiet machine")
     time.sleep(start - time.time())
-    met = {window: run_rules(url, folder, window, seconds) for window, seconds in WINDOWS.items()}
-    return met[120 if copies.count > 1000 else 60]
+    met = [run_rules(url, folder, window, seconds) for window, seconds in WINDOWS.items()]
+    return all(met)
 
 
 def run_rules(url, folder, window, seconds):
