@@ -24,7 +24,7 @@ demo: $(VENV)/.installed ## Show the alerts and verdicts on the sample logs
 	done
 
 test: $(VENV)/.developing ## Run the tests; those for a program that is not installed are skipped
-	$(BIN)/pytest -q -n 3 --dist worksteal
+	$(BIN)/pytest -q -n 4 --dist worksteal
 
 lint: $(VENV)/.developing ## Check style, types and the direction of imports
 	$(BIN)/ruff check

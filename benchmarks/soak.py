@@ -40,7 +40,8 @@ def measure(daemon):
     state = daemon.state / "state.json"
     return {
         "memory (MiB)": values["process_resident_memory_bytes"] / 2**20,
-        "series": len(samples),
+        # Those of the breakdown come and go with its window, and have a cap of their own.
+        "series": sum("_breakdown_" not in sample.name for sample in samples),
         "descriptors": values["process_open_fds"],
         "state (KiB)": state.stat().st_size / 1024 if state.exists() else 0,
     }

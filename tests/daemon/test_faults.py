@@ -214,6 +214,8 @@ def test_a_jump_of_the_clock_neither_fakes_nor_hides_a_hang(run, train, processe
     job = train(daemon, processes=processes)
     flag.touch()
     daemon.wait_until(lambda: "the clock jumped" in daemon.log(), "the jump")
+    heartbeat = "last_evaluation_timestamp_seconds"
+    daemon.wait_until(lambda: abs(daemon.metric(heartbeat) - time.time() - delta) < 600, "a scrape after it")
     daemon.let_pass(0.5)
     assert daemon.alerts() == []
     job.stop()
