@@ -280,11 +280,8 @@ class Case:
 
     def _local(self, host: str | None, local_rank: str) -> Process | None:
         """Launchers give a host consecutive ranks. Without a host, only a job on one node says which."""
-        if (
-            not local_rank.isdecimal()
-            or len(self.by_rank) != self.job.size
-            or not (host or not self.job.spans_nodes)
-        ):
+        host_is_unknown = not host and self.job.spans_nodes
+        if not local_rank.isdecimal() or len(self.by_rank) != self.job.size or host_is_unknown:
             return None
         ranks = sorted(rank for rank, process in self.by_rank.items() if host in (None, process.host))
         return self.by_rank[ranks[int(local_rank)]] if int(local_rank) < len(ranks) else None

@@ -107,18 +107,19 @@ def _may_hide_transfers(job: Job) -> bool:
     return not job.latency.pipelined and (not members or any(m.sent or m.received for m in members))
 
 
-def _has_mixed_networks(job: Job) -> bool:
-    return len({p.facts["network"].value for p in job.processes.values() if "network" in p.facts}) > 1
+def _network_is_slow(job: Job, state: State, findings: Findings, config: LatencyConfig) -> bool:
+    return (
+        storm_over(job, state) is not None
+        or any(slow.series.complete and slow.share >= config.incident_share for slow in findings.slow)
+        or len({p.facts["network"].value for p in job.processes.values() if "network" in p.facts}) > 1
+    )
 
 
 def _causes(
     job: Job, state: State, findings: Findings, config: LatencyConfig
 ) -> Iterator[tuple[Incident, float]]:
     late = [finding for finding in findings.late if finding.share >= config.incident_share]
-    network = storm_over(job, state) or any(
-        slow.series.complete and slow.share >= config.incident_share for slow in findings.slow
-    )
-    if late and (network or _has_mixed_networks(job)) and _may_hide_transfers(job):
+    if late and _network_is_slow(job, state, findings, config) and _may_hide_transfers(job):
         if (opened := job.slowdowns.get("compute_straggler")) and not opened.critical:
             del job.slowdowns["compute_straggler"]
     elif late:

@@ -246,9 +246,10 @@ class Progress(Struct):
     def is_long(self, silent_for: float, config: StallConfig) -> bool:
         """Traffic that goes on through the silence may be a save that nobody announced."""
         traffic = self.traffic
-        carrying = traffic.until and traffic.watched_until - traffic.until < config.floor
+        in_latest_sample = traffic.watched_until - traffic.until < config.floor
         # Counters that are no longer read show no traffic.
-        carrying = carrying and traffic.until > self.last + min(silent_for, config.critical_after) / 2
+        within_silence = traffic.until > self.last + min(silent_for, config.critical_after) / 2
+        carrying = traffic.until and in_latest_sample and within_silence
         return silent_for >= (config.allowance if carrying else config.critical_after)
 
     def absorb(self, other: "Progress") -> None:
