@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 REAL := .venv-real
 
-.PHONY: help demo test lint bench bench-fleet faults real-jobs clean
+.PHONY: help demo test golden lint bench bench-fleet faults real-jobs clean
 
 help:
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -25,6 +25,9 @@ demo: $(VENV)/.installed ## Show the alerts and verdicts on the sample logs
 
 test: $(VENV)/.developing ## Run the tests; those for a program that is not installed are skipped
 	$(BIN)/pytest -q -n 4 --dist worksteal
+
+golden: $(VENV)/.developing ## Rewrite the golden scrapes, routes and verdicts; read the diff before you commit it
+	REWRITE_GOLDEN=1 $(BIN)/pytest -q tests/test_golden.py
 
 lint: $(VENV)/.developing ## Check style, types and the direction of imports
 	$(BIN)/ruff check
