@@ -103,7 +103,7 @@ def mib(tick):
     """One switch's values, in order."""
     from pysnmp.proto.api import v2c
 
-    from fabricwatch.parsing.snmp import Mibs
+    from fabricwatch.parsing.switch.snmp import Mibs
     from fabricwatch.parsing.tables import Tables
 
     values = {}
@@ -129,7 +129,7 @@ def serve_snmp(count, _, pipe, samples):
     from pyasn1.codec.ber import encoder
     from pysnmp.proto.api import v2c
 
-    from fabricwatch.sources import snmp_wire as wire
+    from fabricwatch.sources.switch import snmp_wire as wire
 
     table = lru_cache(maxsize=1)(mib)
 
@@ -161,7 +161,7 @@ def drain(settings):
     """The channels without the engine."""
     from fabricwatch.config import load_config
     from fabricwatch.parsing.tables import Tables
-    from fabricwatch.sources.gnmi import GnmiChannel
+    from fabricwatch.sources.switch.gnmi import GnmiChannel
 
     tables = Tables()
     channels = [GnmiChannel(switch, tables, print) for switch in load_config(settings).run.switches]

@@ -35,8 +35,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fabricwatch.config import Config
 from fabricwatch.fleet.verdict import Fleet
+from fabricwatch.promql.rules import render_rules
 from fabricwatch.simulate import SCENARIOS, Options, simulate
-from fabricwatch.sinks.prometheus_rules import render_rules
 from tests.daemon_process import fetch
 from tests.fleet import live, nodes, remote_write, stores
 from tests.fleet.parity import Case, accusations

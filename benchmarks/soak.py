@@ -26,7 +26,7 @@ QUICK = """
 from fabricwatch import engine
 from fabricwatch.breakdown import metrics
 from fabricwatch.daemon import logs, service
-from fabricwatch.sources import tail
+from fabricwatch.sources.logs import tail
 logs.READ_INTERVAL, service.TICK, service.SAVE_EVERY, tail.GRACE = 0.05, 0.1, 0.1, 0.1
 metrics.WINDOW = 0.5, 0.5
 # The first third must get past the ended jobs that the daemon keeps on purpose.

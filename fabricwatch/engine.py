@@ -6,6 +6,8 @@ It touches no file, socket or clock, so a replay gives the alerts that the live 
 import math
 from collections.abc import Iterable, Iterator
 
+from fabricwatch.alerting.latency import Findings, findings_of, latency_conditions
+from fabricwatch.alerting.ports import fabric_conditions
 from fabricwatch.config import Config
 from fabricwatch.diagnosis import coverage, slowdown
 from fabricwatch.diagnosis.case import Case
@@ -15,15 +17,13 @@ from fabricwatch.diagnosis.laggards import laggards
 from fabricwatch.diagnosis.setup import quiet_faults
 from fabricwatch.events import Event
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import SEVERITIES, Incident, Report
-from fabricwatch.rules.fabric import fabric_conditions
-from fabricwatch.rules.latency import Findings, findings_of, latency_conditions
 from fabricwatch.state.adoption import adopt
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
 from fabricwatch.state.latency import Lookup
 from fabricwatch.state.progress import Silence
 from fabricwatch.state.recorder import Recorder, State
+from fabricwatch.verdict import SEVERITIES, Incident, Report
 
 SETTLE = 3  # seconds that a verdict must stand before it pages, since ranks report one by one
 AFTERMATH = 300  # for which an ended job's alerts go on, and beyond which an old log is history

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
-from fabricwatch.parsing.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
 
 ROOT = Path(__file__).parent.parent

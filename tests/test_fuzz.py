@@ -27,12 +27,12 @@ from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.recorded import parse_event
-from fabricwatch.report import Report
 from fabricwatch.simulate import Options, simulate
 from fabricwatch.sinks import breakdown as output
 from fabricwatch.sinks.jsonl import encode
 from fabricwatch.sinks.terminal import Terminal
 from fabricwatch.state.latency import peers_median
+from fabricwatch.verdict import Report
 from tests.baseline import sweeps
 from tests.fake_ras import communicator, json_report, text_report
 from tests.parsing import test_gnmic as gnmic

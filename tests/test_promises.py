@@ -21,10 +21,10 @@ from fabricwatch.config import Config, load_config
 from fabricwatch.daemon import snapshot
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.engine import Engine
+from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import Cause, Report
 from fabricwatch.resources import read_toml, shipped
-from fabricwatch.sinks.exposition import FAMILIES
+from fabricwatch.verdict import Cause, Report
 
 DATA = Path(__file__).parent / "data"
 

@@ -15,10 +15,10 @@ from fabricwatch.archive.file import load_archive
 from fabricwatch.baseline.compare import measure
 from fabricwatch.config import Config, load_config
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing import plain_pickle
+from fabricwatch.parsing.job import plain_pickle
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.simulate import Options, simulate
-from fabricwatch.sources.wiring import read_wiring
+from fabricwatch.sources.switch.wiring import read_wiring
 from tests.baseline import sweeps
 from tests.drivers.test_analysis import FORMS, STAMP, each_line
 from tests.logs import OOM, ROOT, WATCHDOG, analyse, coll, job, parser, read, verdict

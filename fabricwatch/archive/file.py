@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing.json_text import TOO_DEEP, lone_document
+from fabricwatch.parsing.lines.json_text import TOO_DEEP, lone_document
 from fabricwatch.quantiles import Sketch
 from fabricwatch.sinks.atomic import write_atomically
-from fabricwatch.sources.files import read_whole
+from fabricwatch.sources.logs.files import read_whole
 
 FORMAT = "fabricwatch-baseline"
 VERSION = 1

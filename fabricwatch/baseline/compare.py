@@ -14,7 +14,7 @@ from fabricwatch.baseline.sweeps import Sweep, same_factor, series_by_hosts
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.report import listed
+from fabricwatch.verdict import listed
 
 
 class Failure(Struct):

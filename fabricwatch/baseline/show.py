@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from fabricwatch.baseline.compare import Comparison
 from fabricwatch.baseline.judge import Result, Verdict, size_text
 from fabricwatch.errors import plain
-from fabricwatch.report import listed
+from fabricwatch.verdict import listed
 
 MAX_ROWS = 40
 MAX_TABLES = 5

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fabricwatch import events as e
 from fabricwatch.archive.file import LONGEST, MAX_SIZE, SHORTEST, Point, Series, Shape
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing.nccl_tests import OPERATIONS
-from fabricwatch.parsing.nccl_tests_json import DAMAGED
+from fabricwatch.parsing.job.nccl_tests import OPERATIONS
+from fabricwatch.parsing.job.nccl_tests_json import DAMAGED
 from fabricwatch.sizes import bus_factor
 
 MAX_ROWS = 2_000_000

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fabricwatch.drivers.analysis import Analysis
     from fabricwatch.drivers.timeline import Emit
     from fabricwatch.events import Event
-    from fabricwatch.report import Report
+    from fabricwatch.verdict import Report
 
 
 class Format(StrEnum):

@@ -38,7 +38,7 @@ def report(
 ) -> int:
     """Show where the time goes, or write one HTML page with the verdict and its pictures."""
     from fabricwatch.archive.file import load_archive
-    from fabricwatch.page.reading import Reading
+    from fabricwatch.report.reading import Reading
     from fabricwatch.sinks.atomic import check_writable, write_atomically
     from fabricwatch.sinks.breakdown import as_json, as_metrics, as_text, hidden
 

@@ -79,7 +79,7 @@ def rules(
     ] = None,
 ) -> None:
     """Print the Prometheus rules, with the configured thresholds."""
-    from fabricwatch.sinks import prometheus_rules
+    from fabricwatch.promql import rules as promql
 
-    text = prometheus_rules.runbook(runbook) if runbook else prometheus_rules.render_rules(settings(config))
+    text = promql.runbook(runbook) if runbook else promql.render_rules(settings(config))
     print(text, end="")

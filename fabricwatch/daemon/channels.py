@@ -11,7 +11,7 @@ from fabricwatch.daemon.workers import Poller, Shared
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Event
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.sysfs import NicReader
+from fabricwatch.sources.node.sysfs import NicReader
 
 DRAIN_INTERVAL = 1  # for channels that are pushed to, and keep what arrives until they are polled
 GPU_INTERVAL = 5
@@ -89,7 +89,7 @@ class _OtlpWorker(Poller):
 
 
 def _scrape(url: str, interval: float, host: str, tables: Tables, shared: Shared) -> Poller:
-    from fabricwatch.sources.scrape import Scraper
+    from fabricwatch.sources.node.scrape import Scraper
 
     scraper = Scraper(url, tables.counters, host)
 
@@ -104,7 +104,9 @@ def _scrape(url: str, interval: float, host: str, tables: Tables, shared: Shared
 
 
 def _switch(switch: Switch, tables: Tables, shared: Shared) -> Poller:
-    channel = _source(switch.channel, _CHANNELS[switch.channel])(switch, tables, shared.problems.problem)
+    channel = _source(f"switch.{switch.channel}", _CHANNELS[switch.channel])(
+        switch, tables, shared.problems.problem
+    )
     if switch.channel == "gnmi":
         return _GnmiWorker(switch, channel, shared)
     return Poller(
@@ -123,8 +125,8 @@ def counter_workers(run: RunConfig, host: str, tables: Tables, shared: Shared) -
         worker.delay = number * min(switch.interval / len(run.switches), STAGGER)
         yield worker
     if run.otlp:
-        receiver = _source("otlp", "OtlpReceiver")(run.otlp, tables, shared.problems.problem)
+        receiver = _source("switch.otlp", "OtlpReceiver")(run.otlp, tables, shared.problems.problem)
         yield _OtlpWorker(receiver, run.otlp.listen, shared)
     if run.nvml:
-        gpus = _source("nvml", "GpuReader")(host)
+        gpus = _source("node.nvml", "GpuReader")(host)
         yield Poller("nvml", "", gpus.poll, GPU_INTERVAL, shared, close=gpus.close, back_off=True)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import msgspec
 from prometheus_client import PROCESS_COLLECTOR
 
-from fabricwatch.daemon.access import servable
-from fabricwatch.daemon.server import Response, Route, text
 from fabricwatch.engine import Engine
-from fabricwatch.sinks.exposition import CONTENT_TYPE, Exposition
-from fabricwatch.sinks.metrics import add_breakdown, add_engine
+from fabricwatch.metrics.exposition import CONTENT_TYPE, Exposition
+from fabricwatch.metrics.jobs import add_breakdown, add_engine
+from fabricwatch.serving.access import servable
+from fabricwatch.serving.server import Response, Route, text
 from fabricwatch.version import __version__
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from fabricwatch.daemon.mounts import Mount, by_mount
 from fabricwatch.daemon.workers import STUCK_AFTER, Shared, Worker
 from fabricwatch.engine import AFTERMATH
 from fabricwatch.events import Event
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser
-from fabricwatch.parsing.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.tail import Chunk, Claims, Position, Tailer
+from fabricwatch.sources.logs.tail import Chunk, Claims, Position, Tailer
 
 READ_INTERVAL = 0.25
 SLOW_AFTER = 5  # seconds in one poll
@@ -49,7 +49,7 @@ class LogWorker(Worker[Lines]):
         self._patience = SLOW_AFTER
 
     def run(self) -> None:
-        from fabricwatch.sources.waker import Waker
+        from fabricwatch.sources.logs.waker import Waker
 
         self._waker = Waker(self._globs, self._tailer.rescan)
         super().run()

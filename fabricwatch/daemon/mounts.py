@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fabricwatch.sources.follow import Position, printable
+from fabricwatch.sources.logs.follow import Position, printable
 
 PATIENCE = 2
 

@@ -13,11 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from fabricwatch.breakdown.metrics import Windows
 from fabricwatch.config import Config
 from fabricwatch.daemon import liveness, snapshot
-from fabricwatch.daemon.access import Access
 from fabricwatch.daemon.endpoints import Endpoints
 from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.daemon.problems import Problems, log, log_alerts
-from fabricwatch.daemon.server import Server
 from fabricwatch.daemon.sources import Sources
 from fabricwatch.daemon.workers import STUCK_AFTER, Batch, Shared
 from fabricwatch.drivers.assembly import build_engine
@@ -25,6 +23,8 @@ from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Alert, Event, short_host
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.serving.access import Access
+from fabricwatch.serving.server import Server
 from fabricwatch.sinks.alertmanager import AlertmanagerSender
 from fabricwatch.sinks.jsonl import EventFile
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from fabricwatch.config import RunConfig
 from fabricwatch.errors import FabricwatchError, reason
-from fabricwatch.sources.tail import Position
+from fabricwatch.sources.logs.tail import Position
 from fabricwatch.state.recorder import State
 
 VERSION = 1

@@ -11,7 +11,7 @@ from fabricwatch.daemon.logs import SLOW_AFTER, log_workers
 from fabricwatch.daemon.snapshot import Snapshot
 from fabricwatch.daemon.workers import RasWorker, Shared, Worker
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.tail import Position
+from fabricwatch.sources.logs.tail import Position
 from fabricwatch.state.job import Job
 
 

@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 from fabricwatch.daemon.problems import Problems
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Event, JobEnd
-from fabricwatch.sources.ras import RasClient
+from fabricwatch.sources.node.ras import RasClient
 
 STUCK_AFTER = 30
 LONGEST_BACK_OFF = 120

@@ -8,10 +8,10 @@ from msgspec import structs
 
 from fabricwatch import events as e
 from fabricwatch.parsing.tables import Role, Signature
-from fabricwatch.report import Evidence, Suspects
 from fabricwatch.state.job import Job, Noted, Process
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.recorder import State
+from fabricwatch.verdict import Evidence, Suspects
 
 OUTLIVING_STEPS = 2
 CUT_SHORT_CALLS = 4

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from fabricwatch.diagnosis.case import Case, suspects
 from fabricwatch.diagnosis.waits import Waits
-from fabricwatch.report import JobSummary, listed
 from fabricwatch.state.job import Job
 from fabricwatch.state.recorder import State
+from fabricwatch.verdict import JobSummary, listed
 
 
 def _values(job: Job, name: str) -> list[str]:

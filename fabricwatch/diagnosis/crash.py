@@ -1,8 +1,8 @@
 """A rank that failed first, for a reason of its own."""
 
 from fabricwatch.diagnosis.case import Case, Clue, Who, precedes, quote, quote_clues, suspects
-from fabricwatch.report import Incident
 from fabricwatch.state.job import Noted
+from fabricwatch.verdict import Incident
 
 
 def _bus_id(pci: str) -> int | None:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fabricwatch.alerting.links import ERRORS
+from fabricwatch.alerting.ports import size
 from fabricwatch.config import Config
 from fabricwatch.diagnosis.case import quote
-from fabricwatch.report import Evidence, Incident, Suspects, listed
-from fabricwatch.rules.fabric import size
-from fabricwatch.rules.links import ERRORS
 from fabricwatch.state.job import Job
 from fabricwatch.state.ports import HEAVY_MARKING, Port
 from fabricwatch.state.recorder import State
 from fabricwatch.state.topology import Nic
+from fabricwatch.verdict import Evidence, Incident, Suspects, listed
 
 MAX_STORMS = 16
 STORM_NEXT_STEP = (

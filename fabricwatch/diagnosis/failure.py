@@ -12,7 +12,7 @@ from fabricwatch.diagnosis.mismatch import mismatch
 from fabricwatch.diagnosis.setup import fatal_setup
 from fabricwatch.diagnosis.waits import Waits
 from fabricwatch.events import Gpu
-from fabricwatch.report import Incident, Suspects
+from fabricwatch.verdict import Incident, Suspects
 
 # These need no waiting to be sure of.
 PROOFS = (

@@ -5,7 +5,7 @@ import re
 from fabricwatch.diagnosis.case import Case, Clue, Who, quote, quote_clues, suspects
 from fabricwatch.diagnosis.waits import Key, Lag, Waits
 from fabricwatch.events import Checkpoint, Event, Timeout
-from fabricwatch.report import Evidence, Incident, ranges
+from fabricwatch.verdict import Evidence, Incident, ranges
 
 LOOK_AT_IT = (
     "Take that rank's stack with py-spy dump --native --pid {pid}: look for data loading, a lock or a branch "

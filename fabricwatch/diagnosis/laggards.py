@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from fabricwatch.alerting.latency import Late
 from fabricwatch.diagnosis.case import Case
 from fabricwatch.diagnosis.waits import Waits
-from fabricwatch.report import MAX_LAGGARDS, Laggard
-from fabricwatch.rules.latency import Late
+from fabricwatch.verdict import MAX_LAGGARDS, Laggard
 
 
 def laggards(case: Case, late: Sequence[Late]) -> list[Laggard]:

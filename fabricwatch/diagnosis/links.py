@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fabricwatch.diagnosis.case import Case, Clue, quote, quote_clues
 from fabricwatch.diagnosis.fabric import place
-from fabricwatch.report import Evidence, Incident, Suspects, listed
+from fabricwatch.verdict import Evidence, Incident, Suspects, listed
 
 NEXT_STEP = (
     "Drain that host. Check the port with ibstat and mlxlink, and its cable, optics and switch port; "

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fabricwatch.diagnosis.case import Case, Who, quote, suspects
 from fabricwatch.events import Collective, Event, Timeout
-from fabricwatch.report import Incident
 from fabricwatch.state.job import WINDOW, Group
+from fabricwatch.verdict import Incident
 
 NEXT_STEP = (
     "Find the branch or the shape that differs between ranks, such as a condition on the data or on the rank. "

@@ -3,15 +3,15 @@
 from statistics import median
 from typing import NamedTuple
 
+from fabricwatch.alerting.latency import MOSTLY, Slow
 from fabricwatch.config import LatencyConfig
 from fabricwatch.diagnosis.case import quote
 from fabricwatch.diagnosis.fabric import HotSpot, at_places, hot_spots
 from fabricwatch.events import Checkpoint
-from fabricwatch.report import Evidence, Incident
-from fabricwatch.rules.latency import MOSTLY, Slow
 from fabricwatch.state.job import Job
 from fabricwatch.state.progress import Save
 from fabricwatch.state.recorder import State
+from fabricwatch.verdict import Evidence, Incident
 
 ROCE = (
     "Look for incast and uneven hashing towards that port, and tune DCQCN for this cluster: marking thresholds, "

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fabricwatch.diagnosis.case import Case, quote, quote_clues, suspects
 from fabricwatch.diagnosis.crash import before_all
 from fabricwatch.events import Channel, Setup
-from fabricwatch.report import Incident, Suspects, listed
+from fabricwatch.verdict import Incident, Suspects, listed
 
 _LOCAL_INTERFACE = re.compile(r"lo:|docker|virbr|br-|veth|cni|lxc|podman")
 _ONE_VERSION = (

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from fabricwatch.alerting.latency import Findings, Late, imbalance
 from fabricwatch.config import LatencyConfig
 from fabricwatch.diagnosis.case import Who, gpu_of, quote, suspects
 from fabricwatch.diagnosis.fabric import storm_over
 from fabricwatch.diagnosis.network import Slowness, from_steps, from_transfers, network_incident
 from fabricwatch.events import Gpu
-from fabricwatch.report import Harm, Incident, Suspects
-from fabricwatch.rules.latency import Findings, Late, imbalance
 from fabricwatch.state.job import Job, Slowdown
 from fabricwatch.state.recorder import State
+from fabricwatch.verdict import Harm, Incident, Suspects
 
 MAX_SLOWDOWNS = 32
 IMBALANCE_SHARE = 0.1

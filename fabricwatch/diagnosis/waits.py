@@ -10,8 +10,8 @@ from typing import NamedTuple
 from fabricwatch.diagnosis.case import Case, Who, quote
 from fabricwatch.diagnosis.mismatch import is_countable
 from fabricwatch.events import Event, GroupStatus
-from fabricwatch.report import Evidence
 from fabricwatch.state.job import Group
+from fabricwatch.verdict import Evidence
 
 Key = int | str
 # When one rank finishes one of these, every rank has had what it needs to finish it too.

@@ -22,9 +22,9 @@ from fabricwatch.doctor.versions import (
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import listed
-from fabricwatch.sources.files import printable
-from fabricwatch.sources.sysfs import NicReader
+from fabricwatch.sources.logs.files import printable
+from fabricwatch.sources.node.sysfs import NicReader
+from fabricwatch.verdict import listed
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|(?<![A-Z])(?:API)?KEY", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"(?<=://).*(?=@)|(?<=\?).+", re.DOTALL)

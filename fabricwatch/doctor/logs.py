@@ -11,12 +11,12 @@ from fabricwatch.config import Config
 from fabricwatch.doctor.findings import Check
 from fabricwatch.doctor.versions import Version, parse_version
 from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
-from fabricwatch.parsing.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import listed
-from fabricwatch.sources.files import Damaged, FileReader, printable
-from fabricwatch.sources.tail_glob import Listing
+from fabricwatch.sources.logs.files import Damaged, FileReader, printable
+from fabricwatch.sources.logs.tail_glob import Listing
+from fabricwatch.verdict import listed
 
 MAX_FILES = 64
 MAX_BYTES = 32 << 20  # shared by the files

@@ -13,10 +13,10 @@ from fabricwatch.doctor.versions import Version
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Counter, Link
 from fabricwatch.parsing.counter_names import PAUSE_NAMES
-from fabricwatch.report import listed
-from fabricwatch.sources.nvml import GpuReader
-from fabricwatch.sources.ras import RasClient
-from fabricwatch.sources.sysfs import NicReader
+from fabricwatch.sources.node.nvml import GpuReader
+from fabricwatch.sources.node.ras import RasClient
+from fabricwatch.sources.node.sysfs import NicReader
+from fabricwatch.verdict import listed
 
 RAS_PORT = 28028
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one a fixed number

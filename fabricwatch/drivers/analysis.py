@@ -15,7 +15,7 @@ from fabricwatch.drivers.timeline import Emit
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import Report
+from fabricwatch.verdict import Report
 
 
 class Analysis:

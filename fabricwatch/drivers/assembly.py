@@ -3,7 +3,7 @@
 from fabricwatch.config import Config
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.wiring import read_wiring
+from fabricwatch.sources.switch.wiring import read_wiring
 from fabricwatch.state.recorder import State
 
 

@@ -14,10 +14,10 @@ from fabricwatch.drivers.timeline import JUMP, Emit, Slicer, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.events import Event, Loss
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
-from fabricwatch.parsing.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.files import Damaged, Inflater
+from fabricwatch.sources.logs.files import Damaged, Inflater
 
 BLOCK = 1 << 18
 TICK = 0.25

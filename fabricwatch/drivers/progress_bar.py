@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
-from fabricwatch.sources.files import FileReader
+from fabricwatch.sources.logs.files import FileReader
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -6,9 +6,9 @@ Frequent events keep no text, which would double their cost for the sake of the 
 from collections.abc import Mapping
 
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing.framing import Framer
-from fabricwatch.report import Evidence, Report
-from fabricwatch.sources.files import Damaged, FileReader
+from fabricwatch.parsing.lines.framing import Framer
+from fabricwatch.sources.logs.files import Damaged, FileReader
+from fabricwatch.verdict import Evidence, Report
 
 MAX_QUOTE = 1000
 

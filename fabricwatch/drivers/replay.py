@@ -15,12 +15,12 @@ from fabricwatch.drivers.progress_bar import progress_bar
 from fabricwatch.drivers.timeline import Emit, Run, Slicer, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing.flight_recorder import MAX_DUMP_BYTES, looks_like_dump, parse_dump
+from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES, looks_like_dump, parse_dump
+from fabricwatch.parsing.lines.stamps import Calendar, first_full_stamp
 from fabricwatch.parsing.parser import Parser, Tally
-from fabricwatch.parsing.stamps import Calendar, first_full_stamp
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.files import HEAD, Damaged, FileReader, archive_kind, expand
-from fabricwatch.sources.saved_sysfs import saved_readers
+from fabricwatch.sources.logs.files import HEAD, Damaged, FileReader, archive_kind, expand
+from fabricwatch.sources.node.saved_sysfs import saved_readers
 
 BUFFERED = 16 << 20  # over all files
 BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower

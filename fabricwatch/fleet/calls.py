@@ -9,8 +9,8 @@ from typing import Literal, cast
 
 from fabricwatch import events as e
 from fabricwatch.fleet.client import Row
-from fabricwatch.sinks import call_signatures as signatures
-from fabricwatch.sinks.summaries import EVERY_PEER, UNKNOWN_COMM
+from fabricwatch.metrics import call_signatures as signatures
+from fabricwatch.metrics.summaries import EVERY_PEER, UNKNOWN_COMM
 from fabricwatch.state.job import Dispute, Group, Job, Member
 
 MOST_LOST = 3  # lines, in the test for a log that is merely shifted

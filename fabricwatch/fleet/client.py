@@ -16,8 +16,8 @@ from urllib.parse import quote, unquote, urlencode, urlsplit
 import msgspec
 
 from fabricwatch.config import FleetConfig, Tls
-from fabricwatch.daemon.access import load_certificate, read_token
 from fabricwatch.errors import FabricwatchError, plain, reason
+from fabricwatch.serving.access import load_certificate, read_token
 
 MAX_BYTES = 1 << 30  # the details of a job of 100,000 ranks are about a quarter of it
 LAG = 1  # a scrape is stored a moment after its timestamp

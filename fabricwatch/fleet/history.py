@@ -10,7 +10,7 @@ from fabricwatch.engine import page_labels
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet import timing
 from fabricwatch.fleet.verdict import NO_SIDECARS, Fleet
-from fabricwatch.report import SEVERITIES, Incident, Offender, Report
+from fabricwatch.verdict import SEVERITIES, Incident, Offender, Report
 
 MAX_POINTS = 5000
 MAX_PROBES = 100

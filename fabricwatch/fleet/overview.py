@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fabricwatch.config import Config, StallConfig
 from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
-from fabricwatch.report import JobSummary, listed
+from fabricwatch.verdict import JobSummary, listed
 
 HEARTBEAT = "fabricwatch_last_evaluation_timestamp_seconds"
 SKEW = 3  # a sidecar's clock that is further off than this is corrected

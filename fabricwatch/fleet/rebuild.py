@@ -7,7 +7,7 @@ from fabricwatch.config import Config
 from fabricwatch.fleet.calls import Calls
 from fabricwatch.fleet.client import Row
 from fabricwatch.fleet.overview import JobView, Part
-from fabricwatch.sinks.summaries import DETAILS, FACTS, SAVES
+from fabricwatch.metrics.summaries import DETAILS, FACTS, SAVES
 from fabricwatch.state.job import Job, Noted, Process, Source
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.progress import Pace, Save, Traffic

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from statistics import median
 
 from fabricwatch import events as e
+from fabricwatch.alerting.latency import Findings, findings_of
 from fabricwatch.config import Config
 from fabricwatch.diagnosis import slowdown
 from fabricwatch.fleet.client import Line, Prometheus, Row, any_of, selector
 from fabricwatch.fleet.overview import HEARTBEAT, JobView
-from fabricwatch.rules.latency import Findings, findings_of
 from fabricwatch.state.job import Job
 from fabricwatch.state.latency import SYMMETRIC, Latency, RankTimes, Series, peers_median
 from fabricwatch.state.recorder import State

@@ -19,11 +19,11 @@ from fabricwatch.fleet.joining import join_nameless
 from fabricwatch.fleet.overview import JobView, Overview, Part, Sidecar, hosts_of, read_overview
 from fabricwatch.fleet.rebuild import EVIDENCE, MEMBERS, RANKS, rebuild, source_of
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import SEVERITIES, Cause, Evidence, Incident, Report, Suspects, listed
-from fabricwatch.sinks.advice import NEXT_STEPS
+from fabricwatch.promql.advice import NEXT_STEPS
 from fabricwatch.state.alerts import Alerts, Condition
 from fabricwatch.state.job import Job, Slowdown
 from fabricwatch.state.recorder import State
+from fabricwatch.verdict import SEVERITIES, Cause, Evidence, Incident, Report, Suspects, listed
 
 PATIENCE = 10  # seconds that a job gets to outlive an error
 MAX_RECALLED = 8

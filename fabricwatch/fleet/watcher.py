@@ -11,16 +11,16 @@ import msgspec
 from prometheus_client import PROCESS_COLLECTOR
 
 from fabricwatch.config import Config, RunConfig
-from fabricwatch.daemon.access import Access
 from fabricwatch.daemon.problems import Problems, log, log_alerts
-from fabricwatch.daemon.server import Response, Server, text
 from fabricwatch.engine import RETENTION, SETTLE, page_labels
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.verdict import Fleet, Verdict
-from fabricwatch.report import Report
+from fabricwatch.metrics.exposition import CONTENT_TYPE, Exposition
+from fabricwatch.serving.access import Access
+from fabricwatch.serving.server import Response, Server, text
 from fabricwatch.sinks.alertmanager import AlertmanagerSender
-from fabricwatch.sinks.exposition import CONTENT_TYPE, Exposition
 from fabricwatch.state.alerts import Alerts
+from fabricwatch.verdict import Report
 from fabricwatch.version import __version__
 
 RESEND_RESOLVED = 900

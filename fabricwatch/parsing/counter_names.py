@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from fabricwatch.events import Buffer, Counter
-from fabricwatch.parsing.nccl import Origin
+from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.resources import load_rows
 
 Direction = Literal["rx", "tx"]

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import msgspec
 
 from fabricwatch.events import Event
-from fabricwatch.parsing.fabric import FabricFormats
-from fabricwatch.parsing.inspector import parse_record
-from fabricwatch.parsing.json_text import MAX_DEPTH, TOO_DEEP, is_too_deep, nesting
-from fabricwatch.parsing.nccl_tests_json import parse_sweep
-from fabricwatch.parsing.ras import parse_ras_json
+from fabricwatch.parsing.job.inspector import parse_record
+from fabricwatch.parsing.job.nccl_tests_json import parse_sweep
+from fabricwatch.parsing.job.ras import parse_ras_json
+from fabricwatch.parsing.lines.json_text import MAX_DEPTH, TOO_DEEP, is_too_deep, nesting
+from fabricwatch.parsing.lines.stamps import Stamps
 from fabricwatch.parsing.recorded import parse_event
-from fabricwatch.parsing.stamps import Stamps
+from fabricwatch.parsing.tool_output import FabricFormats
 
 MAX_DOCUMENT = 32 << 20
 

@@ -11,16 +11,16 @@ import sys
 
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.documents import Documents
-from fabricwatch.parsing.fabric import FabricFormats
-from fabricwatch.parsing.framing import Framer
-from fabricwatch.parsing.inspector import parse_record
-from fabricwatch.parsing.json_text import TOO_DEEP
-from fabricwatch.parsing.messages import Messages, Process
-from fabricwatch.parsing.nccl import BUFFERS, CallFields
-from fabricwatch.parsing.promtext import PromText
-from fabricwatch.parsing.stamps import Calendar, Stamp, Stamps
+from fabricwatch.parsing.job.inspector import parse_record
+from fabricwatch.parsing.job.messages import Messages, Process
+from fabricwatch.parsing.job.nccl import BUFFERS, CallFields
+from fabricwatch.parsing.lines.framing import Framer
+from fabricwatch.parsing.lines.json_text import TOO_DEEP
+from fabricwatch.parsing.lines.stamps import Calendar, Stamp, Stamps
+from fabricwatch.parsing.lines.wrappers import Unwrapped, Wrappers, without_kubectl
+from fabricwatch.parsing.node.promtext import PromText
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.parsing.wrappers import Unwrapped, Wrappers, without_kubectl
+from fabricwatch.parsing.tool_output import FabricFormats
 
 MAX_CACHED = 65_536
 

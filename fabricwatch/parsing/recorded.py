@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from fabricwatch import events as e
-from fabricwatch.parsing.messages import MAX_MESSAGE
+from fabricwatch.parsing.job.messages import MAX_MESSAGE
 
 VERSION = 1  # of an event that states none
 MAX_RANKS = 10_000_000

@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from fabricwatch.simulate.fabric import Pressure
 from fabricwatch.simulate.scene import Scene, Truth
+from fabricwatch.simulate.telemetry import Pressure
 
 # Up to this step length a stall is promised within ten seconds.
 _PROMPT_STEP = 2.0

@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from random import Random
 
-from fabricwatch.simulate import fabric, flight_recorder, inspector, job
+from fabricwatch.simulate import flight_recorder, inspector, job, telemetry
 from fabricwatch.simulate.cluster import Cluster, Host, Rank
 from fabricwatch.simulate.console import Console
-from fabricwatch.simulate.fabric import Fabric, Pressure
 from fabricwatch.simulate.job import NEVER, Plan, Timeline
 from fabricwatch.simulate.nccl import SETUP_SECONDS, NcclLogs
 from fabricwatch.simulate.options import Options
 from fabricwatch.simulate.output import Output
+from fabricwatch.simulate.telemetry import Fabric, Pressure
 
 _FIRST_START = 1_772_323_200  # 1 March 2026
 _PLANNED_STEPS = 50_000
@@ -132,7 +132,7 @@ class Scene:
         if options.nics or options.switches:
             for rank in self.cluster.ranks:
                 calls = self.timeline.calls[rank.index]
-                fabric.write(
+                telemetry.write(
                     self.output, options, self.fabric, rank, calls, (self.start, self.until), self.rng
                 )
 

@@ -8,7 +8,7 @@ from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.breakdown.metrics import metrics
 from fabricwatch.breakdown.tables import NO_TIMING, Table, own_cost, sentences, tables
 from fabricwatch.errors import plain
-from fabricwatch.sinks.exposition import Exposition
+from fabricwatch.metrics.exposition import Exposition
 
 MAX_ROWS = 20
 

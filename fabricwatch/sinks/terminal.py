@@ -10,7 +10,7 @@ from rich.text import Text
 
 from fabricwatch import events as e
 from fabricwatch.errors import plain
-from fabricwatch.report import Incident, JobSummary, Report, listed
+from fabricwatch.verdict import Incident, JobSummary, Report, listed
 
 MAX_NOTABLE = 30
 MAX_ALERTS_OF_A_KIND = 20

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from fabricwatch.events import Alert, Severity
-from fabricwatch.report import SEVERITIES
+from fabricwatch.verdict import SEVERITIES
 
 MAX_RESOLVED = 2000
 SOURCE = "fabricwatch"

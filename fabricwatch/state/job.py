@@ -18,10 +18,10 @@ from fabricwatch.events import (
     Setup,
     Timeout,
 )
-from fabricwatch.report import Incident
 from fabricwatch.state.drift import Drift
 from fabricwatch.state.latency import Latency
 from fabricwatch.state.progress import Progress
+from fabricwatch.verdict import Incident
 
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
 

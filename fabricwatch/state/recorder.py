@@ -8,7 +8,6 @@ from msgspec import Struct, field
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.report import Incident
 from fabricwatch.state.alerts import Alerts
 from fabricwatch.state.job import WINDOW, Job, Noted, Process
 from fabricwatch.state.jobs import Jobs, Slot
@@ -16,6 +15,7 @@ from fabricwatch.state.latency import Lane, Lookup
 from fabricwatch.state.ports import Ports
 from fabricwatch.state.progress import RESOLUTION
 from fabricwatch.state.topology import Topology
+from fabricwatch.verdict import Incident
 
 MAX_EVIDENCE = 200_000  # of each kind, in one job
 MAX_FACTS = 256

@@ -3,7 +3,7 @@
 import ssl
 
 from fabricwatch.config import RunConfig, Tls, split_address
-from fabricwatch.daemon.access import load_certificate, read_token
+from fabricwatch.serving.access import load_certificate, read_token
 from fabricwatch.top.client import Client
 
 

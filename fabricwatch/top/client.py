@@ -11,8 +11,8 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from fabricwatch.errors import FabricwatchError, reason
-from fabricwatch.report import Report
 from fabricwatch.top.figures import Figures, read_figures
+from fabricwatch.verdict import Report
 
 DEADLINE = 15.0  # a busy daemon takes five seconds over each of the two answers
 MAX_BYTES = 64 << 20

@@ -8,9 +8,9 @@ from rich.text import Text
 
 from fabricwatch.errors import plain
 from fabricwatch.events import Alert
-from fabricwatch.report import MAX_LAGGARDS, SEVERITIES, Incident, JobSummary, Report
 from fabricwatch.top.figures import Figures, NicRates
 from fabricwatch.top.watch import Picture
+from fabricwatch.verdict import MAX_LAGGARDS, SEVERITIES, Incident, JobSummary, Report
 
 MAX_CELL = 40
 MAX_TEXT = 2000

@@ -286,9 +286,12 @@ def test_a_thousand_ranks_that_fail_at_once_are_one_page(run, logs, receiver):
 @pytest.mark.parametrize(
     ("prelude", "message"),
     [
-        ("from fabricwatch.sources.tail import Tailer; Tailer.poll = lambda *_: exit()", "stopped: logs"),
         (
-            "from fabricwatch.sources.sysfs import NicReader; NicReader.poll = lambda *_: 1 / 0",
+            "from fabricwatch.sources.logs.tail import Tailer; Tailer.poll = lambda *_: exit()",
+            "stopped: logs",
+        ),
+        (
+            "from fabricwatch.sources.node.sysfs import NicReader; NicReader.poll = lambda *_: 1 / 0",
             "stopped: sysfs",
         ),
         ("service.STUCK_AFTER = 0.3; engine.Engine.tick = lambda *_: 1 / 0", "stuck"),

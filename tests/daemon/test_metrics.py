@@ -10,8 +10,8 @@ import pytest
 
 from fabricwatch.breakdown import metrics as breakdown
 from fabricwatch.daemon.problems import REASONS
-from fabricwatch.sinks.exposition import FAMILIES
-from fabricwatch.sinks.metrics import LEAST_BREAKDOWN
+from fabricwatch.metrics.exposition import FAMILIES
+from fabricwatch.metrics.jobs import LEAST_BREAKDOWN
 from tests.fake_job import FakeJob
 from tests.fake_sysfs import FakeSysfs
 from tests.services import program
@@ -22,7 +22,7 @@ OPERATIONS = "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "
 FULL_NODE = """
 from fabricwatch.daemon import channels
 from fabricwatch.events import Gpu
-from fabricwatch.sources import sysfs
+from fabricwatch.sources.node import sysfs
 sysfs.Ethtool = lambda root, names: lambda netdev: dict.fromkeys(names, 10**9)
 
 class Gpus:
@@ -62,8 +62,8 @@ def test_every_family_and_every_reason_is_documented():
 def test_every_reason_in_the_source_is_served_from_zero(run):
     code = "".join(
         path.read_text()
-        for part in ("daemon", "sources", "parsing", "sinks")
-        for path in (ROOT / "fabricwatch" / part).glob("*.py")
+        for part in ("daemon", "sources", "parsing", "sinks", "serving")
+        for path in (ROOT / "fabricwatch" / part).rglob("*.py")
     )
     counted = set(re.findall(r'(?:problem|_count)\("(\w+)"', code))
     zeros = {s.labels["reason"] for s in run().samples() if s.name.endswith("problems_total") and not s.value}

@@ -1,5 +1,5 @@
 from fabricwatch.daemon import mounts
-from fabricwatch.sources.tail import Claims, Position, Tailer
+from fabricwatch.sources.logs.tail import Claims, Position, Tailer
 
 
 def test_globs_and_positions_are_sorted_by_file_system(monkeypatch):

@@ -12,7 +12,7 @@ import yaml
 
 from fabricwatch import __version__
 from fabricwatch.config import Config, load_config
-from fabricwatch.sinks.prometheus_rules import render_rules
+from fabricwatch.promql.rules import render_rules
 from tests.deploy.kubelet import Pod
 from tests.fake_job import FakeJob
 from tests.fake_sysfs import FakeSysfs

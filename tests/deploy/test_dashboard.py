@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from fabricwatch.sinks.exposition import FAMILIES
+from fabricwatch.metrics.exposition import FAMILIES
 from tests.daemon_process import Daemon, fetch
 from tests.fake_job import FakeJob
 from tests.services import free_port, program, wait_for

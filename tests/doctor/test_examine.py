@@ -11,7 +11,7 @@ from fabricwatch.doctor import node, versions
 from fabricwatch.doctor.examine import examine
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.sysfs import NicReader
+from fabricwatch.sources.node.sysfs import NicReader
 from tests.fake_job import NO_PID, FakeJob
 from tests.fake_ras import FakeRas, communicator, json_report
 from tests.fake_sysfs import FakeSysfs

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import yaml
 
 from fabricwatch.config import load_config
+from fabricwatch.promql.rules import render_rules
 from fabricwatch.resources import shipped
-from fabricwatch.sinks.prometheus_rules import render_rules
 from tests.daemon_process import Daemon, fetch
 from tests.fleet import stores
 from tests.fleet.nodes import by_host

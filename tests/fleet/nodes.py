@@ -8,16 +8,16 @@ from collections import deque
 from itertools import product
 from pathlib import Path
 
+from fabricwatch.alerting.links import ERRORS, RETRANSMISSIONS
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.engine import Engine
 from fabricwatch.events import Timing
+from fabricwatch.metrics.exposition import Exposition
+from fabricwatch.metrics.jobs import add_engine
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
-from fabricwatch.parsing.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.rules.links import ERRORS, RETRANSMISSIONS
-from fabricwatch.sinks.exposition import Exposition
-from fabricwatch.sinks.metrics import add_engine
 
 TABLES = Tables()
 CONFIG = Config(timezone="UTC")

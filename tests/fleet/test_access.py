@@ -8,10 +8,10 @@ import urllib.request
 import pytest
 
 from fabricwatch.config import FleetConfig, RunConfig
-from fabricwatch.daemon.access import WITHHELD, Access, servable
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.client import Prometheus
-from fabricwatch.report import Evidence, Incident, Report
+from fabricwatch.serving.access import WITHHELD, Access, servable
+from fabricwatch.verdict import Evidence, Incident, Report
 from tests.daemon_process import Daemon
 from tests.fleet.front import Front
 from tests.services import program

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from fabricwatch.events import Liveness
+from fabricwatch.metrics.exposition import FAMILIES
+from fabricwatch.metrics.placement import Placement
 from fabricwatch.simulate import Options, simulate
-from fabricwatch.sinks.exposition import FAMILIES
-from fabricwatch.sinks.placement import Placement
 from tests.daemon_process import Daemon
 from tests.fleet import nodes
 
@@ -54,7 +54,7 @@ def test_a_slurm_job_is_known_by_its_processes_cgroup(tmp_path):
 
 def test_the_manual_lists_every_metric_of_the_summary_and_the_watcher():
     code = "".join(
-        (ROOT / "fabricwatch" / name).read_text() for name in ("sinks/summaries.py", "fleet/watcher.py")
+        (ROOT / "fabricwatch" / name).read_text() for name in ("metrics/summaries.py", "fleet/watcher.py")
     )
     exported = (set(re.findall(r'"(\w+)"', code)) & FAMILIES.keys()) - {"problems", "events", "blind"}
     assert exported <= set(re.findall(r"`fabricwatch_(\w+)`", (ROOT / "docs/fleet.md").read_text()))

@@ -3,8 +3,8 @@
 import json
 from datetime import UTC
 
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
-from fabricwatch.parsing.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
 
 

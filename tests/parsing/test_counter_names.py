@@ -2,8 +2,8 @@ import pytest
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.counter_names import CounterNames, raw_value
-from fabricwatch.parsing.gnmic import GnmiTools
-from fabricwatch.parsing.promtext import PromText
+from fabricwatch.parsing.node.promtext import PromText
+from fabricwatch.parsing.switch.gnmic import GnmiTools
 from fabricwatch.parsing.tables import Tables
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fabricwatch.events import Buffer, Counter
-from fabricwatch.parsing.gnmic import GnmiTools
+from fabricwatch.parsing.switch.gnmic import GnmiTools
 from fabricwatch.parsing.tables import Tables
 
 TABLES = Tables()

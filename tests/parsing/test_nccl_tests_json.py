@@ -5,7 +5,7 @@ import pytest
 
 from fabricwatch import events as e
 from fabricwatch.baseline.record import record
-from fabricwatch.parsing.nccl_tests_json import DAMAGED, parse_sweep
+from fabricwatch.parsing.job.nccl_tests_json import DAMAGED, parse_sweep
 from tests.baseline.sweeps import compared, document, measured, table, times
 
 

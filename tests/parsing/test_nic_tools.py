@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fabricwatch.events import Counter, Link, Neighbour, Statistic
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.snapshots import order, series
-from fabricwatch.parsing.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
 
 TABLES = Tables()

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fabricwatch.events import AnyEvent, Event
-from fabricwatch.parsing.messages import MAX_MESSAGE
+from fabricwatch.parsing.job.messages import MAX_MESSAGE
 from fabricwatch.parsing.parser import Parser, Tally
 from tests.logs import OOM, ROOT, T, analyse, coll, job, parser, pieces, read, record
 from tests.parsing.test_prefixes import LABELS, UTC_STAMP, docker

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fabricwatch.parsing import plain_pickle
+from fabricwatch.parsing.job import plain_pickle
 
 SHARED = ["x" * 300, -70000, 2**62, 0.5]
 SAMPLE = {"a": [SHARED, SHARED, (), (1, 2, 3, 4)], 7: {"b": None}, "many": [str(n) for n in range(300)] * 2}

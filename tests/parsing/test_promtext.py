@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from fabricwatch.events import Counter
 from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.parsing.promtext import PromText
+from fabricwatch.parsing.node.promtext import PromText
 
 NAMES = CounterNames()
 PORT = 'device="mlx5_2",port="1"'

@@ -4,8 +4,8 @@ import pytest
 
 from fabricwatch.events import Gpu, Link, Neighbour
 from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.parsing.gpu import throttle_reasons
-from fabricwatch.parsing.promtext import PromText
+from fabricwatch.parsing.node.gpu import throttle_reasons
+from fabricwatch.parsing.node.promtext import PromText
 
 NAMES = CounterNames()
 GPU = '{gpu="2",pci_bus_id="00000000:3B:00.0",device="nvidia2",Hostname="n1.example"}'

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fabricwatch.parsing.ras import RasText, parse_ras_json
+from fabricwatch.parsing.job.ras import RasText, parse_ras_json
 from tests.fake_ras import HASH, communicator, json_report, text_report
 
 GROUP = hex(HASH)

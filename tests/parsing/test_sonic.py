@@ -3,8 +3,8 @@ from itertools import pairwise
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing.sonic_db import At
-from fabricwatch.parsing.sonic_pace import Pacer
+from fabricwatch.parsing.switch.sonic_db import At
+from fabricwatch.parsing.switch.sonic_pace import Pacer
 from tests.parsing.switch_text import brief, read
 
 DUMP = {

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Buffer, Counter, Histogram, Link, Neighbour
-from fabricwatch.parsing.switch_tools import SwitchTools
+from fabricwatch.parsing.switch.tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
 
 CORPUS = Path(__file__).parents[3] / "shared/corpus/fabric/snmp"

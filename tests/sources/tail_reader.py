@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fabricwatch.sources.tail import Position, Tailer
+from fabricwatch.sources.logs.tail import Position, Tailer
 
 
 def numbered(start, stop, word="line"):

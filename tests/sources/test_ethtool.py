@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from fabricwatch.sources import ethtool
-from fabricwatch.sources.ethtool import Ethtool
+from fabricwatch.sources.node import ethtool
+from fabricwatch.sources.node.ethtool import Ethtool
 from tests.fake_sysfs import FakeSysfs
 
 SYS = Path("/sys")

@@ -13,7 +13,7 @@ import fabricwatch.sources
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources import gnmi, gnmi_stream, gnmi_wire
+from fabricwatch.sources.switch import gnmi, gnmi_stream, gnmi_wire
 from tests.fake_gnmi import FakeSwitch, response
 from tests.parsing.switch_text import brief
 from tests.services import wait_for
@@ -258,6 +258,6 @@ def test_wrong_settings_are_refused_before_any_connection(serve, connect, settin
 def test_a_missing_extra_names_its_install_command(serve, connect, monkeypatch):
     server = serve(only_marks)
     monkeypatch.delattr(fabricwatch.sources, "gnmi_wire")
-    monkeypatch.setitem(sys.modules, "fabricwatch.sources.gnmi_wire", None)
+    monkeypatch.setitem(sys.modules, "fabricwatch.sources.switch.gnmi_wire", None)
     with pytest.raises(FabricwatchError, match=r"fabricwatch\[gnmi\]"):
         connect(server)

@@ -5,7 +5,7 @@ import pytest
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Gpu
-from fabricwatch.sources.nvml import GpuReader
+from fabricwatch.sources.node.nvml import GpuReader
 
 pynvml = pytest.importorskip("pynvml")
 

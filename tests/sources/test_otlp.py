@@ -17,7 +17,7 @@ from opentelemetry.sdk.resources import Resource
 from fabricwatch.config import Otlp
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources import otlp
+from fabricwatch.sources.switch import otlp
 from tests.services import wait_for
 
 TABLES = Tables()

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.sources.ras import RasClient
+from fabricwatch.sources.node.ras import RasClient
 from tests.fake_ras import FakeRas, communicator, json_report, text_report
 
 REPORT = json_report(communicator([9, 9, 8]))

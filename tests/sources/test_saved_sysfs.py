@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fabricwatch.sources.saved_sysfs import saved_trees
+from fabricwatch.sources.node.saved_sysfs import saved_trees
 from tests.fake_sysfs import FakeSysfs
 
 CORPUS = Path(__file__).parents[3] / "shared/corpus/fabric"

@@ -10,8 +10,8 @@ import pytest
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.sources.scrape import Scraper
-from fabricwatch.sources.sysfs import NicReader
+from fabricwatch.sources.node.scrape import Scraper
+from fabricwatch.sources.node.sysfs import NicReader
 from tests.fake_sysfs import FakeSysfs
 from tests.services import free_port, program, wait_for
 

@@ -12,9 +12,9 @@ from pysnmp.proto.api import v2c
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Counter, Link, Neighbour
-from fabricwatch.parsing.switch_tools import SwitchTools
+from fabricwatch.parsing.switch.tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources import snmp
+from fabricwatch.sources.switch import snmp
 from tests.services import program, wait_for
 
 TABLES = Tables()

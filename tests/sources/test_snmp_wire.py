@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pyasn1.codec.ber import decoder, encoder
 from pysnmp.proto.api import v2c
 
-from fabricwatch.sources.snmp_wire import answer, request
+from fabricwatch.sources.switch.snmp_wire import answer, request
 
 OIDS = st.builds(
     lambda root, parts: (*root, *parts),

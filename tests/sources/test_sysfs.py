@@ -2,7 +2,7 @@ import pytest
 
 from fabricwatch.events import Counter, Link
 from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.sources.sysfs import LINK_REPEAT_SECONDS, RESCAN_SECONDS, REST_SECONDS, TRIES, NicReader
+from fabricwatch.sources.node.sysfs import LINK_REPEAT_SECONDS, RESCAN_SECONDS, REST_SECONDS, TRIES, NicReader
 from tests.fake_sysfs import FakeSysfs
 
 NAMES = CounterNames()

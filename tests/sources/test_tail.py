@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from fabricwatch.sources.tail import GRACE, POLL_BUDGET, Position, Tailer
-from fabricwatch.sources.tail_lines import MAX_LINE
+from fabricwatch.sources.logs.tail import GRACE, POLL_BUDGET, Position, Tailer
+from fabricwatch.sources.logs.tail_lines import MAX_LINE
 from tests.sources.tail_reader import Reader, append, numbered
 
 BANNER = b"NCCL version 2.21.5+cuda12.4\n"
@@ -169,7 +169,7 @@ def test_a_new_file_with_the_same_content_as_the_rotated_one_is_read(reader, log
 def test_a_rotated_file_that_is_far_behind_is_finished_before_its_successor(
     follow, log, monkeypatch, glob, down
 ):
-    monkeypatch.setattr("fabricwatch.sources.tail.FILE_BUDGET", 1000)
+    monkeypatch.setattr("fabricwatch.sources.logs.tail.FILE_BUDGET", 1000)
     reader = follow(glob)
     first = reader.read()
     append(log, numbered(100, 500))

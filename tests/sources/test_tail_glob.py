@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fabricwatch.sources.tail_glob import Listing
+from fabricwatch.sources.logs.tail_glob import Listing
 
 FILES = [".hidden.log", "a.log", "b.txt", "run[1]/e.log", "sub/c.log", "sub/deep/d.log"]
 

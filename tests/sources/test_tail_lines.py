@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from fabricwatch.sources.follow import NUL_WAIT
-from fabricwatch.sources.tail import FILE_BUDGET
-from fabricwatch.sources.tail_lines import MAX_LINE
+from fabricwatch.sources.logs.follow import NUL_WAIT
+from fabricwatch.sources.logs.tail import FILE_BUDGET
+from fabricwatch.sources.logs.tail_lines import MAX_LINE
 from tests.sources.tail_reader import Reader, append, numbered
 
 

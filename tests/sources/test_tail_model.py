@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from fabricwatch.sources import tail
-from fabricwatch.sources.tail import Tailer
+from fabricwatch.sources.logs import tail
+from fabricwatch.sources.logs.tail import Tailer
 
 
 class World:

@@ -4,8 +4,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from fabricwatch.sources import waker
-from fabricwatch.sources.waker import Waker
+from fabricwatch.sources.logs import waker
+from fabricwatch.sources.logs.waker import Waker
 
 
 @contextmanager

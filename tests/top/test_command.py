@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from fabricwatch.config import RunConfig
-from fabricwatch.daemon.server import Server, text
 from fabricwatch.errors import FabricwatchError
+from fabricwatch.serving.server import Server, text
 from fabricwatch.top import client
 from fabricwatch.top.access import client_for
 from tests.daemon_process import Daemon

@@ -5,12 +5,12 @@ from prometheus_client import generate_latest
 from rich.cells import cell_len
 
 from fabricwatch.events import Alert
-from fabricwatch.report import Incident, JobSummary, Laggard, Report, Suspects
-from fabricwatch.sinks.exposition import Exposition
+from fabricwatch.metrics.exposition import Exposition
 from fabricwatch.top.client import Reading
 from fabricwatch.top.figures import nic_rates, read_figures
 from fabricwatch.top.frame import frame
 from fabricwatch.top.watch import Watch
+from fabricwatch.verdict import Incident, JobSummary, Laggard, Report, Suspects
 
 JOB = "0x9c41e07b22d5a6f3"
 

@@ -2,7 +2,7 @@
 
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
-from fabricwatch.report import MAX_LAGGARDS
+from fabricwatch.verdict import MAX_LAGGARDS
 from tests.fake_job import FakeJob
 
 

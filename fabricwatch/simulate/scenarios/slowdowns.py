@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from fabricwatch.simulate.cluster import Rank
-from fabricwatch.simulate.fabric import Pressure
 from fabricwatch.simulate.job import NEVER, SlowLinks
 from fabricwatch.simulate.options import Options
 from fabricwatch.simulate.scenarios import needs
 from fabricwatch.simulate.scene import ANY_SIZE, TWO_HOSTS, Scenario, Scene, Truth
+from fabricwatch.simulate.telemetry import Pressure
 
 _HEALTHY_STEPS = 30  # enough to learn a baseline from
 _SAVE_STEPS, _SAVE_EVERY = 14, 26

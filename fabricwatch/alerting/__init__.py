@@ -1,0 +1,1 @@
+"""The alerts' conditions: what is true now, given the state."""

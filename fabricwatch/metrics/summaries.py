@@ -1,0 +1,318 @@
+"""What the fleet verdict needs to know of one node's share of a job. ``fleet/`` reads it back.
+
+A rank is known by its ``slot``, its place among the job's processes on this sidecar: it may have no
+global rank yet. What does not fit is left out whole and said so, since half a count would accuse.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from fabricwatch import events as e
+from fabricwatch.diagnosis import coverage
+from fabricwatch.diagnosis.case import Clue
+from fabricwatch.diagnosis.failure import busy_gpus
+from fabricwatch.diagnosis.mismatch import is_countable
+from fabricwatch.engine import Engine
+from fabricwatch.metrics import call_signatures as signatures
+from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
+from fabricwatch.metrics.placement import Placement
+from fabricwatch.state.job import Group, Job, Member, Noted, Process
+from fabricwatch.state.jobs import process_key
+
+Labels = Mapping[str, str | None]
+Sample = tuple[str, float, Labels]
+
+FACTS = ("version", "network", "bootstrap", "out_of_band", "ring_gpudirect")
+# The parts of a message that the diagnosis reads. Each is a name, an address or a small number.
+DETAILS = (
+    "device", "peer", "local", "remote", "type", "xid", "pci", "netdev", "first", "second", "ranks", "joined",
+    "expected",
+)  # fmt: skip
+EVERY_PEER = "all"
+UNKNOWN_COMM = "unknown"
+MAX_FAULTS = 96
+MAX_SUSPECTS = 32
+MAX_HOSTS = 8
+SAVES = 4
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def _names(names: list[str]) -> str:
+    """A name cut short would be another device's."""
+    return joined if len(joined := " ".join(names)) <= MAX_LABEL else ""
+
+
+def _gpudirect(process: Process) -> str | None:
+    rdma = [channel for channel in process.channels.values() if channel.transport != "NET/Socket"]
+    return None if not rdma else "on" if any(channel.gpudirect for channel in rdma) else "off"
+
+
+class Summary:
+    def __init__(self, out: Exposition, engine: Engine, job: Job, placement: Placement) -> None:
+        self._out, self._engine, self._job, self._placement = out, engine, job, placement
+        self._case = engine.case(job)
+        self._nodes = placement.nodes(job)
+        self._slots = {key: str(slot) for slot, key in enumerate(job.processes)}
+        self._streams = {source: str(number) for number, source in enumerate(job.sources)}
+        self._id = {"job_id": job.id}
+        self._timed = {series.first.comm_id for series in job.latency.series.values()}
+        self._counted = False
+
+    def _node(self, host: str | None) -> str | None:
+        return self._nodes.get(host or "", host)
+
+    def _add(self, family: str, value: float, **labels: str | None) -> None:
+        self._out.add(family, value, {**self._id, **labels})
+
+    def _fits(self, samples: list[Sample], limit: int) -> bool:
+        if len(self._out) + len(samples) > limit:
+            return False
+        for family, value, labels in samples:
+            self._add(family, value, **labels)
+        return True
+
+    def add(self, limit: int) -> bool:
+        """False if the ranks' share of it did not fit."""
+        job = self._job
+        self._add_course()
+        if job.end and not job.failure and job.outcome != "exited":
+            return True
+        self._add_info()
+        self._add_verdicts()
+        ranks = self._fits(list(self._ranks()), limit)
+        faults, timeouts = self._evidence(limit) if ranks else ([], None)
+        evidence = all(self._fits([fault], limit) for fault in faults)
+        # Before the timeouts: a job's console has those of every node's ranks.
+        calls = ranks and self._add_calls(limit)
+        evidence &= timeouts is not None and self._fits(timeouts, limit)
+        seen = {"summary": calls, "evidence": evidence, "counts": self._counted or job.end}
+        for signal in (signal for signal, whole in seen.items() if not whole):
+            self._add("job_blind", 1, signal=signal)
+        return calls and evidence
+
+    def _add_course(self) -> None:
+        job, engine, progress = self._job, self._engine, self._job.progress
+        silence = engine.silence(job)
+        phase = "finishing" if progress.finishing else "running" if progress.started else "starting"
+        if progress.pause and (not silence or silence.limit >= engine.config.stall.allowance):
+            phase = str(progress.pause.__struct_config__.tag)
+        self._add("job_watched_timestamp_seconds", engine.watched_until(job), phase=phase)
+        times = {
+            "progress": silence.since if silence else progress.last,
+            "stall": job.stalled_at,
+            "start": job.first_seen,
+            "step_baseline": progress.history.learned_at,
+            "traffic": progress.traffic.until,
+            "traffic_watched": progress.traffic.watched_until,
+        }
+        for ago, save in enumerate(reversed(progress.saves[-SAVES:])):
+            times |= {f"save_begin_{ago}": save.began, f"save_end_{ago}": save.ended}
+        for event, time in times.items():
+            if time:
+                self._add("job_event_timestamp_seconds", time, event=event)
+        if job.end:
+            self._add("job_end_timestamp_seconds", job.end.time or job.last_active, outcome=job.outcome)
+        if job.size:
+            self._add("job_world_size", job.size)
+        if progress.history.baseline and not job.end:
+            self._add("job_step_baseline_seconds", progress.history.baseline)
+        polled = any(status.observed for _, status in self._case.statuses("ras"))
+        if not job.end and (job.is_alive or polled or (job.stalled_at and busy_gpus(self._case))):
+            self._add("job_alive", 1)
+
+    def _add_info(self) -> None:
+        job, by_host = self._job, dict[str | None, list[Process]]()
+        for process in job.processes.values():
+            if process.pid:
+                by_host.setdefault(process.host, []).append(process)
+        signals = " ".join(coverage.signals(job) + ["p2p"] * job.latency.pipelined)
+        if not by_host:
+            self._add("job_info", 1, signals=signals, **self._placement.names(job, None))
+        for host, processes in list(by_host.items())[:MAX_HOSTS]:
+            facts = {name: p.facts[name].value for p in processes for name in FACTS if name in p.facts}
+            states = {_gpudirect(process) for process in processes} - {None}
+            off = states == {"off"} or (not states and facts.get("ring_gpudirect") == "0")
+            names = self._placement.names(job, processes[0], is_pod=host in self._nodes)
+            self._add(
+                "job_info", 1, host=self._node(host), signals=signals, version=facts.get("version"),
+                network=facts.get("network"), gpudirect="off" if off else None, **names,
+            )  # fmt: skip
+
+    def _add_verdicts(self) -> None:
+        """For what this sidecar can prove alone, as one with RAS can."""
+        job, case = self._job, self._case
+        slow = [s.incident for s in job.slowdowns.values() if s.incident.resolved_at is None and not job.end]
+        if not job.failure and not slow:
+            return
+        expected = case.ranks_expected()
+        seen = case.ranks_seen() if job.failure else len(job.processes)
+        whole = (expected and seen >= expected) or (job.failure and "ras" in coverage.signals(job))
+        for incident in [job.failure] if job.failure else slow:
+            self._add(
+                "verdict_timestamp_seconds", incident.started_at or self._engine.state.now, cause=incident.cause,
+                confidence=incident.confidence, severity=incident.severity, owner=incident.owner,
+                view="job" if whole else "node", state="stopped" if job.failure else "slow",
+            )  # fmt: skip
+            culprit = incident.culprit
+            named = [
+                *(("host", self._node(host)) for host in culprit.hosts),
+                *(("device", device) for device in culprit.devices),
+                *(("switch_port", port) for port in culprit.switch_ports),
+                *(("rank", str(rank)) for rank in culprit.ranks),
+            ]
+            for kind, name in named[:MAX_SUSPECTS]:
+                self._add("verdict_culprit", 1, cause=incident.cause, kind=kind, name=name)
+
+    def _ranks(self) -> Iterator[Sample]:
+        job, devices = self._job, dict[str | None, str]()
+        # Its cost grows with the square of the ranks, and so many would not fit anyway.
+        located = len(job.processes) <= 512
+        for key, process in job.processes.items():
+            first, host, slot = process.first, process.host, self._slots[key]
+            if located and host not in devices:
+                devices[host] = _names(job.devices(host))
+            labels = {
+                "slot": slot,
+                "host": self._node(host),
+                "rank": None if process.several_ranks else _text(process.rank),
+                "rank_of": "job" if process.rank_is_stated else str(process.world),
+                "gpu": _text(first.gpu if first else None),
+                "bus_id": first.bus_id if first else None,
+                "device": _names(job.devices(host, process.pid, exact=True)) if located else None,
+                "host_devices": devices.get(host),
+                "gpudirect": _gpudirect(process),
+                **{name: process.facts[name].value for name in FACTS if name in process.facts},
+            }
+            if process.pid:
+                yield "rank_pid", process.pid, labels
+            # One that closed its communicators first has merely finished.
+            closed = process.comms and all(
+                job.groups[group].members[rank].state == "closed" for group, rank in process.comms.values()
+            )
+            if process.liveness and not process.liveness.alive and not closed:
+                yield "rank_gone_timestamp_seconds", process.liveness.time or 0, {"slot": slot}
+
+    def _whose(self, event: e.Event) -> dict[str, str | None]:
+        job, who = self._job, self._case.who(event)
+        source = job.sources.get(event.source)
+        hosts = (
+            {job.processes[key].host or "" for key in source.processes if key in job.processes}
+            if source
+            else ()
+        )
+        return {
+            "slot": self._slots.get(process_key(who.host, who.pid)) if who.pid else None,
+            "rank": _text(who.rank),
+            "host": self._node(who.host or (min(hosts) if len(hosts) == 1 and who.rank is None else None)),
+            "stream": self._streams.get(event.source),
+        }
+
+    def _evidence(self, limit: int) -> tuple[list[Sample], list[Sample] | None]:
+        """The faults, and what the watchdogs said unless that cannot fit."""
+        case = self._case
+        faults = [clue for clue in case.clues if clue.signature.role != "harmless"]
+        faults += case.all_named("device_unopened")
+        # Of thousands of errors the first say most, and their consequences least.
+        faults.sort(key=lambda clue: clue.signature.role in ("consequence", "hint"))
+        kept = faults[:MAX_FAULTS]
+        times = _in_order([*(clue.noted for clue in kept), *case.timeouts])
+        errors = [_fault(clue, times[id(clue.noted)], self._whose(clue.fault)) for clue in kept]
+        if len(case.timeouts) >= limit:
+            return errors, None
+        samples: list[Sample] = []
+        for noted in case.timeouts:
+            if isinstance(event := noted.event, e.Timeout):
+                labels = self._whose(event) | {"group_rank": _text(event.group_rank), "op": event.op}
+                values = {
+                    "timeout_timestamp_seconds": times[id(noted)], "timeout_waited_seconds": event.waited,
+                    "timeout_position": event.seq, "timeout_elements": event.numel_in,
+                }  # fmt: skip
+                samples += [(family, value, labels) for family, value in values.items() if value is not None]
+        for _, status in case.statuses("pytorch")[:limit]:
+            labels = self._whose(status) | {"group": status.group, "group_rank": _text(status.group_rank)}
+            labels["reason"] = "signal" if "dump signal" in status.text else "timeout"
+            counts = {"group_enqueued": status.enqueued, "group_completed": status.completed}
+            samples += [(family, value, labels) for family, value in counts.items() if value is not None]
+        return errors, samples
+
+    def _add_calls(self, limit: int) -> bool:
+        job, whole, unused = self._job, True, []
+        groups = sorted(job.groups.values(), key=lambda group: (group.key != job.world, -group.nranks))
+        compared = []
+        for group in groups:
+            members = group.members.values()
+            if group.key != job.world and (group.nranks == 1 or all(m.state == "closed" for m in members)):
+                continue
+            countable = is_countable(self._case, group)
+            samples = [
+                s for rank, m in group.members.items() for s in self._member(group, rank, m, countable)
+            ]
+            if group.key != job.world and not any(member.last for member in members):
+                unused.append(samples)
+            elif self._fits(samples, limit):
+                compared += [group] * (countable and len(members) < group.nranks)
+            else:
+                whole = False
+        words = {group.key: signatures.pack(group.window) for group in compared}
+        for index in range(signatures.WORDS):
+            latest = [(key, packed[index]) for key, packed in words.items() if index < len(packed)]
+            self._fits(
+                [("comm_signatures", w, {"comm": key, "word": str(index)}) for key, w in latest], limit
+            )
+        for samples in unused:
+            self._fits(samples, limit)
+        return whole
+
+    def _member(self, group: Group, rank: int, member: Member, countable: bool) -> Iterator[Sample]:
+        process = self._job.processes[member.process]
+        full = bool(countable and member.opened and self._case.prints_calls(process))
+        self._counted |= full
+        # An address in one process says nothing to another node, and its key here holds a pid.
+        name = group.key if group.identity != "none" else UNKNOWN_COMM
+        labels = {"slot": self._slots[member.process], "comm": name}
+        yield "rank_calls", member.calls, labels | {
+            "comm_rank": str(rank) if group.identity != "none" else None, "nranks": str(group.nranks),
+            "state": member.state, "counted": "all" if full else "some" if member.last else "none",
+            "timed": "yes" if group.key in self._timed else None,
+        }  # fmt: skip
+        if not full:
+            return
+        for direction, counts in (("send", member.sent), ("recv", member.received)):
+            usual = None
+            if len(counts) > 2 and len(counts.keys() - {rank}) == group.nranks - 1:  # an all-to-all
+                usual = Counter(counts.values()).most_common(1)[0][0]
+                yield "rank_transfers", usual, labels | {"direction": direction, "peer": EVERY_PEER}
+            for peer, count in counts.items():
+                if count != usual and peer != rank:
+                    yield "rank_transfers", count, labels | {"direction": direction, "peer": str(peer)}
+        if (dispute := group.dispute) and member.calls > dispute.position:
+            call = signatures.signature(dispute.others.get(rank, dispute.first))
+            yield "rank_dispute", (member.calls - dispute.position) << signatures.BITS | call, labels
+
+
+def _in_order(evidence: list[Noted]) -> dict[int, float]:
+    """Lines that were read together have one time, so each gets a little more than the one before."""
+    times, latest = {}, dict[str, float]()
+    for noted in sorted(evidence, key=lambda noted: noted.order):
+        time, before = noted.time or noted.read_at, latest.get(noted.event.source, 0)
+        times[id(noted)] = latest[noted.event.source] = (
+            before + 0.02 if before - 2 < time < before + 0.02 else time
+        )
+    return times
+
+
+def _fault(clue: Clue, time: float, whose: Labels) -> Sample:
+    details = {name: clue.detail(name) for name in DETAILS}
+    return "fault_timestamp_seconds", time, {"signature": clue.fault.name, **details, **whose}
+
+
+def add_kernel_faults(out: Exposition, engine: Engine, host: str | None) -> None:
+    """These belong to the host, and to whichever job is on it."""
+    for noted in list(engine.state.host_faults.values())[-16:]:
+        if isinstance(fault := noted.event, e.Fault) and noted.time > engine.state.now - 3600:
+            details = {name: (fault.details or {}).get(name) for name in DETAILS}
+            labels = {"signature": fault.name, "host": fault.host or host, **details}
+            out.add("kernel_fault_timestamp_seconds", noted.time, labels)

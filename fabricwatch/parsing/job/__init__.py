@@ -1,0 +1,1 @@
+"""What a job prints or dumps: NCCL, PyTorch, trainers, launchers and profilers."""

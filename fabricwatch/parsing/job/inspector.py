@@ -1,0 +1,79 @@
+"""NCCL Inspector's JSON records. Its version string never changed with the schema, so keys decide."""
+
+from functools import lru_cache
+from typing import Annotated
+
+import msgspec
+
+from fabricwatch.events import P2pTiming, Timing, short_host
+from fabricwatch.parsing.job.nccl import normal_id
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
+_Size = Annotated[int, msgspec.Meta(ge=1, le=10_000_000)]
+_Microseconds = Annotated[float, msgspec.Meta(ge=0, le=1e16)]
+
+
+class _Header(msgspec.Struct, gc=False):
+    id: Annotated[str, msgspec.Meta(max_length=18)]
+    rank: _Count
+    n_ranks: _Size
+    nnodes: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] = 0
+
+
+class _Metadata(msgspec.Struct, gc=False):
+    hostname: Annotated[str, msgspec.Meta(max_length=255)]
+    pid: _Count
+    dump_timestamp_us: _Microseconds | None = None
+
+
+class _Collective(msgspec.Struct, gc=False):
+    coll: str
+    coll_sn: _Count
+    coll_msg_size_bytes: _Count
+    coll_exec_time_us: _Microseconds
+    coll_timing_source: str = "unknown"
+
+
+class _PointToPoint(msgspec.Struct, gc=False):
+    p2p: str
+    p2p_sn: _Count
+    p2p_peer: _Count
+    p2p_msg_size_bytes: _Count
+    p2p_exec_time_us: _Microseconds
+    p2p_timing_source: str = "unknown"
+
+
+class _Record(msgspec.Struct, gc=False):
+    header: _Header
+    metadata: _Metadata
+    coll_perf: _Collective | None = None
+    p2p_perf: _PointToPoint | None = None
+
+
+_decode = msgspec.json.Decoder(_Record).decode
+_normal_id = lru_cache(maxsize=16384)(normal_id)
+
+
+def parse_record(text: str, source: str, line: int) -> Timing:
+    """Raises ValueError if the record is torn or lacks a field."""
+    try:
+        record = _decode(text)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"Inspector record: {error}") from None
+    head, meta = record.header, record.metadata
+    if head.rank >= head.n_ranks:
+        raise ValueError("Inspector record: rank is not below n_ranks")
+    time = meta.dump_timestamp_us / 1e6 if meta.dump_timestamp_us else None
+    host, comm = short_host(meta.hostname), _normal_id(head.id)
+    if c := record.coll_perf:
+        return Timing(
+            time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
+            c.coll, c.coll_sn, c.coll_msg_size_bytes, c.coll_exec_time_us / 1e6, c.coll_timing_source,
+        )  # fmt: skip
+    if p := record.p2p_perf:
+        return P2pTiming(
+            time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
+            p.p2p, p.p2p_sn, p.p2p_msg_size_bytes, p.p2p_exec_time_us / 1e6, p.p2p_timing_source,
+            None, p.p2p_peer,
+        )  # fmt: skip
+    raise ValueError("Inspector record: no coll_perf or p2p_perf")

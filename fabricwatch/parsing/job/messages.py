@@ -1,0 +1,245 @@
+"""One line of a job's output, which may hold pieces from several writers, as events."""
+
+import re
+from collections.abc import Callable
+
+from fabricwatch.events import Collective, Event, Fault, Loss, NcclWarning, Setup, short_host
+from fabricwatch.parsing.job import nccl, pytorch
+from fabricwatch.parsing.job.nccl import Origin
+from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
+from fabricwatch.parsing.job.ras import RasText
+from fabricwatch.parsing.job.trainers import progress_events
+from fabricwatch.parsing.lines.hosts import HostNames, Sighting
+from fabricwatch.parsing.lines.labels import Labels, Tasks, split_labels
+from fabricwatch.parsing.lines.stamps import Stamp, Stamps, overhang
+from fabricwatch.parsing.tables import Tables
+
+MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as evidence
+MAX_WRITERS = 100_000
+
+_LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN)\b ?")
+_IDS = re.compile(r"(?<!\d)(\d{1,9}):\d{1,9} \[-?\d{1,10}\] ", re.ASCII)
+_NAME_REVERSED = re.compile(r"[\w.-]{0,255}", re.ASCII)
+_FULL_NAME = re.compile(r"[A-Za-z][\w-]*(?:\.[A-Za-z][\w-]*)+", re.ASCII)
+_ALIAS = re.compile(r"([A-Za-z0-9][\w.-]{0,252}): (?:\[[^\]]{1,64}\] )?", re.ASCII)
+_TORN_PREFIX = re.compile(r"(?:^|[\s\]:])([\w.-]+):(?:\d+:)?$", re.ASCII)
+
+Process = tuple[str | None, int | None]
+
+
+def _best(own: Stamp | None, outer: Stamp | None) -> Stamp | None:
+    """The writer's own stamp, unless it lacks the zone that a container runtime's has."""
+    return own if own and (own.zoned or not outer) else outer
+
+
+def _has_text(lead: str, stamp: Stamp | None) -> bool:
+    return bool((lead[: stamp.start] + lead[stamp.end :] if stamp else lead).strip(" []"))
+
+
+class Messages:
+    def __init__(self, tables: Tables, stamps: Stamps, source: str, problem: Callable[[str], None]) -> None:
+        self._tables, self._stamps, self._source, self._problem = tables, stamps, source, problem
+        self._hosts = HostNames()
+        self._aliases: set[str] = set()  # what pdsh calls hosts that call themselves something else
+        self._tasks = Tasks()
+        self._pytorch = pytorch.PyTorchMessages()
+        self._benchmarks = NcclTests(self._hosts)
+        self._ras = RasText(source)
+        self._writers: dict[str, Process] = {}  # as far as a launcher label stands for one host or process
+        self._last_host: str | None = None
+        self._folded = False
+        self._dying: set[int | None] = set()  # ranks whose traceback came through PyTorch's exception hook
+        self.held: tuple[Labels, Origin] | None = None
+        # Set by a line that was a whole COLL record and nothing else: its process and its stamp.
+        self.plain_call: tuple[Process, Stamp | None] | None = None
+
+    def parse(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
+        """None if nothing in the line is recognised."""
+        self.plain_call = None
+        levels = list(_LEVEL.finditer(line, 0, 1 << 16)) if "NCCL " in line else []
+        if not levels:
+            events = self._other(line[: MAX_MESSAGE + 1024], number, outer)
+        else:
+            events = self.close_message() + self._records(line, levels, number, outer)
+        if "x across cluster]" in line and not self._folded:
+            self._folded, self.plain_call = True, None
+            return [Loss(None, None, self._source, number, "folded", line[:MAX_MESSAGE]), *(events or [])]
+        return events
+
+    def close(self) -> list[Event]:
+        return self.close_message() + self._benchmarks.close()
+
+    def close_message(self) -> list[Event]:
+        held, self.held = self.held, None
+        return (self._pytorch.parse(held[0].body, held[1], held[0].rank) or []) if held else []
+
+    def _labels(self, line: str) -> Labels:
+        return split_labels(line, self._hosts.known, self._stamps, self._aliases)
+
+    def _records(
+        self, line: str, levels: list[re.Match[str]], number: int, outer: Stamp | None
+    ) -> list[Event]:
+        """Cuts the line before each ``host:pid:tid [dev]``."""
+        events: list[Event] = []
+        start = 0
+        earlier: tuple[str, Origin, int | None, str] | None = None
+        for level in levels:
+            message = line[level.end() : level.end() + 32]
+            lead = line[start : level.start()]
+            lead, (host, pid), location = self._prefix(lead, message, number, earlier is not None)
+            labels = self._labels(lead)
+            own = self._stamps.find(labels.body)
+            stamp = _best(own and own.moved(len(lead) - len(labels.body)), labels.stamp or outer)
+            if earlier:
+                events += self._message(lead, *earlier)
+            elif _has_text(labels.body, own):
+                events += self._other(lead[: MAX_MESSAGE + 1024], number, outer) or []
+            elif len(levels) == 1 and not location:
+                self.plain_call = (host, pid), stamp
+            if host and not earlier:
+                self._note_writer(labels.writer, host, pid)
+                if ": opCount " not in message:
+                    self._last_host = host
+            at = Origin(stamp.time if stamp else None, host, self._source, number)
+            earlier, start = (level[1], at, pid, location), level.end()
+        assert earlier
+        return events + self._message(line[start : start + 2 * MAX_MESSAGE], *earlier)
+
+    def _prefix(self, text: str, message: str, number: int, follows_record: bool) -> tuple[str, Process, str]:
+        """Splits what precedes a level into other text, the process, and a WARN's place in the source."""
+        matches = list(_IDS.finditer(text, max(0, len(text) - 1024)))
+        if not matches:
+            return text, (None, None), ""
+        ids = matches[-1]
+        lead, name = text[: ids.start()], ""
+        if lead.endswith(":"):
+            found = _NAME_REVERSED.match(lead[-256:-1][::-1])
+            name = found[0][::-1] if found else ""
+            lead = lead[: len(lead) - len(name) - 1]
+        if name[:1].isdigit() and (cut := overhang(lead, name)):
+            lead, name = lead + name[:cut], name[cut:]
+        printed = name
+        if "." in name:
+            name = short_host(name) if _FULL_NAME.fullmatch(name) else name.rpartition(".")[2]
+        follows_text = False
+        if name not in self._hosts.known:
+            torn = _TORN_PREFIX.search(lead[-128:])
+            follows_record |= len(matches) > 1 or bool(torn and torn[1] in self._hosts.known)
+            follows_record = follows_record or bool(ROW.search(lead[-200:]))
+            body = split_labels(lead, (name,), self._stamps, self._aliases).body
+            if not follows_record and self._is_alias(body):
+                body = ""
+            follows_text = follows_record or _has_text(body, self._stamps.find(body))
+        host = self._hosts.resolve(Sighting(name, int(ids[1]), number, message, follows_text, follows_record))
+        if host and printed.endswith(host):
+            lead += printed[: -len(host)]
+        # Without a name before it, the pid may have lost digits too.
+        return lead, (host, int(ids[1]) if host else None), text[ids.end() :].strip()
+
+    def _is_alias(self, lead: str) -> bool:
+        """Whether all that precedes a new host's first line is pdsh's name for it."""
+        if not (match := _ALIAS.fullmatch(lead)) or not any(map(str.isdigit, match[1])):
+            return False
+        if len(self._aliases) < MAX_WRITERS:
+            self._aliases.add(match[1])
+        return True
+
+    def _note_writer(self, writer: str, host: str, pid: int | None) -> None:
+        if writer and len(self._writers) < MAX_WRITERS:
+            known = self._writers.setdefault(writer, (host, pid))
+            if known != (host, pid):
+                self._writers[writer] = (host if known[0] == host else None, None)
+
+    def _message(self, text: str, level: str, at: Origin, pid: int | None, location: str) -> list[Event]:
+        events: list[Event] = []
+        if ".cpp:" in text and (intruder := pytorch.START.search(text)):
+            events = self._other(text[intruder.start() :], at.line, None) or []
+            text, self.plain_call = text[: intruder.start()], None
+        text = text[:MAX_MESSAGE].rstrip()
+        if level == "INFO" and (call := nccl.call(text)):
+            if not call[2]:
+                self.plain_call = None
+            return [Collective(at.time, at.host, at.source, at.line, pid, call[0], *call[1]), *events]
+        self.plain_call = None
+        if level == "WARN":
+            return [NcclWarning(*at, pid, text, location or None), *self._fault(text, at, pid, None), *events]
+        if ": opCount " in text or " sendbuff " in text:
+            self._problem("torn_line")
+            return [Loss(*at, "torn", text), *events]
+        if " -> " in text and not text.startswith(("Channel", "Ring")):
+            return events  # tuning, topology and backtraces: frequent, and never a fault's own line
+        return (nccl.set_up(text, at, pid) or self._fault(text, at, pid, None)) + events
+
+    def _fault(
+        self, text: str, at: Origin, pid: int | None, rank: int | None, uncaught: bool = False
+    ) -> list[Event]:
+        found = self._tables.signatures.match(text)
+        if not found or found[0].role == "harmless":
+            return []
+        signature, details = found
+        if uncaught and signature.role in ("exception", "consequence"):
+            details["uncaught"] = "true"
+        if host := details.pop("host", None):
+            at = at._replace(host=short_host(host))
+        numbers = {key: details.pop(key) for key in ("pid", "rank") if key in details}
+        named = {k: int(v) for k, v in numbers.items() if v.isascii() and v.isdigit() and len(v) < 10}
+        if "pid" in named:
+            pid, rank = named["pid"], None
+        return [Fault(*at, signature.name, text, pid, named.get("rank", rank), details or None)]
+
+    def _other(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
+        """A line, or a piece of one, that is not NCCL's own."""
+        labels = self._labels(line)
+        if self.held:
+            if line.isspace():
+                return None
+            first, at = self.held
+            # Spaces before the break are the message's own, or a terminal's padding.
+            for joined in first.body + labels.body, first.body.rstrip() + labels.body:
+                if not pytorch.START.search(line) and not pytorch.is_cut_short(joined):
+                    self.held = None
+                    return self._pytorch.parse(joined, at, first.rank)
+        earlier = self.close_message()
+        if ".cpp:" in labels.body and (start := pytorch.START.search(labels.body)) and start.start():
+            # Glued to a progress bar or to a torn prefix.
+            inner = split_labels(labels.body[start.start() :], (), self._stamps)
+            labels = labels._replace(body=inner.body, rank=labels.rank if inner.rank is None else inner.rank)
+        events = self._recognise(labels, number, outer)
+        return earlier + (events or []) if earlier else events
+
+    def _recognise(self, labels: Labels, number: int, outer: Stamp | None) -> list[Event] | None:
+        text = labels.body[:MAX_MESSAGE].rstrip()
+        host, pid = self._writers.get(labels.writer, (None, None))
+        stamp = _best(self._stamps.find(labels.body), labels.stamp or outer)
+        at = Origin(stamp.time if stamp else None, labels.host or host, self._source, number)
+        pid, rank = labels.pid or pid, self._tasks.rank(labels)
+        if not pid and labels.writer in self._writers:
+            rank = labels.rank  # NCCL has shown several processes behind this label
+        if (events := self._pytorch.failure_table(text, at)) is not None:
+            return events
+        if self._pytorch.failed:
+            host, pid, rank = self._pytorch.failed
+            at = at._replace(host=host)
+        if pytorch.is_cut_short(text):
+            self.held = labels._replace(rank=rank), at
+            return []
+        if (events := self._pytorch.parse(text, at, rank)) is not None:
+            return events
+        if (events := self._benchmarks.parse(text, at)) is not None:
+            return events
+        if (statuses := self._ras.parse(text, number)) is not None:
+            return list(statuses)
+        if version := nccl.VERSION.match(text):
+            return [Setup(*at._replace(host=at.host or self._last_host), pid, "version", version[1])]
+        if text.startswith("==> "):
+            self._last_host = None
+        text = text.strip()
+        if ": opCount " in text or " sendbuff " in text:
+            self._problem("torn_line")
+            return [Loss(*at, "torn", text)]
+        if labels.spaced and text.startswith("Traceback (most") and len(self._dying) < MAX_WRITERS:
+            self._dying.add(rank)
+        events = self._fault(text, at, pid, rank, labels.spaced and rank in self._dying)
+        if found := self._tables.progress.match(text):
+            return events + progress_events(*found, text, at, rank)
+        return events or None

@@ -1,0 +1,41 @@
+"""Turns a matched ``[[progress]]`` row into its event."""
+
+from fabricwatch.events import AllocatorRetries, Checkpoint, Evaluation, Event, JobEnd, Step
+from fabricwatch.parsing.job.nccl import Origin
+from fabricwatch.parsing.tables import ProgressLine
+
+
+def _number(groups: dict[str, str], name: str) -> float | None:
+    try:
+        value = float(groups[name].replace(",", ""))
+    except (KeyError, ValueError):
+        return None
+    return value if 0 <= value < 1e15 else None
+
+
+def _whole(groups: dict[str, str], name: str) -> int | None:
+    value = _number(groups, name)
+    return None if value is None else int(value)
+
+
+def progress_events(
+    row: ProgressLine, groups: dict[str, str], text: str, at: Origin, rank: int | None
+) -> list[Event]:
+    if (time_ms := _number(groups, "time_ms")) and time_ms < 1e13:
+        at = at._replace(time=time_ms / 1000)
+    step = _whole(groups, "step")
+    match row.kind:
+        case "step":
+            ms, rate = _number(groups, "ms"), _number(groups, "rate")
+            duration = _number(groups, "seconds") or (ms / 1000 if ms else 1 / rate if rate else None)
+            duration = duration if duration and duration < 1e9 else None
+            return [Step(*at, row.trainer, step, _whole(groups, "total"), duration)]
+        case "checkpoint_begin" | "checkpoint_end" | "evaluation_begin" | "evaluation_end":
+            pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation
+            return [pause(*at, "begin" if row.kind.endswith("begin") else "end", text, step, rank)]
+        case "completed" | "cancelled" | "failed":
+            return [JobEnd(*at, row.kind, text)]
+        case "retries" | "total_retries":
+            count = _whole(groups, "count")
+            return [] if count is None else [AllocatorRetries(*at, count, row.kind == "total_retries")]
+    return []

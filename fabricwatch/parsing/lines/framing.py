@@ -1,0 +1,57 @@
+"""Bytes to text that ends at a line end, whatever the chunk boundaries were."""
+
+import codecs
+import re
+from collections.abc import Callable
+
+from fabricwatch.parsing.lines.encoding import decoder_for, is_undecided
+
+MAX_LINE = 1 << 20
+
+_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\(B)")
+_LINE_END = re.compile(r"[\r\n]")
+
+
+class Framer:
+    """A line past the limit keeps its start, so memory is flat whatever the input holds."""
+
+    def __init__(self, problem: Callable[[str], None]) -> None:
+        self._problem = problem
+        self._head = b""
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._partial = ""
+        self._skipping = False
+
+    def feed(self, data: bytes, final: bool = False) -> str:
+        if self._decoder is None:
+            data = self._head = self._head + data
+            if is_undecided(data) and not final:
+                return ""
+            self._decoder, self._head = decoder_for(data), b""
+        # Files joined by cat keep their byte-order marks, and a truncated one can have a hole of NULs.
+        text = self._decoder.decode(data, final).replace("\ufeff", "")
+        text = text.replace("\0", "") if "\0" in text else text
+        lines = "".join(self._whole(text[at : at + MAX_LINE]) for at in range(0, len(text), MAX_LINE))
+        if final:
+            lines, self._partial = lines + self._partial, ""
+        return self.clean(lines)
+
+    @staticmethod
+    def clean(text: str) -> str:
+        if not text.isascii():  # pasted from a web page or a document
+            text = text.replace("\xa0", " ").replace(" \u2013 ", " - ")
+        return _COLOUR.sub("", text) if "\x1b" in text else text
+
+    def _whole(self, text: str) -> str:
+        first = _LINE_END.search(text)
+        end = first.start() if first else len(text)
+        if not self._skipping:
+            self._partial += text[:end]
+            if len(self._partial) > MAX_LINE:
+                self._partial, self._skipping = self._partial[:MAX_LINE], True
+                self._problem("long_line")
+        if not first:
+            return ""
+        last = max(text.rfind("\n"), text.rfind("\r")) + 1
+        lines, self._partial, self._skipping = self._partial + text[end:last], text[last:], False
+        return lines

@@ -1,0 +1,75 @@
+"""Container runtimes' log files: Kubernetes CRI and Docker's json-file. Both split long lines."""
+
+import re
+from io import StringIO
+from typing import NamedTuple
+
+import msgspec
+
+from fabricwatch.parsing.lines.framing import MAX_LINE
+
+_CRI = re.compile(
+    r"(\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d)) (stdout|stderr) ([FP])(?: |$)", re.ASCII
+)
+_KUBECTL = re.compile(r"(?:\[pod/[^\]\s]{1,512}\] )?(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z )?", re.ASCII)
+
+
+def without_kubectl(line: str) -> str:
+    """Without what ``kubectl logs`` and ``docker logs`` can put before it."""
+    return _KUBECTL.sub("", line, count=1) if line.startswith(("[pod/", "2")) else line
+
+
+class _Docker(msgspec.Struct):
+    log: str
+    stream: str = ""
+    time: str = ""
+
+
+class Unwrapped(NamedTuple):
+    stamp: str
+    text: str  # empty while the line is still incomplete
+    offset: int | None = None  # where the text starts in the line, if it stands there whole and as it is
+
+
+class Wrappers:
+    def __init__(self) -> None:
+        self.partial: dict[str, tuple[str, StringIO]] = {}
+        self._record: tuple[int, re.Match[str]] | None = None
+
+    def unwrap(self, line: str, number: int) -> Unwrapped | None:
+        """None if the line has no wrapper. Raises ValueError if it has a damaged one."""
+        if line.startswith('{"log":'):
+            try:
+                record = msgspec.json.decode(line, type=_Docker)
+            except msgspec.DecodeError as error:
+                if '"stream":' not in line and line.rstrip().endswith("}"):
+                    return None  # some other program's JSON
+                raise ValueError(f"Docker log record: {error}") from None
+            stream = "stderr" if record.stream == "stderr" else "stdout"
+            return self._join(stream, record.time, record.log, record.log.endswith(("\n", "\r")))
+        if line[10:11] == "T" and (match := _CRI.match(line)):
+            self._record = number, match
+            if match[3] == "F" and match[2] not in self.partial:
+                return Unwrapped(match[1], line[match.end() :], match.end())
+            return self._join(match[2], match[1], line[match.end() :], match[3] == "F")
+        if self._record and self._record[0] == number:
+            # A progress bar's carriage return does not end the record.
+            match = self._record[1]
+            return self._join(match[2], match[1], "\r" + line, match[3] == "F")
+        return None
+
+    def _join(self, stream: str, stamp: str, text: str, complete: bool) -> Unwrapped:
+        held = self.partial.pop(stream, ("", StringIO(newline="")))[1]
+        end = len(text) if complete else max(text.rfind("\r"), text.rfind("\n")) + 1
+        ready = ""
+        if complete or end:
+            ready, held = held.getvalue() + text[:end], StringIO(newline="")
+        if not complete:
+            held.write(text[end:][: MAX_LINE - held.tell()])
+            self.partial[stream] = stamp, held
+        return Unwrapped(stamp, ready)
+
+    def close(self) -> list[Unwrapped]:
+        """The lines that never ended."""
+        partial, self.partial = self.partial, {}
+        return [Unwrapped(stamp, held.getvalue()) for stamp, held in partial.values()]

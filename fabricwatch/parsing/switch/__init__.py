@@ -1,0 +1,1 @@
+"""What switches say about their ports and queues."""

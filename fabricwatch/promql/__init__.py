@@ -1,0 +1,1 @@
+"""The same alerts as Prometheus rules, generated from the settings."""

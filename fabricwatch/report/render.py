@@ -1,0 +1,209 @@
+"""Puts the page together. Every value is hidden (if asked) and escaped on its way into the template."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import NamedTuple
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from fabricwatch.archive.expected import Expected
+from fabricwatch.baseline.compare import Comparison
+from fabricwatch.breakdown import tables as words
+from fabricwatch.breakdown.document import Breakdown
+from fabricwatch.breakdown.tables import Table
+from fabricwatch.config import Config
+from fabricwatch.errors import plain
+from fabricwatch.events import Alert
+from fabricwatch.report import acceptance, canvas, latency, ports, ranks
+from fabricwatch.report.history import History
+from fabricwatch.report.timeline import timeline
+from fabricwatch.state.job import Job
+from fabricwatch.verdict import SEVERITIES, Report, listed
+from fabricwatch.version import __version__
+
+MAX_PICTURED_JOBS = 3
+MAX_TABLED_JOBS = 10
+MAX_TEXT = 1200
+
+
+class Block(NamedTuple):
+    heading: str = ""
+    text: str = ""
+    picture: canvas.Picture | None = None
+    table: Table | None = None
+
+
+class Section(NamedTuple):
+    id: str
+    title: str
+    blocks: list[Block]
+    without: str  # what would provide it
+
+
+@dataclass
+class Page:
+    config: Config
+    report: Report
+    breakdown: Breakdown
+    history: History
+    comparison: Comparison | str | None = None
+    expected: Expected | None = None
+    hide: Callable[[str], str] | None = None
+
+    def __post_init__(self) -> None:
+        self.checks = acceptance.checks(
+            self.report, self.comparison, self.history.wrong_rows, self.history.torn_rows
+        )
+        self._canvas = canvas.Canvas(self.config.zone, self.hide or str)
+        troubled = {incident.job_id for incident in self.report.incidents}
+        jobs = self.history.ledger.state.jobs.values()
+        self._jobs = sorted(
+            jobs, key=lambda job: (job.id not in troubled, -len(job.processes), -job.first_seen)
+        )
+
+    def html(self) -> str:
+        environment = Environment(
+            autoescape=True,
+            finalize=self._text,
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+        with canvas.style():
+            sections = self._sections()
+        return template.render(
+            report=self.report, sections=sections, checks=self.checks, passed=acceptance.passed(self.checks),
+            jobs=self._job_table(), when=self._canvas.when, percent=words.percent, redacted=bool(self.hide),
+            cost=words.own_cost(self.breakdown.cost), version=__version__,
+        )  # fmt: skip
+
+    def _text(self, value: object) -> object:
+        if isinstance(value, Markup):
+            return value
+        # A cut can halve a name, so the one that shows is made after hiding.
+        text = plain(self._canvas.hide(str(value)[: 8 * MAX_TEXT]))
+        return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…"
+
+    def _each_job(self, draw: Callable[[Job], Iterable[canvas.Picture | None]]) -> list[Block]:
+        return [
+            Block(f"Job {job.id}" * (len(self._jobs) > 1 and not number), picture=picture)
+            for job in self._jobs[:MAX_PICTURED_JOBS]
+            for number, picture in enumerate(filter(None, draw(job)))
+        ]
+
+    def _sections(self) -> list[Section]:
+        history, report, drawing = self.history, self.report, self._canvas
+        timelines = self._each_job(lambda job: [timeline(history, report, job, drawing)])
+        timelines = timelines or [Block(picture=timeline(history, report, None, drawing))]
+        late = self._each_job(
+            lambda job: [ranks.behind(report, job, drawing), ranks.lateness(history, report, job, drawing)]
+        )
+        if late and not history.lateness.rows:
+            late.append(Block(text="There is no heat map. " + words.NO_TIMING))
+        fabric = [
+            Block(picture=ports.heat_maps(history.fabric, self.config.ecn.ratio, drawing)),
+            Block(table=ports.port_table(history.fabric, self.config.ecn.ratio)),
+            Block(table=ports.marking_log(history.fabric, drawing)),
+        ]
+        sections = [
+            Section(
+                "timeline", "Timeline", [*timelines, Block(table=self._alert_table())],
+                "No steps, alerts or checkpoints with a time. Give the trainer's log, with time stamps.",
+            ),
+            Section(
+                "lateness", "Lateness by rank", late,
+                "No call was timed on two ranks. Load NCCL's Inspector plugin (NCCL 2.28 or later) with "
+                "NCCL_INSPECTOR_ENABLE=1 and a dump interval, and give every rank's file.",
+            ),
+            Section(
+                "latency", "Latency against baseline", self._latency(),
+                "No latency with a baseline. Give Inspector records of about 20 steps, "
+                "or an nccl-tests sweep and --baseline FILE.",
+            ),
+            Section(
+                "fabric", "Pauses and ECN marks", fabric,
+                "No pause or ECN counters. Give two or more samples from the NICs or switches: Prometheus text, "
+                "gnmic's JSON, or the file of 'fabricwatch run --events'.",
+            ),
+            Section(
+                "buffers", "Switch buffers", [Block(picture=ports.histograms(history.fabric.queues(), drawing))],
+                "No queue depths. Give the switches' telemetry: gnmic's JSON, OTLP, a SONiC dump, "
+                "or the file of 'fabricwatch run --events'.",
+            ),
+            Section("breakdown", "Where the time goes", self._breakdown(), words.NO_TIMING),
+        ]  # fmt: skip
+        return [section._replace(blocks=list(filter(any, section.blocks))) for section in sections]
+
+    def _latency(self) -> list[Block]:
+        limit, drawing, comparison = self.config.latency.baseline_multiple, self._canvas, self.comparison
+        blocks = self._each_job(
+            lambda job: [latency.over_time(self.history, job, self.expected, limit, drawing)]
+        )
+        if not isinstance(comparison, Comparison):
+            return blocks + self._each_job(lambda job: [latency.over_sizes(self.history, job, drawing)])
+        results = sorted(
+            comparison.results, key=lambda result: (result.verdict == "pass", -(result.ratio or 0))
+        )
+        rows = [
+            [
+                str(r.shape),
+                listed(r.hosts),
+                r.verdict.replace("_", " "),
+                r.reason,
+                f"{r.ratio - 1:+.1%}" if r.ratio else "-",
+            ]
+            for r in results
+        ]
+        rows += [
+            [f.op or "Sweep", listed(f.hosts), f.problem.replace("_", " "), f"{f.source}:{f.line}", "-"]
+            for f in comparison.failures
+        ]
+        table = Table(
+            "", ["Series", "Hosts", "Result", "Why", "Time"], rows, "; ".join(comparison.notes), words=4
+        )
+        return [*blocks, Block(picture=latency.against_archive(results, drawing)), Block(table=table)]
+
+    def _breakdown(self) -> list[Block]:
+        blocks, order = [], {job.id: at for at, job in enumerate(self._jobs)}
+        jobs = [job for job in self.breakdown.jobs if words.tables(job)]
+        for job in sorted(jobs, key=lambda job: order[job.job_id])[:MAX_TABLED_JOBS]:
+            blocks.append(Block(f"Job {job.job_id}" * (len(self._jobs) > 1), " ".join(words.sentences(job))))
+            blocks += [Block(table=table) for table in words.tables(job)]
+        if jobs[MAX_TABLED_JOBS:]:
+            blocks.append(
+                Block(text=f"And {len(jobs) - MAX_TABLED_JOBS:,} more jobs: --format json has all.")
+            )
+        return blocks
+
+    def _alert_table(self) -> Table | None:
+        when, by_name = self._canvas.when, dict[str, list[Alert]]()
+        for alert in self.report.alerts:
+            by_name.setdefault(alert.name, []).append(alert)
+        rows = []
+        for name, alike in by_name.items():
+            worst = max(alike, key=lambda alert: (SEVERITIES.index(alert.severity), alert.value))
+            firing = sum(alert.state == "firing" for alert in alike)
+            first = when(alike[0].fired_at, "%H:%M:%S") or "-"
+            rows.append([name, worst.severity, first, worst.summary, f"{len(alike):,}", f"{firing:,}"])
+        return (
+            Table("Alerts", ["Alert", "Severity", "First", "The worst", "Fired", "Open"], rows, words=4)
+            if rows
+            else None
+        )
+
+    def _job_table(self) -> Table:
+        rows = [
+            [
+                job.job_id, "no end seen" if job.state == "running" else job.state,
+                listed(job.hosts, 3) or "-", listed(job.versions) or "-", listed(job.networks) or "-",
+                f"{job.ranks_seen:,} of {words.count(job.ranks_expected)}" if job.ranks_expected else str(job.ranks_seen),
+                words.count(job.step), words.seconds(job.step_seconds),
+            ]
+            for job in self.report.jobs
+        ]  # fmt: skip
+        note = f"Pictures show {MAX_PICTURED_JOBS} of {len(rows):,} jobs: those with an incident, then the largest."
+        head = ["Job", "State", "Hosts", "NCCL", "Network", "Ranks seen", "Last step", "Step time"]
+        return Table("", head, rows, note * (len(rows) > MAX_PICTURED_JOBS), words=5)

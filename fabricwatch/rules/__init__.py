@@ -1,1 +1,0 @@
-"""Rules: pure functions that say what is true of the state now."""

@@ -1,0 +1,1 @@
+"""HTTP: the one server, and who may use it."""

@@ -1,0 +1,1 @@
+"""Finds, reads and follows log files."""

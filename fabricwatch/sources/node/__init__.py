@@ -1,0 +1,1 @@
+"""Polls this node's NICs, GPUs, exporters and RAS port."""

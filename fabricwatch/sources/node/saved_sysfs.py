@@ -1,0 +1,73 @@
+"""Copies of /sys/class/infiniband among saved files. Each is read as a whole, as the live one is."""
+
+import errno
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from fabricwatch.events import Event, short_host
+from fabricwatch.parsing import snapshots
+from fabricwatch.parsing.counter_names import CounterNames
+from fabricwatch.sources.logs.files import FileReader, printable
+from fabricwatch.sources.node.sysfs import NicReader, read_or_empty
+
+_PORT_FILE = re.compile(r"(?:(.*)/)?([^/]+)/ports/\d+/(?:phys_state|(?:hw_)?counters/[^/]+)")
+
+
+def saved_trees(files: Iterable[str]) -> dict[str, set[str]]:
+    """The folders that hold RDMA devices, each with those of the files that are its devices'."""
+    names = list(files)
+    matches = (_PORT_FILE.fullmatch(name) for name in names if "/ports/" in name)
+    devices = {os.path.join(match[1] or "", match[2]): match[1] or "." for match in matches if match}
+    trees: dict[str, set[str]] = {}
+    for name in names if devices else ():
+        folder = name
+        while (folder := folder.rpartition("/")[0]) and folder not in devices:
+            pass
+        if folder:
+            trees.setdefault(devices[folder], set()).add(name)
+    return trees
+
+
+def _no_ethtool(_: str) -> Mapping[str, int]:
+    raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+
+
+def tree_events(devices: str, names: CounterNames) -> list[Event]:
+    """They have no time. They have a host if its name was saved beside the copy of /sys."""
+    folder = Path(devices)
+    root = folder.parent.parent if folder.parts[-2:] == ("class", "infiniband") else folder
+    beside = root.parent if root.name == "sys" else root
+    saved = read_or_empty(f"{beside}/hostname") or read_or_empty(f"{beside}/etc/hostname")
+    host = short_host(saved) if re.fullmatch(r"[\w.-]+", saved) else None
+    events = NicReader(root, "", names, ethtool=_no_ethtool, devices=folder).poll(0)
+    source = printable(devices if host else snapshots.series(devices))
+    for event in events:
+        event.time, event.host, event.source = None, host, source
+    return events
+
+
+class _TreeReader(FileReader):
+    """A tree's events as if ``parse`` had saved them."""
+
+    def __init__(self, devices: str, names: CounterNames) -> None:
+        super().__init__(devices)
+        self._data = msgspec.json.Encoder().encode_lines(tree_events(devices, names))
+
+    def _raw(self, size: int) -> bytes:
+        data, self._data = self._data[:size], self._data[size:]
+        return data
+
+
+def saved_readers(files: Mapping[str, bool], names: CounterNames) -> list[tuple[FileReader, str, bool]]:
+    """A reader, a name and whether it was named, for each tree and each other file, "before" first."""
+    trees = saved_trees(path for path, named in files.items() if not named)
+    taken = set().union(*trees.values())
+    readers = [
+        (FileReader(path), printable(path), named) for path, named in files.items() if path not in taken
+    ]
+    readers += [(_TreeReader(devices, names), printable(devices), False) for devices in trees]
+    return sorted(readers, key=lambda reader: snapshots.order(reader[1]))

@@ -1,0 +1,1 @@
+"""Live channels to switches, and the wiring file."""

@@ -1,0 +1,52 @@
+import math
+import subprocess
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+
+from fabricwatch.metrics.exposition import FAMILIES, MAX_LABEL, Exposition
+from tests.services import program
+
+PARTS = {"summary": ["_sum", "_count"], "histogram": ["_bucket", "_count"]}
+
+
+def every_family(label="x", value=1):
+    out = Exposition()
+    for family, (kind, _) in FAMILIES.items():
+        for part in PARTS.get(kind, [""]):
+            out.add(family, value, {"port": label, "host": None, "le": "+Inf" * (part == "_bucket")}, part)
+    out.include(PROCESS_COLLECTOR.collect())
+    return out
+
+
+@settings(deadline=None, max_examples=30, derandomize=True)
+@given(st.text(st.characters(), max_size=20), st.floats() | st.integers(0, 2**64) | st.booleans())
+@example('a"b\\n\n%s{}\udcff', math.inf)
+def test_the_text_is_what_the_client_library_would_write(label, value):
+    out = every_family(label, value)
+    assert out.text() == generate_latest(out)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"host": "a", "port": "1"}, {"port": "1", "queue": None, "device": "", "host": "a"}),
+        ({"host": "a" * MAX_LABEL + "b"}, {"host": "a" * MAX_LABEL + "c"}),
+        ({"host": "\udcfe"}, {"host": "\udcff"}),
+    ],
+)
+def test_of_series_that_would_be_written_alike_the_first_wins(first, second):
+    out = Exposition()
+    out.add("link_up", 1, first)
+    out.add("link_up", 0, second)
+    assert len(out) == 1
+    assert out.text().endswith(b"} 1.0\n")
+
+
+@pytest.mark.real_service
+def test_promtool_accepts_every_family():
+    command = [program("promtool"), "check", "metrics"]
+    checked = subprocess.run(command, input=every_family().text(), capture_output=True, check=False)
+    assert (checked.returncode, checked.stderr) == (0, b"")
