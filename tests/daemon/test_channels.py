@@ -45,7 +45,7 @@ class Gpus(Receiver):
     def poll(self, now):
         return [Gpu(now, "node-a", "nvml", 0, 0, utilisation=1)]
 
-channels._source = lambda module, name: {"otlp": Receiver, "nvml": Gpus}.get(module, Channel)
+channels._source = lambda module, name: {"switch.otlp": Receiver, "node.nvml": Gpus}.get(module, Channel)
 """
 CONFIG = """
 run.nvml = true

@@ -95,7 +95,7 @@ def test_files_that_cannot_be_read_for_a_while_fake_no_stall_and_lose_no_line(ru
 def test_a_counter_that_stops_reading_is_counted_and_absent_while_its_port_goes_on(run, tmp_path):
     sysfs = FakeSysfs(tmp_path / "sys")
     sysfs.add("mlx5_0")
-    prelude = "from fabricwatch.sinks import port_metrics; port_metrics.LEAST_FRESH = 0"
+    prelude = "from fabricwatch.metrics import ports; ports.LEAST_FRESH = 0"
     daemon = run("--sysfs-root", sysfs.root, prelude=prelude)
     names = "rdma_transmitted_bytes_total", "ecn_marked_packets_total"
     daemon.wait_until(lambda: all(daemon.metric(name) == 0 for name in names), "the counters")

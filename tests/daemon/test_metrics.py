@@ -86,7 +86,7 @@ def test_the_breakdown_follows_the_latest_window_and_goes_with_its_job(run, trai
 
 
 def test_a_breakdown_without_room_keeps_its_shares_and_counts_the_rest(run, logs, stack):
-    daemon = run(prelude=SHORT_WINDOWS + "from fabricwatch.sinks import metrics; metrics.MOST_SERIES = 0")
+    daemon = run(prelude=SHORT_WINDOWS + "from fabricwatch.metrics import jobs; jobs.MOST_SERIES = 0")
     stack.enter_context(VariedJob(logs, inspector=True))
 
     def served():
@@ -128,7 +128,7 @@ def test_a_full_node_stays_under_a_thousand_series_that_promtool_accepts(run, lo
 
 
 def test_queues_beyond_the_limit_of_histograms_are_counted(run, logs):
-    daemon = run(prelude="from fabricwatch.sinks import port_metrics; port_metrics.MAX_HISTOGRAMS = 2")
+    daemon = run(prelude="from fabricwatch.metrics import ports; ports.MAX_HISTOGRAMS = 2")
     daemon.let_pass(0.1)
     about = {"kind": "buffer", "time": time.time(), "host": None, "source": "s", "line": 0, "switch": "leaf"}
     samples = [about | {"name": "queue_peak_bytes", "value": 9000, "port": port} for port in "123"]
