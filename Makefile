@@ -27,7 +27,7 @@ test: $(VENV)/.developing ## Run the tests; those for a program that is not inst
 	$(BIN)/pytest -q -n 4 --dist worksteal
 
 golden: $(VENV)/.developing ## Rewrite the golden scrapes, routes and verdicts; read the diff before you commit it
-	REWRITE_GOLDEN=1 $(BIN)/pytest -q tests/test_golden.py
+	REWRITE_GOLDEN=1 $(BIN)/pytest -q tests/test_golden.py tests/test_promises.py
 
 lint: $(VENV)/.developing ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -110,6 +110,7 @@ class Timeout(Event, tag="timeout"):
     numel_in: int | None = None
     numel_out: int | None = None
     waited: float | None = None
+    group: str | None = None  # PyTorch's name for it, where the line gives one
 
 
 class Call(Struct, frozen=True, array_like=True):
@@ -137,6 +138,7 @@ class GroupStatus(Event, tag="group_status"):
     unfinished: int = 0  # entries of a dump, Send and Recv included
     counts: dict[str, int] | None = None  # RAS: by operation
     condition: Literal["unresponsive", "dead", "error"] | None = None
+    signalled: bool = False  # printed at a dump signal, which gives the default group's counts whichever hung
 
 
 class Loss(Event, tag="loss"):
@@ -176,8 +178,13 @@ class Evaluation(Pause, tag="evaluation"):
 
 
 class JobEnd(Event, tag="job_end"):
+    """A line that says how a job, or a part of it, ended. It is evidence, and may be wrong."""
+
     outcome: Outcome
     text: str
+    reason: str | None = None  # in words, such as "Slurm's time limit"
+    time_limit: bool = False
+    workload: str | None = None  # the scheduler's name for the job, where the line gives it
 
 
 class Liveness(Event, tag="process"):

@@ -11,6 +11,8 @@ Cause = Literal[
     "misconfiguration", "checkpoint", "unknown", "compute_straggler", "workload_imbalance",
     "network_congestion", "pfc_storm", "checkpoint_contention",
 ]  # fmt: skip
+Owner = Literal["job", "operator"]
+Action = Literal["drain", "requeue", "fix", "investigate"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 MAX_LAGGARDS = 16  # for each job
 

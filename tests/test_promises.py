@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -68,7 +69,13 @@ def surface():
 
 
 def test_no_public_name_has_gone_and_each_new_one_is_listed():
-    assert surface() == json.loads((DATA / "surface.json").read_text())
+    found, listed = surface(), json.loads((DATA / "surface.json").read_text())
+    assert {area: set(names) - set(found[area]) for area, names in listed.items()} == {
+        a: set() for a in listed
+    }
+    if os.environ.get("REWRITE_GOLDEN"):
+        (DATA / "surface.json").write_text(json.dumps(listed := found, indent=0) + "\n")
+    assert found == listed, "if the new names are meant to be public, run make golden"
 
 
 def missing(stored, kept, path=""):

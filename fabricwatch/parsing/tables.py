@@ -1,7 +1,8 @@
 """What ``parsers/`` says about messages: signatures of faults, and trainers' progress lines."""
 
 import re
-from collections.abc import Sequence
+import signal
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -10,6 +11,10 @@ from msgspec import Meta, Struct
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.resources import load_rows
+from fabricwatch.verdict import Action, Owner
+
+_SIGNALS = {str(member.value): member.name for member in signal.Signals}
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 Role = Literal[
     "setup", "crash", "exception", "gpu", "host_link_down", "link_down", "unreachable", "connect",
@@ -24,13 +29,25 @@ class _Row(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Signature(_Row, kw_only=True):
+    """A message with a known meaning. The diagnosis goes by its fields, never by its name."""
+
     name: str
     role: Role
     meaning: str = ""
     next_step: str = ""
     fatal: bool = False  # no job survives it
     startup_only: bool = False  # later on, the same message is a network error
-    owner: Literal["job", "operator"] = "job"
+    owner: Owner = "job"
+    reason: str = ""  # the incident's; by default the name
+    action: Action | None = None  # by default the cause's
+    hardware: bool = False  # nothing that another rank does can cause it
+    spreads: bool = False  # one GPU's failure reaches its peers as the same error
+    secondhand: bool = False  # a rank also prints it when a peer has failed
+    exit_status: bool = False  # it says how a process ended, which may have been a shutdown's doing
+    delay: Annotated[float, Meta(ge=0)] = 0  # seconds by which the message can follow the fault
+    shows: Literal["first_exit", "mixed_versions", "unusable_device"] | None = None  # for a hint
+    settings: list[str] = []  # NCCL's variables to quote beside it
+    xids: list[int] = []  # the codes that mean the same when NVML or an exporter reports them
 
 
 class ProgressLine(_Row, kw_only=True):
@@ -39,9 +56,19 @@ class ProgressLine(_Row, kw_only=True):
         "step", "checkpoint_begin", "checkpoint_end", "evaluation_begin", "evaluation_end",
         "completed", "cancelled", "failed", "retries", "total_retries", "ignore",
     ]  # fmt: skip
+    smoothed: bool = False  # its step time is an average, which hides jitter
+    reason: str = ""  # why the job ended, in words
+    time_limit: bool = False  # the job ended because its time was up
 
 
 Row = TypeVar("Row", bound=_Row)
+
+
+def fill(words: str, groups: Mapping[str, str]) -> str:
+    """Replaces each ``{name}`` in a row's words with what the group of that name matched."""
+    if "signal" in groups:
+        groups = {**groups, "signal": _SIGNALS.get(groups["signal"].lstrip("-"), groups["signal"])}
+    return _PLACEHOLDER.sub(lambda match: groups.get(match[1], match[0]), words)
 
 
 class Table(Generic[Row]):

@@ -41,13 +41,14 @@ class PyTorchMessages:
         if "ast enqueued" in text and (status := _STATUS.search(text)) and (tag := _GROUP.search(text)):
             enqueued, completed = max(int(status[1]), 0), max(int(status[2]), 0)
             # The counts in a dump signal are the default group's, whichever group hung.
-            default = "dump signal" in text or tag[1] in (None, "0")
+            signalled = "dump signal" in text
+            default = signalled or tag[1] in (None, "0")
             group = "0" if default else tag[2] or f"local-{tag[1]}"
             group_rank = rank if default and rank is not None else int(tag[3])
             rank = group_rank if default else rank
             # Some versions print uninitialised memory until a first collective has finished.
             finished = completed if completed <= enqueued else 0
-            return [GroupStatus(*at, rank, group, group_rank, enqueued, finished, text)]
+            return [GroupStatus(*at, rank, group, group_rank, enqueued, finished, text, signalled=signalled)]
         return None
 
     def _timeout(self, text: str, at: Origin, rank: int | None) -> list[Event]:

@@ -2,7 +2,7 @@
 
 from fabricwatch.events import AllocatorRetries, Checkpoint, Evaluation, Event, JobEnd, Step
 from fabricwatch.parsing.job.nccl import Origin
-from fabricwatch.parsing.tables import ProgressLine
+from fabricwatch.parsing.tables import ProgressLine, fill
 
 
 def _number(groups: dict[str, str], name: str) -> float | None:
@@ -34,7 +34,8 @@ def progress_events(
             pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation
             return [pause(*at, "begin" if row.kind.endswith("begin") else "end", text, step, rank)]
         case "completed" | "cancelled" | "failed":
-            return [JobEnd(*at, row.kind, text)]
+            workload = f"{row.trainer}-{groups['job']}" if "job" in groups else None
+            return [JobEnd(*at, row.kind, text, fill(row.reason, groups) or None, row.time_limit, workload)]
         case "retries" | "total_retries":
             count = _whole(groups, "count")
             return [] if count is None else [AllocatorRetries(*at, count, row.kind == "total_retries")]
