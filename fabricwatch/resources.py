@@ -14,6 +14,8 @@ TABLE_VERSION = 1
 SECTIONS = frozenset(
     {"counter", "exporter", "gnmi", "otlp", "progress", "signature", "snmp", "sonic", "subscription", "nvue"}
 )
+# The two large tables have a folder each, with one numbered file for each family of programs.
+SUBFOLDERS = {"signature": "signatures", "progress": "progress"}
 MAX_TOML_BYTES = 1 << 20
 
 Row = TypeVar("Row")
@@ -58,9 +60,12 @@ def _table_files(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
 
 
 def load_rows(section: str, row_type: type[Row], user_folders: Sequence[Path] = ()) -> list[Row]:
-    """Every ``[[section]]`` row. The user's come first, so that they win where the first match does."""
+    """Every ``[[section]]`` row, in the order in which they are tried.
+
+    The user's folders come before the shipped one, and a folder's files go by name.
+    """
     rows: list[Row] = []
-    for folder in (*user_folders, shipped("parsers")):
+    for folder in (*user_folders, shipped("parsers") / SUBFOLDERS.get(section, "")):
         for path, document in _table_files(folder):
             table = document.get(section, [])
             if not isinstance(table, list):

@@ -5,7 +5,8 @@ import pytest
 from fabricwatch import events as e
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
-from tests.logs import OOM, T, info, only, read, tables
+from fabricwatch.resources import read_toml
+from tests.logs import OOM, ROOT, T, info, only, read, tables
 
 TITAN = "[titan] 2026-03-02 14:07:11,250 - root - INFO - "
 DEEPSPEED = "[2026-03-02 14:07:11,250] [INFO] [logging.py:96:log_dist] "
@@ -234,6 +235,14 @@ def test_signatures(name, line):
 
 def test_every_signature_has_an_example():
     assert {row.name for row in tables().signatures.rows if row.role != "harmless"} <= SIGNATURES.keys()
+
+
+@pytest.mark.parametrize(("section", "table"), [("signature", "signatures"), ("progress", "progress")])
+def test_the_shipped_files_are_tried_in_the_order_of_their_numbers(section, table):
+    files = sorted((ROOT / "parsers" / table).iterdir(), key=lambda path: int(path.name[:2]))
+    assert len({path.name[:2] for path in files}) == len(files)
+    written = [row["contains"] for path in files for row in read_toml(path)[section]]
+    assert [row.contains for row in getattr(tables(), table).rows] == written
 
 
 def test_a_launchers_report_is_about_the_process_it_names():
