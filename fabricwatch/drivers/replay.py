@@ -4,117 +4,33 @@ import heapq
 import math
 import os
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.drivers.progress_bar import progress_bar
-from fabricwatch.drivers.timeline import Emit, Run, Slicer, Timeline
+from fabricwatch.drivers.saved_input import SavedInput
+from fabricwatch.drivers.timeline import Emit, Run, Timeline
 from fabricwatch.engine import Engine
-from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES, looks_like_dump, parse_dump
 from fabricwatch.parsing.lines.stamps import Calendar, first_full_stamp
-from fabricwatch.parsing.parser import Parser, Tally
+from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import HEAD, Damaged, FileReader, archive_kind, expand
+from fabricwatch.sources.logs.files import HEAD, FileReader, expand
 from fabricwatch.sources.node.saved_sysfs import saved_readers
 
 BUFFERED = 16 << 20  # over all files
 BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower
-MAX_LOOKAHEAD = 20_000
 UNSEEN_GAP = 60
 STDIN = "<stdin>"
 _TIME = attrgetter("time")
 
 
-class _Input:
-    def __init__(self, reader: FileReader, name: str, parser: Parser, tally: Tally, block: int) -> None:
-        self.reader, self.name, self.slicer = reader, name, Slicer()
-        self.runs: deque[Run] = deque()
-        self.has_begun = False
-        self.is_inspector: bool | None = None
-        self._parser, self._tally, self._block = parser, tally, block
-        self._done = self._postponed = False
-        self.on_block: Callable[[], None] = lambda: None
-
-    def open(self, named: bool) -> None:
-        head = self.reader.peek(HEAD)
-        if kind := archive_kind(head):
-            if named:
-                raise FabricwatchError(f"{self.name} is {kind} data: unpack it first (gzip is read as it is)")
-            self._skip(f"{kind} data")
-        elif looks_like_dump(head):
-            self._read_dump()
-
-    def _skip(self, why: str) -> None:
-        self._done = True
-        self._tally.problem("unreadable_file")
-        self.runs.append(Run(self.slicer.second, [e.Loss(None, None, self.name, 0, "unreadable", why)]))
-
-    def _read_dump(self) -> None:
-        data = bytearray()
-        try:
-            while len(data) <= MAX_DUMP_BYTES and (block := self.reader.read(1 << 20)):
-                data += block
-            events = parse_dump(bytes(data), self.name)
-        except (Damaged, ValueError) as error:
-            self._skip(str(error))
-            return
-        self._done = True
-        self._tally.recognised += 1
-        # Its time is that of its last entry, but it was written when everything else was over.
-        self.runs.append(Run(math.inf, list(events)))
-
-    def _more(self) -> None:
-        damage = None
-        try:
-            data = self.reader.read(self._block)
-        except Damaged as error:
-            data, damage = b"", error
-        self._done = not data
-        self.on_block()
-        events = self._parser.feed(data, final=not data)
-        if events and self.is_inspector is None:
-            self.is_inspector = isinstance(events[0], e.Timing)
-        self.runs += self.slicer.runs(events)
-        if damage:
-            self._skip(f"the rest, since {damage}")
-
-    def upcoming(self, is_outcome: Callable[[e.Event], bool]) -> float | None:
-        """The second of the next run."""
-        while not self.runs and not self._done:
-            self._more()
-        if not self.runs:
-            return None
-        second, events = self.runs[0]
-        if self._postponed:
-            return math.inf
-        if (
-            second
-            or (cut := next((at for at, event in enumerate(events) if is_outcome(event)), None)) is None
-        ):
-            return second
-        if cut:
-            self.runs[0] = Run(0, events[cut:])
-            self.runs.appendleft(Run(0, events[:cut]))
-            return 0
-        # How a job ended must not come before what other files say about its course.
-        while (
-            not self.slicer.first and not self._done and sum(len(r.events) for r in self.runs) < MAX_LOOKAHEAD
-        ):
-            self._more()
-        self._postponed = not self.slicer.first
-        self.runs = deque(Run(run.second or self.slicer.first // 1, run.events) for run in self.runs)
-        return math.inf if self._postponed else self.runs[0].second
-
-
 class Replay:
     def __init__(self, config: Config, tables: Tables, engine: Engine, tally: Tally) -> None:
         self._config, self._tables, self._engine, self._tally = config, tables, engine, tally
-        self.inputs: list[_Input] = []
+        self.inputs: list[SavedInput] = []
 
     def open(self, paths: Sequence[Path], stdin: bool = False) -> None:
         readers = saved_readers(expand(paths), self._tables.counters)
@@ -122,8 +38,7 @@ class Replay:
         calendar = Calendar(self._config.zone, self._reference([reader for reader, _, _ in readers]))
         block = min(max(BUFFERED // max(len(readers), 1), HEAD), BLOCK)
         for reader, name, named in readers:
-            parser = Parser(self._tables, calendar, name, self._tally)
-            self.inputs.append(_Input(reader, name, parser, self._tally, block))
+            self.inputs.append(SavedInput(reader, name, self._tables, calendar, self._tally, block))
             self.inputs[-1].open(named)
 
     def _reference(self, readers: list[FileReader]) -> float:

@@ -136,6 +136,10 @@ class FileReader:
             return None
         return {stat.S_IFREG: status.st_size, stat.S_IFDIR: 0}.get(stat.S_IFMT(status.st_mode))
 
+    def reopen(self) -> "FileReader | None":
+        """Gives a fresh reader from the start. None for a pipe, which can be read only once."""
+        return FileReader(self.path) if self._pipe is None and os.path.isfile(self.path) else None
+
     def peek(self, size: int) -> bytes:
         try:
             while len(self._peeked) < size and (data := self._next(size)):

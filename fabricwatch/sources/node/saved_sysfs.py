@@ -55,7 +55,11 @@ class _TreeReader(FileReader):
 
     def __init__(self, devices: str, names: CounterNames) -> None:
         super().__init__(devices)
+        self._names = names
         self._data = msgspec.json.Encoder().encode_lines(tree_events(devices, names))
+
+    def reopen(self) -> FileReader:
+        return _TreeReader(self.path, self._names)
 
     def _raw(self, size: int) -> bytes:
         data, self._data = self._data[:size], self._data[size:]
