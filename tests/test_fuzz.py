@@ -35,12 +35,12 @@ from fabricwatch.state.latency import peers_median
 from fabricwatch.verdict import Report
 from tests.baseline import sweeps
 from tests.fake_ras import communicator, json_report, text_report
-from tests.parsing import test_gnmic as gnmic
-from tests.parsing import test_nic_tools as nics
-from tests.parsing import test_switch_tools as switches
+from tests.parsing.node import test_nic_tools as nics
+from tests.parsing.switch import test_gnmic as gnmic
+from tests.parsing.switch import test_switch_tools as switches
+from tests.parsing.switch.test_sonic import DUMP
 from tests.parsing.test_parser import LINES
 from tests.parsing.test_ras import BROKEN_JOB
-from tests.parsing.test_sonic import DUMP
 from tests.scenes import event
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "2"))

@@ -22,8 +22,8 @@ from fabricwatch.sources.switch.wiring import read_wiring
 from tests.baseline import sweeps
 from tests.drivers.test_analysis import FORMS, STAMP, each_line
 from tests.logs import OOM, ROOT, WATCHDOG, analyse, coll, job, parser, read, verdict
-from tests.parsing import test_gnmic as gnmic
-from tests.parsing import test_switch_tools as switches
+from tests.parsing.switch import test_gnmic as gnmic
+from tests.parsing.switch import test_switch_tools as switches
 from tests.test_fuzz import tools
 
 ARCHIVE = ROOT / "tests/data/baseline-v1.json"

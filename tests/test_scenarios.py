@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.accuracy import judge
 from fabricwatch.simulate import SCENARIOS
+from tests.scoring import judge
 
 
 @pytest.mark.parametrize("seed", [2, 4])

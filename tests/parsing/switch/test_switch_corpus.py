@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from fabricwatch.events import AnyEvent
-from tests.parsing.switch_text import brief
+from tests.parsing.switch.switch_text import brief
 
-CORPUS = Path(__file__).parents[3] / "shared/corpus/fabric"
+CORPUS = Path(__file__).parents[4] / "shared/corpus/fabric"
 JUNOS = ["xe-0/0/0:0 0 queue_peak_bytes 416", "xe-0/0/0:0 6 queue_peak_bytes 624"]
 EXPECTED = {
     "gnmi/gnmic-subscribe-arista.json": ("10.20.30.67", ["Management1 rx_packets 21151398"]),

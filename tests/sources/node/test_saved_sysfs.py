@@ -10,7 +10,7 @@ import pytest
 from fabricwatch.sources.node.saved_sysfs import saved_trees
 from tests.fake_sysfs import FakeSysfs
 
-CORPUS = Path(__file__).parents[3] / "shared/corpus/fabric"
+CORPUS = Path(__file__).parents[4] / "shared/corpus/fabric"
 
 
 def parse(*paths):

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tests.parsing.switch_text import brief, read
+from tests.parsing.switch.switch_text import brief, read
 
 PORT = "interfaces/interface[name=Et1/1]/"
 LANZ_CONFIG = "eos_native:LANZ/config/configRecord", {"segmentSize": 200, "maxQueueSize": 5000}

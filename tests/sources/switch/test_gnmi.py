@@ -9,15 +9,15 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-import fabricwatch.sources
+import fabricwatch.sources.switch
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import gnmi, gnmi_stream, gnmi_wire
 from tests.fake_gnmi import FakeSwitch, response
-from tests.parsing.switch_text import brief
+from tests.parsing.switch.switch_text import brief
 from tests.services import wait_for
-from tests.sources.polling import until_error, until_seen
+from tests.sources.switch.polling import until_error, until_seen
 
 pytestmark = pytest.mark.real_service
 
@@ -257,7 +257,7 @@ def test_wrong_settings_are_refused_before_any_connection(serve, connect, settin
 
 def test_a_missing_extra_names_its_install_command(serve, connect, monkeypatch):
     server = serve(only_marks)
-    monkeypatch.delattr(fabricwatch.sources, "gnmi_wire")
+    monkeypatch.delattr(fabricwatch.sources.switch, "gnmi_wire")
     monkeypatch.setitem(sys.modules, "fabricwatch.sources.switch.gnmi_wire", None)
     with pytest.raises(FabricwatchError, match=r"fabricwatch\[gnmi\]"):
         connect(server)

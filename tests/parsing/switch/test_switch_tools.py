@@ -12,7 +12,7 @@ from fabricwatch.events import Buffer, Counter, Histogram, Link, Neighbour
 from fabricwatch.parsing.switch.tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
 
-CORPUS = Path(__file__).parents[3] / "shared/corpus/fabric/snmp"
+CORPUS = Path(__file__).parents[4] / "shared/corpus/fabric/snmp"
 TABLES = Tables()
 NOW = 1_700_000_000
 

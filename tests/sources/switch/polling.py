@@ -3,7 +3,7 @@
 import time
 
 from fabricwatch.errors import FabricwatchError
-from tests.parsing.switch_text import brief
+from tests.parsing.switch.switch_text import brief
 from tests.services import wait_for
 
 

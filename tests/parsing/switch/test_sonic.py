@@ -5,7 +5,7 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.switch.sonic_db import At
 from fabricwatch.parsing.switch.sonic_pace import Pacer
-from tests.parsing.switch_text import brief, read
+from tests.parsing.switch.switch_text import brief, read
 
 DUMP = {
     "COUNTERS_PORT_NAME_MAP": {"Ethernet0": "oid:1", "Ethernet4": "oid:gone"},
