@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from fabricwatch.config import RunConfig
 from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.sinks.atomic import replace_file
 from fabricwatch.sources.logs.tail import Position
 from fabricwatch.state.recorder import State
 
@@ -119,16 +120,10 @@ class Store:
             self._writer.join(timeout)
 
     def _write(self, data: bytes) -> None:
-        draft = self._path.with_suffix(".tmp")
         try:
-            with open(os.open(draft, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
+            # The folder is locked, so one name serves every draft, and kills leave no litter.
+            replace_file(self._path, data, self._path.with_suffix(".tmp"), mode=0o600)
             self.failure = self.damage = None
         except OSError as error:
             self.failure = f"cannot save the state in {self.folder}: {reason(error)}"
             self._problem("state_not_saved")
-            with contextlib.suppress(OSError):
-                draft.unlink()

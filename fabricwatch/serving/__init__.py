@@ -1,1 +1,1 @@
-"""HTTP: the one server, and who may use it."""
+"""HTTP: the one server, who may use it, and the one client."""

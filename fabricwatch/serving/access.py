@@ -55,8 +55,8 @@ class Access:
         return not self._expected or path == "/healthz" or hmac.compare_digest(given, self._expected)
 
 
-def _is_loopback(address: str) -> bool:
-    host = split_address(address)[0]
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach the host. A name is not looked up."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -65,7 +65,7 @@ def _is_loopback(address: str) -> bool:
 
 def servable(report: Report, run: RunConfig) -> Report:
     """Beyond loopback, a quoted line keeps its file and number and loses its text."""
-    if run.serve_evidence or _is_loopback(run.listen):
+    if run.serve_evidence or is_loopback(split_address(run.listen)[0]):
         return report
     incidents = [
         structs.replace(i, evidence=[structs.replace(item, text=WITHHELD) for item in i.evidence])

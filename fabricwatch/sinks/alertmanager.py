@@ -7,28 +7,23 @@ Alertmanager notifies nobody of an alert that arrives already ended. One that en
 accepted it is therefore held open there for a while, and only then resolved.
 """
 
-import base64
-import ipaddress
 import json
 import random
 import re
 import threading
 import time
-import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from http.client import HTTPException
 from typing import Literal, NamedTuple
-from urllib.error import URLError
-from urllib.parse import quote, unquote_to_bytes, urlsplit, urlunsplit
 
-from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Alert
 
 _PATH = "/api/v2/alerts"
 _BATCH = 256
 _MAX_ENDED = 10_000
+_LONGEST_RETRY_AFTER = 60
 
 Labels = tuple[tuple[str, str], ...]
 _Phase = Literal["firing", "held", "resolved"]
@@ -170,62 +165,46 @@ class Outbox:
         }
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 class _Reply(NamedTuple):
     status: int  # 0 when there was no answer
     failure: str | None
     retry_after: float = 0
 
 
-class _Endpoint:
+class _Api:
+    """One Alertmanager's endpoint for alerts."""
+
     def __init__(self, url: str) -> None:
+        # A sidecar with no Alertmanager is spared the library's memory.
+        from fabricwatch.serving.client import Endpoint
+
         try:
-            parts = urlsplit(url)
-            host, port = parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+            self._endpoint = Endpoint(url, use_proxy=True)
         except ValueError:  # its message may quote a password
-            host = None
-        if not host or parts.scheme not in ("http", "https"):
-            raise FabricwatchError("an Alertmanager address should be an http:// or https:// URL")
-        self.name = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        path = quote(parts.path.rstrip("/").removesuffix(_PATH), safe="/%:@") + _PATH
-        self._url = urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], path, parts.query, ""))
-        self._headers = {"Content-Type": "application/json", "User-Agent": "fabricwatch"}
-        if parts.username is not None:
-            secret = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-            self._headers["Authorization"] = "Basic " + base64.b64encode(secret).decode()
-        # No redirect handler: a redirect would carry the credentials to a host that nobody configured.
-        self._opener = urllib.request.OpenerDirector()
-        self._opener.add_handler(urllib.request.ProxyHandler({} if _is_loopback(host) else None))
-        self._opener.add_handler(urllib.request.HTTPHandler())
-        self._opener.add_handler(urllib.request.HTTPSHandler())
-        self._opener.add_handler(urllib.request.UnknownHandler())
+            raise FabricwatchError("an Alertmanager address should be an http:// or https:// URL") from None
+        self.name = self._endpoint.name
+        self._path = self._endpoint.url.path.rstrip("/").removesuffix(_PATH) + _PATH
 
     def post(self, items: Sequence[_Item], timeout: float) -> _Reply:
-        body = json.dumps([item.body for item in items]).encode()
-        request = urllib.request.Request(self._url, body, self._headers)
+        body, headers = (
+            json.dumps([item.body for item in items]).encode(),
+            {"Content-Type": "application/json"},
+        )
         try:
-            with self._opener.open(request, timeout=timeout) as response:
-                status, wait = response.status, response.headers.get("Retry-After", "")
-        except URLError as error:
-            return _Reply(0, error.reason if isinstance(error.reason, str) else reason(error.reason))
-        except OSError as error:
-            return _Reply(0, reason(error))
-        except (HTTPException, ValueError) as error:  # these quote the URL or the reply
-            return _Reply(0, f"bad HTTP exchange ({type(error).__name__})")
-        if 200 <= status < 300:
-            return _Reply(status, None)
-        note = " (redirects are not followed)" if 300 <= status < 400 else ""
-        return _Reply(status, f"HTTP {status}{note}", min(float(wait), 60) if wait.isdecimal() else 0)
+            reply = self._endpoint.request(
+                "POST", self._path, body=body, headers=headers, deadline=timeout, max_bytes=0, read_body_of=()
+            )
+        except FabricwatchError as error:
+            return _Reply(0, str(error))
+        if 200 <= reply.status < 300:
+            return _Reply(reply.status, None)
+        wait = reply.headers.get("Retry-After", "")
+        retry_after = min(float(wait), _LONGEST_RETRY_AFTER) if wait.isdecimal() else 0
+        return _Reply(reply.status, reply.status_in_words(), retry_after)
 
 
 class _Peer:
-    def __init__(self, endpoint: _Endpoint, pace: Pace, problem: Callable[[str], None]) -> None:
+    def __init__(self, endpoint: _Api, pace: Pace, problem: Callable[[str], None]) -> None:
         self.endpoint = endpoint
         self.failure: str | None = None
         self._pace = pace
@@ -302,7 +281,7 @@ class AlertmanagerSender:
         pace: Pace | None = None,
     ) -> None:
         self._extra = dict(extra_labels or {})
-        endpoints = [_Endpoint(url) for url in dict.fromkeys(urls)]
+        endpoints = [_Api(url) for url in dict.fromkeys(urls)]
         self._peers = [_Peer(endpoint, pace or Pace(), problem) for endpoint in endpoints]
 
     def publish(self, alerts: Sequence[Alert]) -> None:

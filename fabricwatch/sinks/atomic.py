@@ -21,20 +21,35 @@ def check_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """Writes a file that the user named. It keeps its mode, and a link keeps its target."""
     check_writable(path)
     target = Path(os.path.realpath(path))
     # Not named *.prom, or node_exporter would read the draft.
     draft = target.with_name(f".fabricwatch-{secrets.token_hex(8)}.tmp")
     try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        replace_file(
+            target, data, draft, mode=stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+        )
     except OSError as error:
         raise FabricwatchError(f"cannot write {path}: {reason(error)}") from None
-    finally:
+
+
+def replace_file(target: Path, data: bytes, draft: Path, *, mode: int | None) -> None:
+    """Writes ``draft``, syncs it and renames it to ``target``. Raises OSError, with the target unchanged.
+
+    Without a ``mode``, the umask decides. A draft that a killed writer left behind is replaced.
+    """
+    try:
+        draft.unlink(missing_ok=True)
+        created = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666 if mode is None else mode)
+        with open(created, "wb") as file:
+            if mode is not None and stat.S_IMODE(os.fstat(created).st_mode) & mode != mode:
+                os.fchmod(created, mode)  # the umask took some of it away
+            file.write(data)
+            file.flush()
+            os.fsync(created)
+        draft.replace(target)
+    except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()
+        raise

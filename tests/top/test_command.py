@@ -109,7 +109,7 @@ def test_a_wrong_url_is_refused_without_being_quoted(url):
         (text(302, ""), None, "HTTP 302"),
         (text(200, "x" * 5000), None, "larger than the limit"),
         (text(200, BUILD), text(200, '{"jobs": 1}'), r"this version reads \(the daemon is 9\)"),
-        (None, None, "no answer within|timed out"),
+        (None, None, "no complete answer within"),
     ],
 )
 def test_what_is_no_daemon_gets_a_clear_error(monkeypatch, metrics, status, message):

@@ -1,7 +1,6 @@
 import base64
 import gzip
 import os
-import socketserver
 import subprocess
 import threading
 from contextlib import suppress
@@ -13,26 +12,12 @@ from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.sources.node.scrape import Scraper
 from fabricwatch.sources.node.sysfs import NicReader
 from tests.fake_sysfs import FakeSysfs
+from tests.scripted_server import ScriptedServer, answer
 from tests.services import free_port, program, wait_for
 
 NAMES = CounterNames()
 SAMPLE = b'rdma_np_cnp_sent_total{device="mlx5_0",port="1"} 123\n'
 GZIP = "Content-Encoding: gzip\r\n"
-
-
-def answer(body, status="200 OK", headers=""):
-    return f"HTTP/1.1 {status}\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
-
-
-class Handler(socketserver.StreamRequestHandler):
-    def handle(self):
-        self.server.requests.append(
-            b"".join(iter(lambda: self.rfile.readline().strip(b"\r\n"), b"")).decode()
-        )
-        with suppress(OSError):
-            self.wfile.write(self.server.answer)
-            while self.server.drips and not self.server.done.wait(0.01):
-                self.wfile.write(b"x")
 
 
 @pytest.fixture(autouse=True)
@@ -44,18 +29,8 @@ def _no_proxy_settings(monkeypatch):
 
 @pytest.fixture
 def server():
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.answer, server.drips, server.requests, server.done = (
-            answer(SAMPLE),
-            False,
-            [],
-            threading.Event(),
-        )
-        server.target = f"127.0.0.1:{server.server_address[1]}"
-        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
+    with ScriptedServer(answer(SAMPLE)) as server:
         yield server
-        server.done.set()
-        server.shutdown()
 
 
 def scraper_of(server, **options):
@@ -126,7 +101,7 @@ def test_a_server_that_drips_is_given_up_on_and_its_connection_closed(server, st
     server.answer, server.drips = start, True
     with pytest.raises(FabricwatchError, match=r"no complete answer within 0\.2 s"):
         scraper_of(server, deadline=0.2).poll(0)
-    wait_for(lambda: all(t.name != "scrape-request" for t in threading.enumerate()), "the request to end")
+    wait_for(lambda: all(t.name != "http-request" for t in threading.enumerate()), "the request to end")
 
 
 def test_a_closed_port_is_an_error():
