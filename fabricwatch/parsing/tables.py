@@ -27,6 +27,11 @@ class _Row(Struct, kw_only=True, forbid_unknown_fields=True):
     pattern: str = ""
     also: list[str] = []  # patterns that need not match, for more named groups
 
+    def position(self, text: str) -> int:
+        """Returns where the first of the row's words stands in a text that matched it."""
+        lower = text.lower()
+        return min((at for word in self.contains if (at := lower.find(word.lower())) >= 0), default=0)
+
 
 class Signature(_Row, kw_only=True):
     """A message with a known meaning. The diagnosis goes by its fields, never by its name."""

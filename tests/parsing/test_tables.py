@@ -207,6 +207,7 @@ SIGNATURES = {
     "gpu_lost": "NVRM: GPU 0000:5d:00.0: GPU has fallen off the bus.",
     "gpu_program_xid": "NVRM: Xid (PCI:0000:5d:00): 31, pid=1, MMU Fault",
     "gpu_out_of_memory": OOM,
+    "gpu_out_of_memory_logged": "INFO - CUDA out of memory. Tried to allocate 2.00 GiB.",
     "gpu_hardware_error": "RuntimeError: CUDA error: uncorrectable ECC error encountered",
     "cuda_error": "RuntimeError: CUDA error: an illegal memory access was encountered",
     "nccl_cuda_failure": "Cuda failure 2 'out of memory'",

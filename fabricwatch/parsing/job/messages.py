@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 from fabricwatch.events import Collective, Event, Fault, Loss, NcclWarning, Setup, short_host
 from fabricwatch.parsing.job import nccl, pytorch
+from fabricwatch.parsing.job.faults import Faults, Writer, amended
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
 from fabricwatch.parsing.job.ras import RasText
+from fabricwatch.parsing.job.tracebacks import Place, Tracebacks
 from fabricwatch.parsing.job.trainers import progress_events
 from fabricwatch.parsing.lines.hosts import HostNames, Sighting
 from fabricwatch.parsing.lines.labels import Labels, Tasks, split_labels
@@ -48,7 +50,9 @@ class Messages:
         self._writers: dict[str, Process] = {}  # as far as a launcher label stands for one host or process
         self._last_host: str | None = None
         self._folded = False
-        self._dying: set[int | None] = set()  # ranks whose traceback came through PyTorch's exception hook
+        self._tracebacks, self._faults = Tracebacks(), Faults(tables)
+        self._first_death: Fault | None = None  # a task's, while it is not known whether tasks are ranks
+        self._first_task = 0
         self.held: tuple[Labels, Origin] | None = None
         # Set by a line that was a whole COLL record and nothing else: its process and its stamp.
         self.plain_call: tuple[Process, Stamp | None] | None = None
@@ -162,30 +166,17 @@ class Messages:
             return [Collective(at.time, at.host, at.source, at.line, pid, call[0], *call[1]), *events]
         self.plain_call = None
         if level == "WARN":
-            return [NcclWarning(*at, pid, text, location or None), *self._fault(text, at, pid, None), *events]
+            return [
+                NcclWarning(*at, pid, text, location or None),
+                *self._faults.of_nccl(text, at, pid),
+                *events,
+            ]
         if ": opCount " in text or " sendbuff " in text:
             self._problem("torn_line")
             return [Loss(*at, "torn", text), *events]
         if " -> " in text and not text.startswith(("Channel", "Ring")):
             return events  # tuning, topology and backtraces: frequent, and never a fault's own line
-        return (nccl.set_up(text, at, pid) or self._fault(text, at, pid, None)) + events
-
-    def _fault(
-        self, text: str, at: Origin, pid: int | None, rank: int | None, uncaught: bool = False
-    ) -> list[Event]:
-        found = self._tables.signatures.match(text)
-        if not found or found[0].role == "harmless":
-            return []
-        signature, details = found
-        if uncaught and signature.role in ("exception", "consequence"):
-            details["uncaught"] = "true"
-        if host := details.pop("host", None):
-            at = at._replace(host=short_host(host))
-        numbers = {key: details.pop(key) for key in ("pid", "rank") if key in details}
-        named = {k: int(v) for k, v in numbers.items() if v.isascii() and v.isdigit() and len(v) < 10}
-        if "pid" in named:
-            pid, rank = named["pid"], None
-        return [Fault(*at, signature.name, text, pid, named.get("rank", rank), details or None)]
+        return (nccl.set_up(text, at, pid) or self._faults.of_nccl(text, at, pid)) + events
 
     def _other(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
         """A line, or a piece of one, that is not NCCL's own."""
@@ -209,17 +200,36 @@ class Messages:
 
     def _recognise(self, labels: Labels, number: int, outer: Stamp | None) -> list[Event] | None:
         text = labels.body[:MAX_MESSAGE].rstrip()
-        host, pid = self._writers.get(labels.writer, (None, None))
-        stamp = _best(self._stamps.find(labels.body), labels.stamp or outer)
-        at = Origin(stamp.time if stamp else None, labels.host or host, self._source, number)
-        pid, rank = labels.pid or pid, self._tasks.rank(labels)
-        if not pid and labels.writer in self._writers:
-            rank = labels.rank  # NCCL has shown several processes behind this label
-        if (events := self._pytorch.failure_table(text, at)) is not None:
+        writer = self._writer(labels, number, outer)
+        place = self._tracebacks.place(labels, text, number)
+        if (events := self._pytorch.failure_table(text, writer.at)) is not None:
             return events
         if self._pytorch.failed:
             host, pid, rank = self._pytorch.failed
-            at = at._replace(host=host)
+            writer = Writer(writer.at._replace(host=host), pid, rank)
+        if place and place.part == "code":
+            return []
+        if (events := self._known_format(labels, text, writer)) is not None:
+            return events
+        text = place.text.strip() if place else text.strip()
+        events = self._report(place, labels, writer) if place else self._faults.of_line(text, writer)
+        if found := self._tables.progress.match(text):
+            return events + progress_events(*found, text, writer.at, writer.rank)
+        return events or None
+
+    def _writer(self, labels: Labels, number: int, outer: Stamp | None) -> Writer:
+        host, pid = self._writers.get(labels.writer, (None, None))
+        stamp = _best(self._stamps.find(labels.body), labels.stamp or outer)
+        # NCCL's name for a host is better than pdsh's address for it.
+        host = host if host and labels.host and labels.host[0].isdigit() else labels.host or host
+        pid, rank = labels.pid or pid, self._tasks.rank(labels)
+        if not pid and labels.writer in self._writers:
+            rank = labels.rank  # NCCL has shown several processes behind this label
+        return Writer(Origin(stamp.time if stamp else None, host, self._source, number), pid, rank)
+
+    def _known_format(self, labels: Labels, text: str, writer: Writer) -> list[Event] | None:
+        """Tries the formats that have a parser of their own."""
+        at, pid, rank = writer
         if pytorch.is_cut_short(text):
             self.held = labels._replace(rank=rank), at
             return []
@@ -227,19 +237,31 @@ class Messages:
             return events
         if (events := self._benchmarks.parse(text, at)) is not None:
             return events
-        if (statuses := self._ras.parse(text, number)) is not None:
+        if (statuses := self._ras.parse(text, at.line)) is not None:
             return list(statuses)
         if version := nccl.VERSION.match(text):
             return [Setup(*at._replace(host=at.host or self._last_host), pid, "version", version[1])]
         if text.startswith("==> "):
             self._last_host = None
-        text = text.strip()
         if ": opCount " in text or " sendbuff " in text:
             self._problem("torn_line")
-            return [Loss(*at, "torn", text)]
-        if labels.spaced and text.startswith("Traceback (most") and len(self._dying) < MAX_WRITERS:
-            self._dying.add(rank)
-        events = self._fault(text, at, pid, rank, labels.spaced and rank in self._dying)
-        if found := self._tables.progress.match(text):
-            return events + progress_events(*found, text, at, rank)
-        return events or None
+            return [Loss(*at, "torn", text.strip())]
+        return None
+
+    def _report(self, place: Place, labels: Labels, writer: Writer) -> list[Event]:
+        """Returns the faults of a line in a traceback, with its task as its rank if tasks seem to be ranks."""
+        if labels.pid and labels.writer not in place.report.heading:
+            place.report.heading += labels.writer  # vLLM names its workers by their rank
+        events = self._faults.of_report(place, writer)
+        report, task = place.report, labels.task
+        if task is None or not events or not report.fault or report.fault.rank is not None:
+            return events
+        is_death = place.part in ("exception", "abort") and report.uncaught
+        if not is_death or labels.writer in self._writers:
+            return events
+        if not self._tasks.died(task):
+            self._first_death, self._first_task = report.fault, task
+            return events
+        report.fault.rank = task
+        first, self._first_death = self._first_death, None
+        return [amended(first, self._first_task), *events] if first else events

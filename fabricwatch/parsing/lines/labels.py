@@ -16,6 +16,9 @@ _LABEL = re.compile(
     | \[pod/[^\]\s]{1,512}\]\ ?                                 # kubectl logs --prefix
     | \([^()]{0,128}?pid=(?P<pid>\d{1,9})[^()]{0,64}\)\ ?       # Ray
     | (?P<stamp>\d{4}-\d\d-\d\dT[\d:.]{8,18}Z)\ (?!\S+\ kernel:) # kubectl logs --timestamps
+    | (?P<clock>\[[\d/:.,TZ+ -]{14,40}\]|\d{4}-[\d:.,TZ+ -]{14,34}?)  # ts and its like, before a label
+      \ (?=\[(?:rank|default)\d{1,7}\]:)
+    | [\w.-]{1,64}/\d{1,5}\ (?=\[[a-z]+\d{1,7}\]:)              # NeMo-Run, TorchX
     | (?P<host>[A-Za-z0-9][\w.-]{0,252}):(?:\ |$)               # pdsh
     | [\w.-]{1,128}\ +\|\ (?<=\d\ \ \|\ )                       # docker compose
     """,
@@ -25,6 +28,14 @@ _MPI_RANK = re.compile(r",(?:mpirank:)?(\d{1,7})[,\]]", re.ASCII)
 _RANK_FOLLOWS = re.compile(r"\[(?:rank|default)\d{1,7}\]:", re.ASCII)
 _GLOBAL_RANK = re.compile(r"(?<![\w-])(?<!local )(?<!node )(?:global_)?rank[ =:]{1,8}(\d{1,7})\b", re.ASCII)
 _LOCAL_RANK = re.compile(r"local[_ ]rank[ =:]{1,8}[1-9]", re.ASCII)
+_ADDRESS = re.compile(r"\d{1,3}(?:\.\d{1,3}){3}", re.ASCII)
+# What a task prints if it starts processes of its own.
+_LAUNCHER_WORDS = (
+    "omp_num_threads environment", "distributed/run.py", "distributed.run", "distributed/elastic",
+    "distributed.elastic", "launch.py", "multiprocessing/spawn.py", "`accelerate launch`",
+)  # fmt: skip
+_LAUNCHER = re.compile("|".join(map(re.escape, _LAUNCHER_WORDS)))
+MAX_TASKS = 100_000
 
 
 class Labels(NamedTuple):
@@ -38,31 +49,44 @@ class Labels(NamedTuple):
     spaced: bool = False  # PyTorch's label has a space after it, as its exception hook writes it
 
 
+def _is_host(match: re.Match[str], hosts: Container[str]) -> bool:
+    name = match["host"]
+    if name.partition(".")[0] in hosts or _ADDRESS.fullmatch(name):
+        return True
+    return any(map(str.isdigit, name)) and bool(_RANK_FOLLOWS.match(match.string, match.end()))
+
+
+def _task(match: re.Match[str], outer: int | None) -> int | None:
+    if match["task"]:
+        return int(match["task"])
+    if match["tag"] and (number := _MPI_RANK.search(match["tag"])):
+        return int(number[1])
+    return None if match["local"] else outer
+
+
 def split_labels(line: str, hosts: Container[str], stamps: Stamps, aliases: Container[str] = ()) -> Labels:
-    """A leading ``name:`` is a label only if the name is known to be a host's: messages start that way too."""
+    """Takes the labels off a line.
+
+    A leading ``name:`` is a label only if the name is known to be a host's: messages start that way too.
+    """
     at, writer, spaced = 0, "", False
     rank = host = pid = stamp = task = None
     while at < 1024 and (match := _LABEL.match(line, at)):
-        if (name := match["host"]) and name not in aliases:
-            numbered = any(map(str.isdigit, name)) and _RANK_FOLLOWS.match(line, match.end())
-            if not numbered and name.partition(".")[0] not in hosts:
+        kind = match.lastgroup
+        if kind == "host" and match["host"] not in aliases:
+            if not _is_host(match, hosts):
                 break
-            host = short_host(name)
+            host = short_host(match["host"])
         at = match.end()
-        if match["rank"]:
+        if kind == "rank":
             # torchtitan's outer label is a local rank, and PyTorch's global one follows it.
             rank, spaced = int(match["rank"]), match[0].endswith(" ")
-        elif match["stamp"]:
-            stamp = found.moved(match.start()) if (found := stamps.find(match["stamp"])) else None
+        elif kind in ("stamp", "clock"):
+            stamp = found.moved(match.start()) if (found := stamps.find(match[kind])) else None
         else:
             writer += match[0].strip().replace("<stderr>", "<stdout>")
-            pid = int(match["pid"]) if match["pid"] else pid
-            if match["task"]:
-                task = int(match["task"])
-            elif match["tag"] and (number := _MPI_RANK.search(match["tag"])):
-                task = int(number[1])
-            elif match["local"]:
-                task = None
+            pid = int(match["pid"]) if kind == "pid" else pid
+            task = _task(match, task)
     return Labels(writer, line[at:], rank, host, pid, stamp, task, spaced)
 
 
@@ -70,17 +94,28 @@ class Tasks:
     """Learns whether a launcher's tasks are ranks, since a thread's traceback has no label of PyTorch's.
 
     A task is as often a whole node, and then task 0 is the only one that holds the rank of its own number.
+    Where no line says, tasks are ranks if several die of one traceback each, and none runs a launcher.
     """
 
     def __init__(self) -> None:
         self._are_ranks: bool | None = None
+        self._launches = False  # some task has more than one process, or may have
+        self._dead: set[int] = set()
 
     def rank(self, labels: Labels) -> int | None:
         if labels.task is None or self._are_ranks is False:
             return labels.rank
-        shown = labels.rank
-        if shown is None and _LOCAL_RANK.search(text := labels.body[:256].lower()):
+        shown, text = labels.rank, labels.body[:256].lower()
+        if shown is None and _LOCAL_RANK.search(text):
             shown = int(match[1]) if (match := _GLOBAL_RANK.search(text)) else None
         if shown is not None and (shown or labels.task):
             self._are_ranks = shown == labels.task
+        self._launches = self._launches or bool(_LAUNCHER.search(text))
         return labels.task if self._are_ranks else labels.rank
+
+    def died(self, task: int) -> bool:
+        """Notes an uncaught error with no other label than its task, and says whether that is its rank."""
+        self._launches |= task in self._dead
+        if len(self._dead) < MAX_TASKS:
+            self._dead.add(task)
+        return self._are_ranks is None and not self._launches and len(self._dead) > 1
