@@ -81,50 +81,83 @@ def _hand_over(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+class _Backlog:
+    """What the analysis has yet to be sent. Past ``MAX_BEHIND``, a note of the loss stands in for the input."""
+
+    def __init__(self, pipe: int) -> None:
+        os.set_blocking(pipe, False)
+        self._pipe = pipe
+        self._blocks: deque[bytes] = deque()
+        self._size = 0
+        self._wanted = True
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    def add(self, data: bytes) -> None:
+        if not self._wanted:
+            return
+        if self._size >= MAX_BEHIND:
+            if self._blocks[-1] is _DROPPED:
+                return
+            data = _DROPPED
+        self._blocks.append(data)
+        self._size += len(data)
+
+    def send(self) -> None:
+        """Writes as much of the first block as the pipe takes without waiting."""
+        try:
+            sent = os.write(self._pipe, self._blocks[0])
+        except BlockingIOError:
+            return
+        except OSError:
+            self.give_up()
+            return
+        self._size -= sent
+        if rest := self._blocks.popleft()[sent:]:
+            self._blocks.appendleft(rest)
+
+    def give_up(self) -> None:
+        self._wanted = False
+        self._blocks.clear()
+
+
 def _forward(analysis: int) -> bool:
-    """False if the analysis got stuck."""
+    """Copies the input to the output and to the analysis, until it ends. False if the analysis got stuck."""
+    # A file can wait for the analysis. A job's pipe must not.
     from_file = stat.S_ISREG(os.fstat(0).st_mode)
-    os.set_blocking(analysis, False)
-    queue: deque[bytes] = deque()
-    queued, passing, analysing, reading = 0, True, True, True
-    stuck = False
-    while reading or queue:
-        wanted = [0] if reading and not (from_file and queue) else []
+    backlog = _Backlog(analysis)
+    passing, reading, stuck = True, True, False
+    while reading or backlog:
+        wanted = [0] if reading and not (from_file and backlog) else []
         readable, writable, _ = select.select(
-            wanted, [analysis] if queue else [], [], None if wanted else PATIENCE
+            wanted, [analysis] if backlog else [], [], None if wanted else PATIENCE
         )
         if not readable and not writable:
-            stuck, analysing, queue = True, False, deque()
-        if readable:
-            try:
-                data = os.read(0, BLOCK)
-            except BlockingIOError:
-                continue
-            except OSError:
-                data = b""
-            reading = bool(data)
+            stuck = True
+            backlog.give_up()
+        data = _read() if readable else None
+        if data:
             passing = passing and _write(data)
-            if not reading:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            elif analysing and queued < MAX_BEHIND:
-                queue.append(data)
-                queued += len(data)
-            elif analysing and queue[-1] is not _DROPPED:
-                queue.append(_DROPPED)
-                queued += len(_DROPPED)
+            backlog.add(data)
+        elif data is not None:
+            # Whoever reads our output sees its end now, and not when the analysis is done.
+            reading = False
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         if writable:
-            try:
-                sent = os.write(analysis, queue[0])
-            except BlockingIOError:
-                continue
-            except OSError:
-                analysing, queue = False, deque()
-                continue
-            queued -= sent
-            if rest := queue.popleft()[sent:]:
-                queue.appendleft(rest)
+            backlog.send()
     os.close(analysis)
     return not stuck
+
+
+def _read() -> bytes | None:
+    """The next block of input: empty at its end, and None if there is none yet."""
+    try:
+        return os.read(0, BLOCK)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
 
 
 def _write(data: bytes) -> bool:

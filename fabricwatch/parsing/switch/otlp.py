@@ -108,6 +108,20 @@ def _attributes(pairs: Any) -> dict[str, str]:
     }
 
 
+def _fields(row: OtlpRow, point: Any) -> dict[str, str]:
+    """The event's fields, from the attributes that the row names. Only a neighbour's may be absent."""
+    given = _attributes(point.attributes)
+    fields = {}
+    for field, key in row.attributes.items():
+        if len(value := given.get(key, "")) > MAX_NAME:
+            raise ValueError(f"{key} is longer than {MAX_NAME} characters")
+        if value:
+            fields[field] = value
+        elif not field.startswith("remote_"):
+            raise ValueError(f"a point lacks its {key}")
+    return fields
+
+
 class OtlpReader:
     def __init__(self, tables: Tables, source: str) -> None:
         self._rows = {row.metric: row for row in reversed(load_rows("otlp", OtlpRow, tables.user_folders))}
@@ -157,15 +171,7 @@ class OtlpReader:
     ) -> list[Event]:
         if point.flags & _NO_RECORDED_VALUE:
             return []
-        given = _attributes(point.attributes)
-        fields = {}
-        for field, key in row.attributes.items():
-            if len(value := given.get(key, "")) > MAX_NAME:
-                raise ValueError(f"{key} is longer than {MAX_NAME} characters")
-            if value:
-                fields[field] = value
-            elif not field.startswith("remote_"):
-                raise ValueError(f"a point lacks its {key}")
+        fields = _fields(row, point)
         if not 0 <= (stamp := point.time_unix_nano) < 2**63:
             raise ValueError("the time is out of range")
         time, port, queue = stamp / 1_000_000_000 or None, fields["port"], fields.get("queue")
