@@ -1,4 +1,8 @@
-"""One GETBULK at a time: v2c over a plain socket, and v3 through pysnmp."""
+"""One GETBULK at a time: v2c over a plain socket, and v3 through pysnmp.
+
+gufo-snmp would read v3 for a thirtieth of the CPU time. But as of 0.13 it does not check the digest of a
+response, so it accepts one that was changed on the way. The tests hold any replacement to that check.
+"""
 
 import asyncio
 import contextlib

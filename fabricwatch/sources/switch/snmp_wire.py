@@ -1,6 +1,9 @@
 """SNMP v2c's GETBULK and its response, in BER (RFC 3416). No I/O.
 
 pysnmp spends over 100 µs on each value, which for 32 switches is more than a collector's whole budget.
+gufo-snmp 0.13 is fast enough, but hides a response's error status, so a tooBig or a genErr reads as the
+end of a column and its counters are lost in silence. It also refuses a response of over 4 KiB, and does
+not hear an agent that answers from another address.
 """
 
 from collections.abc import Sequence

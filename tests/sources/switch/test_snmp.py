@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from pyasn1.codec.ber import decoder, encoder
@@ -55,6 +56,7 @@ class Snmpd:
         for user, (auth, privacy) in USERS.items():
             cipher = "AES" if privacy == "aes" else "AES-256"
             lines += [f"createUser {user} {auth} {SECRET} {cipher} {SECRET}", f"rouser {user} priv"]
+        lines += [f"createUser signed SHA-256 {SECRET}", "rouser signed auth"]
         (config := self._folder / "snmpd.conf").write_text("\n".join(lines) + "\n")
         (log := self._folder / "log").write_text("")
         command = [
@@ -115,7 +117,7 @@ def agent():
     server, threads = socket.socket(type=socket.SOCK_DGRAM), []
     server.bind(("127.0.0.1", 0))
 
-    def serve(answer, noise):
+    def serve(answer, noise, sender):
         while (received := server.recvfrom(65535))[0]:
             message = decoder.decode(received[0], asn1Spec=v2c.Message())[0]
             asked, response = v2c.apiMessage.get_pdu(message), v2c.apiMessage.get_response(message)
@@ -125,10 +127,10 @@ def agent():
             if result is not None:
                 fill = v2c.apiPDU.set_error_status if isinstance(result, int) else v2c.apiPDU.set_varbinds
                 fill(v2c.apiMessage.get_pdu(response), result)
-                server.sendto(encoder.encode(response), received[1])
+                sender.sendto(encoder.encode(response), received[1])
 
-    def start(answer, noise=()):
-        threads.append(threading.Thread(target=serve, args=(answer, list(noise))))
+    def start(answer, noise=(), sender=server):
+        threads.append(threading.Thread(target=serve, args=(answer, list(noise), sender)))
         threads[-1].start()
         return f"127.0.0.1:{server.getsockname()[1]}"
 
@@ -137,6 +139,30 @@ def agent():
     for thread in threads:
         thread.join()
     server.close()
+
+
+@pytest.fixture
+def relay(snmpd):
+    """Stands between a channel and snmpd, and passes each response through ``change``."""
+    host, port = snmpd.address.split(":")
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        state = SimpleNamespace(address=f"127.0.0.1:{server.getsockname()[1]}", change=bytes)
+
+        def serve():
+            agent, channel = (host, int(port)), None
+            while (received := server.recvfrom(65535))[0]:
+                datagram, sender = received
+                if sender == agent:
+                    server.sendto(state.change(datagram), channel)
+                else:
+                    channel = sender
+                    server.sendto(datagram, agent)
+
+        (thread := threading.Thread(target=serve)).start()
+        yield state
+        server.sendto(b"", server.getsockname())
+        thread.join()
 
 
 def small_switch(after, repetitions):
@@ -180,6 +206,19 @@ def test_v3_works_with_each_protocol_and_names_a_refusal(snmpd, connect, monkeyp
 
 
 @pytest.mark.real_service
+def test_v3_believes_no_response_that_was_changed_on_the_way(relay, connect):
+    channel = connect(
+        relay.address, deadline=3, username="signed", auth_protocol="sha256", password=V3["password"]
+    )
+    channel._loop.run_until_complete(channel._connect())
+    channel._deadline = 60
+    assert pauses(channel.poll(1)) == [("lo", "tx", 7)]
+    relay.change = lambda datagram: datagram.replace(b"leaf1", b"leaf9")
+    with pytest.raises(FabricwatchError, match="no answer"):
+        channel.poll(2)
+
+
+@pytest.mark.real_service
 @pytest.mark.parametrize("credentials", [V2C, {"username": "sha", **V3}])
 def test_a_dead_agent_is_an_error_until_it_returns(snmpd, connect, credentials):
     channel = connect(snmpd.address, **credentials)
@@ -219,6 +258,16 @@ def test_a_lost_datagram_is_asked_for_again(agent, connect):
     channel._loop.run_until_complete(channel._connect())
     channel._deadline = 60
     assert len(channel.poll(1)) == 20
+
+
+def test_long_responses_from_another_socket_are_read(agent, connect):
+    def wordy(after, repetitions):
+        values = small_switch(after, repetitions)
+        return [(oid, v + "x" * 240 if isinstance(v, v2c.OctetString) and v else v) for oid, v in values]
+
+    with socket.socket(type=socket.SOCK_DGRAM) as other:
+        other.bind(("127.0.0.1", 0))
+        assert len(connect(agent(wordy, sender=other), **V2C).poll(1)) == 20
 
 
 def test_an_agent_with_small_messages_is_asked_for_less(agent, connect):
