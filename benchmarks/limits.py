@@ -15,7 +15,7 @@ from pathlib import Path
 
 MAX_MIB = 256
 MB = 1_000_000
-PICKLE = b"\x80\x04"
+PICKLE = b"\x80\x04\x8c\x07entries"
 DUMP = b'{"pg_config":{},"entries":['
 ARCHIVE = Path(__file__).parent.parent / "tests/data/baseline-v1.json"
 

@@ -24,6 +24,7 @@ from pydantic import (
 
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.resources import read_toml
+from fabricwatch.text import decode
 
 
 def _no_boolean(value: object) -> object:
@@ -163,7 +164,7 @@ class Secret(_Section):
     def read(self) -> str:
         if self.file:
             try:
-                return self.file.read_text(encoding="utf-8-sig", errors="replace").strip("\r\n")
+                return decode(self.file.read_bytes()).replace("\r\n", "\n").strip("\r\n")
             except OSError as error:
                 raise FabricwatchError(f"cannot read {self.file}: {reason(error)}") from None
         if not self.env or self.env not in os.environ:

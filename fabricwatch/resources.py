@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.text import decode
 
 TABLE_VERSION = 1
 SECTIONS = frozenset(
@@ -35,9 +36,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_TOML_BYTES + 1)
         if len(data) > MAX_TOML_BYTES:
             raise FabricwatchError(f"{path}: larger than the limit of 1 MiB")
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = data.decode(encoding, "replace").replace("\0", "")  # as UTF-16 without a mark leaves
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(decode(data).replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise FabricwatchError(f"cannot read {path}: {reason(error)}") from None
     except ValueError as error:  # also a number with thousands of digits

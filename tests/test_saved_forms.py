@@ -117,15 +117,11 @@ def test_settings_are_the_same_in_any_form_that_an_editor_saves(form, tmp_path):
     assert load_config(tmp_path / "saved").stall.floor == 7.5
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_mark_keeps_other_scripts(encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_marked_file_keeps_other_scripts_wherever_it_is_cut(encoding):
     line, reader = f"{OOM} 上 é", parser()
-    events = [event for byte in f"{line}\n".encode(encoding) for event in reader.feed(bytes([byte]))]
+    events = [event for byte in f"\ufeff{line}\n".encode(encoding) for event in reader.feed(bytes([byte]))]
     assert [event.text for event in events] == [line]
-
-
-def test_utf_16_is_read_after_the_tailer_has_dropped_its_nuls():
-    assert len(parser().feed(f"title\n{coll()}\n".encode("utf-16").replace(b"\0", b""))) == 1
 
 
 def test_a_utf_16_file_lends_its_year_to_the_others(tmp_path):
@@ -174,14 +170,15 @@ def test_another_programs_torn_json_is_no_bad_line():
 
 
 DUMP = b'{"pg_config":{},"entries":['
+PICKLE = b"\x80\x04\x8c\x07entries"
 TOO_MUCH = {
     "long line": (b"x" * (2 << 20), "limit of 1 MiB"),
     "deep arrays": (b"[" * 100_000, "limit of 100 levels"),
     "deep lines": (b"[\n" * 200, "limit of 100 levels"),
     "deep dump": (DUMP + b"[" * 100_000, "limit of 100 levels"),
     "wide dump": (DUMP + b"{}," * 200_000, "expands past the limit of 16 MiB"),
-    "pickle": (b"\x80\x04" + b"}" * 200_000, "expands past the limit of 16 MiB"),
-    "gzipped pickle": (gzip.compress(b"\x80\x04") + gzip.compress(b"]" * 2**20) * 99, "limit of 32 MiB"),
+    "pickle": (PICKLE + b"}" * 200_000, "expands past the limit of 16 MiB"),
+    "gzipped pickle": (gzip.compress(PICKLE) + gzip.compress(b"]" * 2**20) * 99, "limit of 32 MiB"),
     "gzipped lines": (gzip.compress(b"\n" * 2**20), "limit of 30 lines a byte"),
 }
 

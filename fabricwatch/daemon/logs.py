@@ -1,6 +1,5 @@
 """One file system's logs as events, each with the time at which it counts."""
 
-import codecs
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,14 +9,15 @@ from fabricwatch.config import Config
 from fabricwatch.daemon.mounts import Mount, by_mount
 from fabricwatch.daemon.workers import STUCK_AFTER, Shared, Worker
 from fabricwatch.engine import AFTERMATH
-from fabricwatch.events import Event
+from fabricwatch.events import Event, Loss, Timing
+from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar
-from fabricwatch.parsing.parser import Parser
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.logs.tail import Chunk, Claims, Position, Tailer
 
 READ_INTERVAL = 0.25
 SLOW_AFTER = 5  # seconds in one poll
+MAX_NAMED = 10  # files in the blind spots, for each kind of trouble
 
 
 class Lines(NamedTuple):
@@ -26,14 +26,16 @@ class Lines(NamedTuple):
 
 
 class _Stream(NamedTuple):
-    parser: Parser
+    reader: EventReader
     first_mtime: float
 
 
 class LogWorker(Worker[Lines]):
     """``events`` and the attributes that it sets belong to the main loop."""
 
-    def __init__(self, mount: Mount, tailer: Tailer, parser: Callable[[str, float], Parser], shared: Shared):
+    def __init__(
+        self, mount: Mount, tailer: Tailer, reader: Callable[[str, float], EventReader], shared: Shared
+    ):
         super().__init__("logs", "", shared)
         self.name = f"logs {', '.join(mount.globs)}"
         self.positions = mount.positions  # of what the engine has been given
@@ -41,9 +43,10 @@ class LogWorker(Worker[Lines]):
         self.old: dict[str, float] = {}  # when each file that held old lines was last written
         self.lagging: frozenset[str] = frozenset()
         self.in_backlog = True
-        self._globs, self._tailer, self._parser = mount.globs, tailer, parser
+        self._globs, self._tailer, self._reader = mount.globs, tailer, reader
         self._streams: dict[int, _Stream] = {}
-        self._latest: dict[str, Parser] = {}
+        self._latest: dict[str, EventReader] = {}
+        self._unusable: dict[str, str] = {}  # why a dump is of no use, until it is written again
         self._read_backlog = False
         self._level_at = time.monotonic()
         self._patience = SLOW_AFTER
@@ -85,30 +88,37 @@ class LogWorker(Worker[Lines]):
                 self._shared.problems.bug()
                 self._streams.pop(chunk.stream, None)
                 continue
-            (timings if chunk.data.startswith(b'{"header"') else events).extend(parsed)
+            (timings if parsed and isinstance(parsed[0], Timing) else events).extend(parsed)
         self.sources = {position.path for position in found.positions} | self._latest.keys()
+        self._unusable = {source: why for source, why in self._unusable.items() if source in self.sources}
         # Inspector's files are one to a rank, and its ranks must be seen side by side.
         return events + sorted(timings, key=lambda event: event.time or 0)
 
+    def _open(self, chunk: Chunk, now: float) -> _Stream:
+        reader = self._reader(chunk.source, now)
+        if chunk.offset:
+            reader.resume(chunk.first_line)
+        if rotated := self._latest.get(chunk.source):
+            reader.take_over(rotated)
+        self._unusable.pop(chunk.source, None)
+        self._streams[chunk.stream], self._latest[chunk.source] = _Stream(reader, chunk.mtime), reader
+        return self._streams[chunk.stream]
+
     def _parse(self, chunk: Chunk, now: float) -> list[Event]:
-        data = chunk.data
-        if chunk.stream not in self._streams:
-            parser = self._parser(chunk.source, now)
-            if rotated := self._latest.get(chunk.source):
-                parser.take_over(rotated)
-            self._streams[chunk.stream], self._latest[chunk.source] = _Stream(parser, chunk.mtime), parser
-            # The tailer drops NULs, which leaves UTF-16 as ASCII.
-            data = data.removeprefix(codecs.BOM_UTF16_LE).removeprefix(codecs.BOM_UTF16_BE)
-        parser, first_mtime = self._streams[chunk.stream]
+        reader, first_mtime = self._streams.get(chunk.stream) or self._open(chunk, now)
         if chunk.last:
             del self._streams[chunk.stream]
-            if self._latest.get(parser.source) is parser:
-                del self._latest[parser.source]
-        parser.line, parser.calendar.reference = chunk.first_line, now
-        events = parser.feed(data, final=chunk.last)
+            if self._latest.get(reader.source) is reader:
+                del self._latest[reader.source]
+        reader.calendar.reference = now
+        events = reader.feed(chunk.data, final=chunk.last)
+        if events and isinstance(loss := events[-1], Loss) and loss.reason == "unreadable":
+            # The engine would remember it, but a dump that is cut short may yet be completed.
+            self._unusable[reader.source] = loss.text
+            events.pop()
         # A file that was moved into place is old. One that grows is not, whatever its server's clock says.
         if chunk.backlog or first_mtime == chunk.mtime < now - AFTERMATH:
-            self.old[parser.source] = written = min(chunk.mtime, now)
+            self.old[reader.source] = written = min(chunk.mtime, now)
             for event in events:
                 event.observed = event.time and min(event.time, written)
         else:
@@ -119,13 +129,20 @@ class LogWorker(Worker[Lines]):
     def blind_spots(self) -> Iterator[str]:
         yield from super().blind_spots()
         if self.polled:
-            yield from (
-                f"cannot read {path}: {why}" for path, why in list(self._tailer.unreadable.items())[:10]
-            )
-            if not self._tailer.files and not self._tailer.unreadable:
-                yield f"no file matches {', '.join(self._globs)} yet"
+            unreadable = list((self._unusable | self._tailer.unreadable).items())
+            yield from (f"cannot read {path}: {why}" for path, why in unreadable[:MAX_NAMED])
+            yield from self._unfollowed()
             if self._tailer.behind and time.monotonic() - self._level_at > STUCK_AFTER:
                 yield f"{self.name}: reading is behind, so stalls there are seen late"
+
+    def _unfollowed(self) -> Iterator[str]:
+        tailer = self._tailer
+        # Checkpoints and compressed rotations are usual beside logs, and are worth a word only without any.
+        usual = ("binary", "compressed") if tailer.files else ()
+        skipped = [(path, form) for path, form in tailer.skipped.items() if form.kind not in usual]
+        yield from (f"{path} is not followed: it is {form.name}" for path, form in skipped[:MAX_NAMED])
+        if not (tailer.files or tailer.unreadable or skipped):
+            yield f"no file matches {', '.join(self._globs)} yet"
 
     def health(self) -> Iterator[tuple[str, str, bool]]:
         for kind, target, up in super().health():
@@ -135,8 +152,8 @@ class LogWorker(Worker[Lines]):
 def log_workers(
     config: Config, tables: Tables, positions: Sequence[Position], exclude: Sequence[Path], shared: Shared
 ) -> Iterator[LogWorker]:
-    def parser(source: str, now: float) -> Parser:
-        return Parser(tables, Calendar(config.zone, now), source, shared.problems)
+    def reader(source: str, now: float) -> EventReader:
+        return EventReader(tables, Calendar(config.zone, now), source, shared.problems)
 
     mounts = by_mount(config.run.logs, positions)
     claims = Claims(len(mounts))
@@ -144,4 +161,4 @@ def log_workers(
         tailer = Tailer(
             mount.globs, mount.positions, exclude=exclude, problem=shared.problems.problem, claims=claims
         )
-        yield LogWorker(mount, tailer, parser, shared)
+        yield LogWorker(mount, tailer, reader, shared)

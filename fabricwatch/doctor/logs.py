@@ -11,8 +11,9 @@ from fabricwatch.config import Config
 from fabricwatch.doctor.findings import Check
 from fabricwatch.doctor.versions import Version, parse_version
 from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar
-from fabricwatch.parsing.parser import Parser, Tally
+from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.logs.files import Damaged, FileReader, printable
 from fabricwatch.sources.logs.tail_glob import Listing
@@ -70,12 +71,12 @@ def sample_logs(globs: Sequence[str], config: Config, tables: Tables) -> Logs:
     logs.found, newest = len(files), sorted(files, reverse=True)[:MAX_FILES]
     calendar = Calendar(config.zone, time.time())
     for written, path in newest:
-        reader, parser = FileReader(path), Parser(tables, calendar, printable(path), Tally())
+        reader, parser = FileReader(path), EventReader(tables, calendar, printable(path), Tally())
         left = MAX_BYTES // len(newest)
         try:
             while left > 0:
                 data = reader.read(_BLOCK)
-                left = left - len(data) if data else 0
+                left = left - len(data) if data and not parser.done else 0
                 for event in parser.feed(data, final=not data):
                     logs.take(event, written)
             logs.read += 1

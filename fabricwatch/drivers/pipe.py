@@ -13,9 +13,10 @@ from fabricwatch.drivers.replay import STDIN
 from fabricwatch.drivers.timeline import JUMP, Emit, Slicer, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError, reason
-from fabricwatch.events import Event, Loss
+from fabricwatch.events import Event
+from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar
-from fabricwatch.parsing.parser import Parser, Tally
+from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.logs.files import Damaged, Inflater
 
@@ -29,7 +30,7 @@ class Stream:
 
     def __init__(self, config: Config, tables: Tables, engine: Engine, tally: Tally, emit: Emit, wall: float):
         self._engine, self._emit = engine, emit
-        self._parser = Parser(tables, Calendar(config.zone, wall), STDIN, tally)
+        self._reader = EventReader(tables, Calendar(config.zone, wall), STDIN, tally, is_pipe=True)
         self._timeline, self._slicer = Timeline(engine, emit), Slicer()
         self._inflater: Inflater | None = Inflater()
         self._waited: float | None = None
@@ -52,16 +53,16 @@ class Stream:
 
     def feed(self, data: bytes) -> None:
         """Empty at the end."""
-        if self._inflater:
+        if self._inflater and not self._reader.done:
             self._inflater.put(data)
             try:
                 while block := self._inflater.take(BLOCK, final=not data):
-                    self._play(self._parser.feed(block))
+                    self._play(self._reader.feed(block))
             except Damaged as error:
                 self._inflater = None
-                self._play([Loss(None, None, STDIN, 0, "unreadable", f"the rest, since {error}")])
+                self._play(self._reader.abandon(str(error)))
         if not data:
-            self._play(self._parser.feed(b"", final=True))
+            self._play(self._reader.feed(b"", final=True))
             self._timeline.finish(max(self._now, self._slicer.latest))
 
     def _play(self, events: list[Event]) -> None:

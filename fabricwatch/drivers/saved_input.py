@@ -7,11 +7,12 @@ from collections.abc import Callable
 from fabricwatch import events as e
 from fabricwatch.drivers.timeline import Run, Slicer
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES, looks_like_dump, parse_dump
+from fabricwatch.parsing.content import EventReader
+from fabricwatch.parsing.forms import DUMP, HEAD, form_of
 from fabricwatch.parsing.lines.stamps import Calendar
-from fabricwatch.parsing.parser import Parser, Tally
+from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import HEAD, Damaged, FileReader, archive_kind
+from fabricwatch.sources.logs.files import Damaged, FileReader
 
 MAX_LOOKAHEAD = 20_000
 
@@ -24,56 +25,35 @@ class SavedInput:
         self.runs: deque[Run] = deque()
         self.has_begun = False
         self.is_inspector: bool | None = None
-        self._parser, self._tally, self._block = Parser(tables, calendar, name, tally), tally, block
-        self._done = self._postponed = False
+        self._events, self._block = EventReader(tables, calendar, name, tally), block
+        self._postponed = False
         self.on_block: Callable[[], None] = lambda: None
 
     def open(self, named: bool) -> None:
-        head = self.reader.peek(HEAD)
-        if kind := archive_kind(head):
-            if named:
-                raise FabricwatchError(f"{self.name} is {kind} data: unpack it first (gzip is read as it is)")
-            self._skip(f"{kind} data")
-        elif looks_like_dump(head):
-            self._read_dump()
-
-    def _skip(self, why: str) -> None:
-        self._done = True
-        self._tally.problem("unreadable_file")
-        self.runs.append(Run(self.slicer.second, [e.Loss(None, None, self.name, 0, "unreadable", why)]))
-
-    def _read_dump(self) -> None:
-        data = bytearray()
-        try:
-            while len(data) <= MAX_DUMP_BYTES and (block := self.reader.read(1 << 20)):
-                data += block
-            events = parse_dump(bytes(data), self.name)
-        except (Damaged, ValueError) as error:
-            self._skip(str(error))
-            return
-        self._done = True
-        self._tally.recognised += 1
-        # Its time is that of its last entry, but it was written when everything else was over.
-        self.runs.append(Run(math.inf, list(events)))
+        """Refuses a file that was asked for by name and is an archive of a kind that is not read."""
+        if named and (form := form_of(self.reader.peek(HEAD))).kind in ("archive", "compressed"):
+            raise FabricwatchError(f"{self.name} is {form.name}: unpack it first")
 
     def _more(self) -> None:
-        damage = None
         try:
             data = self.reader.read(self._block)
+            events = self._events.feed(data, final=not data)
         except Damaged as error:
-            data, damage = b"", error
-        self._done = not data
+            events = self._events.abandon(str(error))
         self.on_block()
-        events = self._parser.feed(data, final=not data)
-        if events and self.is_inspector is None:
+        if not events:
+            return
+        if self.is_inspector is None:
             self.is_inspector = isinstance(events[0], e.Timing)
-        self.runs += self.slicer.runs(events)
-        if damage:
-            self._skip(f"the rest, since {damage}")
+        if self._events.form is DUMP:
+            # Its time is that of its last entry, but it was written when everything else was over.
+            self.runs.append(Run(math.inf, events))
+        else:
+            self.runs += self.slicer.runs(events)
 
     def upcoming(self, is_outcome: Callable[[e.Event], bool]) -> float | None:
         """The second of the next run."""
-        while not self.runs and not self._done:
+        while not self.runs and not self._events.done:
             self._more()
         if not self.runs:
             return None
@@ -91,7 +71,9 @@ class SavedInput:
             return 0
         # How a job ended must not come before what other files say about its course.
         while (
-            not self.slicer.first and not self._done and sum(len(r.events) for r in self.runs) < MAX_LOOKAHEAD
+            not self.slicer.first
+            and not self._events.done
+            and sum(len(r.events) for r in self.runs) < MAX_LOOKAHEAD
         ):
             self._more()
         self._postponed = not self.slicer.first

@@ -106,7 +106,7 @@ def test_bad_bytes_and_a_huge_line_are_counted_and_break_no_endpoint(run, logs):
         file.write(
             b'rdma_roce_pfc_pause_frames_total{device="m\xff",port="1",direction="rx",priority="3"} 1\n'
         )
-        file.write(b"x" * 200_000 + b'\n{"header":{"id":\n' + job.call_line(0).encode())
+        file.write(b"x" * 2_000_000 + b'\n{"header":{"id":\n' + job.call_line(0).encode())
     read_all(daemon, 1)
     assert daemon.metric("pause_frames_total", device="m\ufffd") == 0
     assert daemon.metric("problems_total", reason="long_line") == 1

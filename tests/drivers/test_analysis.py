@@ -103,5 +103,5 @@ def test_an_archive_is_refused_by_name_and_skipped_in_a_folder(tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "dangling").symlink_to("nowhere")
     assert verdict(analyse(tmp_path)[1]) == HANG
-    with pytest.raises(FabricwatchError, match="zip data: unpack it first"):
+    with pytest.raises(FabricwatchError, match="zip archive: unpack it first"):
         analyse(tmp_path / "logs.zip")

@@ -210,7 +210,8 @@ def test_a_path_without_a_rank_is_refused(source):
 @pytest.mark.parametrize(
     ("head", "expected"),
     [
-        (b"\x80\x04anything", True),
+        (pickle.dumps({"version": "2.4", "entries": []}), True),
+        (pickle.dumps({"model": [0.5] * 9}), False),
         (b'{"nccl_comm_state": {"' + b"a" * 4000, True),
         (b'{"version": "2.4", "entries": []}\n', True),
         (b'{"host": "n1", "entries": [{"profiling_name": "', True),
@@ -222,7 +223,7 @@ def test_a_path_without_a_rank_is_refused(source):
         (b'{"kind": "fault", "text": "\\"pg_config\\": {}"}', False),
         (b'{"version": 1, "process_group": "a"}\n{"version": 1}\n', False),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_recognition(head, expected):
     assert looks_like_dump(head) is expected

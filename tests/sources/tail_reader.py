@@ -2,6 +2,7 @@
 
 import msgspec
 
+from fabricwatch.parsing.lines.framing import Framer
 from fabricwatch.sources.logs.tail import Position, Tailer
 
 
@@ -14,14 +15,25 @@ def append(path, data):
         file.write(data)
 
 
+def whole_lines(chunks, framers, problem):
+    """The chunks as a parser sees them. ``framers`` keeps each stream's unfinished line."""
+    framed = []
+    for chunk in chunks:
+        data = framers.setdefault(chunk.stream, Framer(problem)).feed(chunk.data, chunk.last).encode()
+        if data or chunk.last:
+            framed.append(msgspec.structs.replace(chunk, data=data))
+    return framed
+
+
 class Reader:
     def __init__(self, globs, exclude):
         self.globs, self.exclude, self.now, self.problems = globs, exclude, 0.0, []
         self.tailer = Tailer(globs, exclude=exclude, problem=self.problems.append)
+        self.framers = {}
 
     def poll(self, after=0.25):
         self.now += after
-        return self.tailer.poll(self.now)
+        return whole_lines(self.tailer.poll(self.now), self.framers, self.problems.append)
 
     def read(self, after=0.25):
         chunks = self.poll(after)

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from fabricwatch.parsing.lines.framing import MAX_LINE
 from fabricwatch.sources.logs.tail import GRACE, POLL_BUDGET, Position, Tailer
-from fabricwatch.sources.logs.tail_lines import MAX_LINE
 from tests.sources.tail_reader import Reader, append, numbered
 
 BANNER = b"NCCL version 2.21.5+cuda12.4\n"
@@ -192,11 +192,11 @@ def test_files_with_one_banner_are_told_apart(follow, tmp_path):
 
 
 def test_new_files_are_found_without_notifications_and_at_once_after_a_rescan(reader, tmp_path):
-    (tmp_path / "a.log").write_bytes(b"a\n")
-    assert (reader.read(), reader.read(3)) == (b"", b"a\n")
-    (tmp_path / "b.log").write_bytes(b"b\n")
+    (tmp_path / "a.log").write_bytes(b"one\n")
+    assert (reader.read(), reader.read(3)) == (b"", b"one\n")
+    (tmp_path / "b.log").write_bytes(b"two\n")
     reader.tailer.rescan()
-    assert reader.read() == b"b\n"
+    assert reader.read() == b"two\n"
 
 
 def test_a_stale_handle_is_reopened_and_reading_resumes(reader, log, monkeypatch):

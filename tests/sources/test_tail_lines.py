@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
+from fabricwatch.parsing.lines.framing import MAX_LINE
 from fabricwatch.sources.logs.follow import NUL_WAIT
 from fabricwatch.sources.logs.tail import FILE_BUDGET
-from fabricwatch.sources.logs.tail_lines import MAX_LINE
 from tests.sources.tail_reader import Reader, append, numbered
 
 
@@ -60,12 +60,12 @@ def test_only_whole_lines_are_given_wherever_writes_are_split(reader, log):
         chunks += reader.poll()
     assert [c.data for c in chunks] == [
         b"one\n",
-        b"\xff\xfe two\r",
+        "\ufffd\ufffd two\r".encode(),
         b"\n",
         b"\r",
         b" 10%\r",
         b" 20%\n",
-        b"\x0b\x85three\n",
+        "\x0b\ufffdthree\n".encode(),
     ]
     assert [c.first_line for c in chunks] == [101, 102, 102, 103, 103, 103, 104]
 

@@ -7,6 +7,7 @@ import pytest
 
 from fabricwatch.sources.logs import tail
 from fabricwatch.sources.logs.tail import Tailer
+from tests.sources.tail_reader import whole_lines
 
 
 class World:
@@ -21,7 +22,7 @@ class World:
         self.current = {}
         self.unwritten = {}
         self.received = defaultdict(list)
-        self.streams = {}
+        self.streams, self.framers = {}, {}
         self.ended = set()
         self.tailer = Tailer(self.globs, problem=lambda _: None)
         for name in ("a.log", "b.log", "c.log"):
@@ -62,7 +63,7 @@ class World:
 
     def poll(self, _=None):
         self.now += self.random.choice([1, 1, 3, 10])
-        for chunk in self.tailer.poll(self.now):
+        for chunk in whole_lines(self.tailer.poll(self.now), self.framers, pytest.fail):
             assert chunk.stream not in self.ended
             if chunk.last:
                 self.ended.add(chunk.stream)

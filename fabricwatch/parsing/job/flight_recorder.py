@@ -16,8 +16,8 @@ from msgspec import Meta, Struct
 
 from fabricwatch.events import Call, GroupStatus
 from fabricwatch.parsing.job import plain_pickle
-from fabricwatch.parsing.lines.encoding import as_utf8
 from fabricwatch.parsing.lines.json_text import TOO_DEEP, decoded_size, lone_document, title_length
+from fabricwatch.text import as_utf8
 
 MAX_DUMP_BYTES = 32 << 20  # PyTorch's default of 2,000 entries takes about 1 MiB
 MAX_TITLE = 256
@@ -28,6 +28,7 @@ FINISHED_CALLS = 16
 _DEFAULT_GROUP = "0"
 _PICKLE_HEADERS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _OWN_KEY = rb"pg_config|pg_status|nccl_comm_state|comm_lib_version"
+_PICKLED_KEY = re.compile(rb"%b|entries|profiling_name|seq_id|frames" % _OWN_KEY)
 _OPENING = re.compile(rb'\s*\{\s*"(?:%b|entries|version|nccl_version)"\s*:' % _OWN_KEY)
 _ENTRIES = re.compile(rb'\s*\{.*?"entries"\s*:\s*\[', re.DOTALL)
 _HALLMARK = re.compile(rb'"(?:%b|collective_seq_id|profiling_name|process_group)"\s*:' % _OWN_KEY)
@@ -99,7 +100,7 @@ class _Work(Struct):
 def looks_like_dump(head: bytes) -> bool:
     """Whether a file that starts with these bytes (4 KiB is enough) is for ``parse_dump``."""
     if head.startswith(_PICKLE_HEADERS):
-        return True
+        return bool(_PICKLED_KEY.search(head))  # checkpoints are pickles too
     head = as_utf8(head)
     title = title_length(head)
     if title > MAX_TITLE or b" NCCL " in head[:title]:

@@ -1,1 +1,1 @@
-"""From bytes to a line's parts: its encoding, wrapping, launcher labels, host and time stamp."""
+"""From bytes to a line's parts: its wrapping, launcher labels, host and time stamp."""

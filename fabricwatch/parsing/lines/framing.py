@@ -1,10 +1,9 @@
 """Bytes to text that ends at a line end, whatever the chunk boundaries were."""
 
-import codecs
 import re
 from collections.abc import Callable
 
-from fabricwatch.parsing.lines.encoding import decoder_for, is_undecided
+from fabricwatch.text import Decoder
 
 MAX_LINE = 1 << 20
 
@@ -17,20 +16,13 @@ class Framer:
 
     def __init__(self, problem: Callable[[str], None]) -> None:
         self._problem = problem
-        self._head = b""
-        self._decoder: codecs.IncrementalDecoder | None = None
+        self._decoder = Decoder()
         self._partial = ""
         self._skipping = False
 
     def feed(self, data: bytes, final: bool = False) -> str:
-        if self._decoder is None:
-            data = self._head = self._head + data
-            if is_undecided(data) and not final:
-                return ""
-            self._decoder, self._head = decoder_for(data), b""
-        # Files joined by cat keep their byte-order marks, and a truncated one can have a hole of NULs.
-        text = self._decoder.decode(data, final).replace("\ufeff", "")
-        text = text.replace("\0", "") if "\0" in text else text
+        """Gives the lines that these bytes complete."""
+        text = self._decoder.decode(data, final)
         lines = "".join(self._whole(text[at : at + MAX_LINE]) for at in range(0, len(text), MAX_LINE))
         if final:
             lines, self._partial = lines + self._partial, ""

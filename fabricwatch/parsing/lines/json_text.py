@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate
 
-from fabricwatch.parsing.lines.encoding import as_utf8
+from fabricwatch.text import as_utf8
 
 MAX_DEPTH = 100
 TOO_DEEP = f"JSON is nested past the limit of {MAX_DEPTH} levels"

@@ -18,11 +18,6 @@ EXPANSION_FROM = 64 << 20
 MAX_LINES_A_BYTE = 30
 LINES_FROM = 100_000
 
-_ARCHIVES = {
-    b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2",
-    b"7z\xbc\xaf": "7z", b"\x7fELF": "ELF",
-}  # fmt: skip
-
 
 class Damaged(Exception):
     """The rest of a file cannot be read. What came before it stands."""
@@ -62,12 +57,6 @@ def _walk(folder: str, visited: set[tuple[int, int]]) -> Iterator[tuple[str, os.
         elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in visited:
             visited.add((status.st_dev, status.st_ino))
             yield from _walk(entry.path, visited)
-
-
-def archive_kind(head: bytes) -> str | None:
-    if head[257:262] == b"ustar":
-        return "tar"
-    return next((kind for magic, kind in _ARCHIVES.items() if head.startswith(magic)), None)
 
 
 class Inflater:

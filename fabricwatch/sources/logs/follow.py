@@ -4,6 +4,8 @@ Every read checks that the file's first bytes and the bytes before the cursor ar
 read. That catches truncation even when the file has grown past the cursor again, and a reused inode.
 It cannot catch a rewrite with the very same bytes. What is written between the last read and a
 truncation is lost.
+
+A dump is of no use in part, so it is given whole once it has stopped changing, and again after any change.
 """
 
 import errno
@@ -14,12 +16,15 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from fabricwatch.sources.logs.tail_lines import WINDOW, Lines, Mark
+from fabricwatch.parsing.forms import DUMP, HEAD, TEXT, Form, form_of
+from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES
+from fabricwatch.sources.logs.bookmark import WINDOW, Bookmark, Mark
 
 NUL_WAIT = 2.0  # under the stall floor, so that waiting for NFS does not look like a hang
-_GZIP = b"\x1f\x8b"
+DUMP_WAIT = 1.0  # seconds without a change, after which a dump is taken to be complete
 
 Key = tuple[int, int]
+_Version = tuple[int, int, int]  # a file's size and its two times of change
 
 
 class Position(Struct, frozen=True):
@@ -28,7 +33,7 @@ class Position(Struct, frozen=True):
     path: str
     device: int  # with the inode, only a hint
     inode: int
-    offset: int  # the start of the first line not yet returned
+    offset: int  # the start of the first line that has not ended, or the end of a dump
     line: int  # that line's number, from 1
     head: int  # CRC-32 of the first 1,024 bytes, or of all before the offset if those are fewer
     before: int  # CRC-32 of up to 1,024 bytes before the offset
@@ -37,9 +42,10 @@ class Position(Struct, frozen=True):
 class Chunk(Struct, frozen=True):
     source: str
     stream: int  # new whenever a file is read from its start again, or another file takes its name
-    data: bytes  # whole lines, ending in \n or \r; only a last chunk may end otherwise
+    data: bytes  # as it stands in the file, so it may begin and end within a line
+    offset: int
     first_line: int  # from 1, counting \n only
-    backlog: bool  # the lines were complete before the first poll
+    backlog: bool  # the bytes were there before the first poll
     mtime: float
     last: bool = False
 
@@ -80,7 +86,7 @@ class Follower:
         self.matched = False  # whether that name matches a glob
         self.key = (start.device, start.inode)
         self.fd: int | None = None
-        self.compressed = False
+        self.form: Form = TEXT
         self.error: str | None = None
         self.behind = False
         self.read_at = self.active_at = float("-inf")
@@ -88,27 +94,35 @@ class Follower:
         self._problem = problem
         self._stream = next(streams)
         self._announced = False
-        self._lines = Lines(problem, Mark(start.offset, start.head, start.before), start.line)
+        self._is_log = False  # whether the file is long enough for its form to be certain, and is text
+        self._dump_version: _Version | None = None  # the one that was given
+        self._dump_wait: tuple[float, _Version | None] | None = None  # until when, and for which
+        self._bookmark = Bookmark(Mark(start.offset, start.head, start.before), start.line)
         self._backlog_end = None if backlog else 0  # None until the size is known
         self._checked = False
         self._size = 0
         self._mtime = 0.0
-        self._seen: tuple[int, int, int] | None = None
+        self._seen: _Version | None = None
         self._changed = True
         self._nul_wait: tuple[float, int] | None = None  # until when, and the file's size when it began
         self._settled = 0  # NULs before this offset have had their time to be filled in
 
     @property
     def offset(self) -> int:
-        return self._lines.cursor.offset
+        return self._bookmark.cursor.offset
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the file is of a form that is not followed."""
+        return self.form not in (TEXT, DUMP)
 
     @property
     def unread(self) -> bool:
-        return self._size > self.offset and not self.compressed
+        return self._size > self.offset and self.form is TEXT
 
     def position(self) -> Position:
-        offset, head, before = self._lines.returned
-        return Position(self.source, *self.key, offset, self._lines.line, head, before)
+        offset, head, before = self._bookmark.resume
+        return Position(self.source, *self.key, offset, self._bookmark.line, head, before)
 
     def observe(self, status: os.stat_result) -> None:
         seen = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -127,9 +141,16 @@ class Follower:
 
     def due(self, now: float) -> bool:
         """Whether there may be something to read."""
-        if self._changed or self.behind or self.error or self._nul_wait or not self.matched:
+        if (
+            self._changed
+            or self.behind
+            or self.error
+            or self._nul_wait
+            or self._dump_wait
+            or not self.matched
+        ):
             return True
-        if self.compressed:
+        if self.skipped:
             return False
         # NFS may report an old size for a minute, but opening the file asks the server. The longer a
         # file has been quiet, the less often that is worth it.
@@ -155,6 +176,8 @@ class Follower:
         self._changed = False
         spent = 0
         while spent < budget:
+            if not self._is_log and self._read_form(self.fd) is not TEXT:
+                return spent + self._read_other(self.fd, now, chunks)
             old = max((self._backlog_end or 0) - self.offset, 0)
             wanted = min(old or budget, budget - spent)
             raw = self._read_checked(self.fd, wanted)
@@ -165,17 +188,10 @@ class Follower:
                 continue
             self._checked = True
             spent += len(raw)
-            self.compressed = self.offset == 0 and raw != b"" and _GZIP.startswith(raw[:2])
-            if self.compressed:
-                self.close()
-                return spent
-            usable = self._before_fresh_nuls(raw, now)
-            if usable:
-                self.active_at = now
-                line = self._lines.line
-                if data := self._lines.feed(usable):
-                    self._announced = True
-                    chunks.append(Chunk(self.source, self._stream, data, line, old > 0, self._mtime))
+            if usable := self._before_fresh_nuls(raw, now):
+                self.active_at, self._announced = now, True
+                chunks.append(self._chunk(usable, backlog=old > 0))
+                self._bookmark.pass_lines(usable)
                 if usable.endswith(b"\0"):
                     self._skip_hole(self.fd)
             if len(usable) < wanted:
@@ -189,16 +205,57 @@ class Follower:
 
     def finish(self, chunks: list[Chunk]) -> None:
         """Ends the stream. One that gave nothing needs no last chunk."""
-        data = self._lines.flush()
-        if data or self._announced:
-            old = self.offset <= (self._backlog_end or 0)
-            chunks.append(Chunk(self.source, self._stream, data, self._lines.line, old, self._mtime, True))
+        if self._announced:
+            chunks.append(self._chunk(b"", backlog=self.offset <= (self._backlog_end or 0), last=True))
 
     def close(self) -> None:
         fd, self.fd = self.fd, None
         if fd is not None:
             with suppress(OSError):
                 os.close(fd)
+
+    def _chunk(self, data: bytes, *, backlog: bool, last: bool = False) -> Chunk:
+        line = self._bookmark.line
+        return Chunk(self.source, self._stream, data, self.offset, line, backlog, self._mtime, last)
+
+    def _read_form(self, fd: int) -> Form:
+        head = os.pread(fd, HEAD, 0)
+        self.form = form_of(head)
+        self._is_log = self.form is TEXT and len(head) == HEAD
+        if self.form is not DUMP:
+            self._dump_wait = None
+        return self.form
+
+    def _read_other(self, fd: int, now: float, chunks: list[Chunk]) -> int:
+        """Deals with a file that is no log. Gives the number of bytes read."""
+        if self.skipped:
+            if self.offset:
+                self._restart(chunks)
+            if self.location is not None:
+                self.close()
+            return HEAD
+        self.observe(os.fstat(fd))
+        if not self._is_new_dump(fd) or not self._dump_is_quiet(now):
+            return 0
+        backlog = self._size == self._backlog_end and not self._checked
+        data = os.pread(fd, min(self._size, MAX_DUMP_BYTES + 1), 0)
+        self._restart(chunks)
+        chunks.append(self._chunk(data, backlog=backlog, last=True))
+        self._bookmark.pass_whole(data)
+        self._dump_version, self._dump_wait, self._checked, self.active_at = self._seen, None, True, now
+        return len(data)
+
+    def _is_new_dump(self, fd: int) -> bool:
+        if not self._checked and self.offset == self._size and self._read_checked(fd, 0) is not None:
+            self._dump_version, self._checked = self._seen, True  # it was given before the restart
+        return self._dump_version != self._seen
+
+    def _dump_is_quiet(self, now: float) -> bool:
+        if not self._checked and self._size == self._backlog_end:
+            return True  # the logs of the backlog are being judged now, and should not be without it
+        if not self._dump_wait or self._dump_wait[1] != self._seen:
+            self._dump_wait, self.active_at = (now + DUMP_WAIT, self._seen), now
+        return now >= self._dump_wait[0]
 
     def _reopen(self) -> None:
         if self.location is None:
@@ -221,12 +278,12 @@ class Follower:
         raw = os.pread(fd, window + length, self.offset - window)
         before = raw[:window]
         head = os.pread(fd, WINDOW, 0) if self.offset > WINDOW else before
-        return raw[window:] if self._lines.continues(head, before) else None
+        return raw[window:] if self._bookmark.continues(head, before) else None
 
     def _restart(self, chunks: list[Chunk]) -> None:
         self.finish(chunks)
         self._stream, self._announced = next(self._streams), False
-        self._lines = Lines(self._problem, Mark(), 1)
+        self._bookmark, self._is_log = Bookmark(Mark(), 1), False
         self._nul_wait, self._settled = None, 0
         if self._checked:  # otherwise it was rewritten while nobody was reading
             self._backlog_end = 0
@@ -253,4 +310,4 @@ class Follower:
         except OSError as error:
             end = os.fstat(fd).st_size if error.errno == errno.ENXIO else 0
         if (length := min(end, self._settled) - self.offset) > 0:
-            self._lines.skip_hole(length)
+            self._bookmark.skip_hole(length)

@@ -17,6 +17,7 @@ from itertools import count
 from pathlib import Path
 
 from fabricwatch.errors import reason
+from fabricwatch.parsing.forms import Form
 from fabricwatch.sources.logs.follow import Chunk, Follower, Key, Position, key_of, printable
 from fabricwatch.sources.logs.tail_glob import GONE, Listing, names_by_inode
 
@@ -70,6 +71,7 @@ class Tailer:
         self.lagging: frozenset[str] = frozenset()  # the sources that may hold unread lines
         self.files = 0
         self.unreadable: dict[str, str] = {}
+        self.skipped: dict[str, Form] = {}  # the files of forms that are not followed
         self._globs = tuple(globs)
         self._exclude = tuple(exclude)
         self._problem = problem
@@ -106,7 +108,7 @@ class Tailer:
 
     def positions(self) -> list[Position]:
         """Where a new tailer would go on, right after the last line that ``poll`` returned."""
-        return [follower.position() for follower in self._followers if not follower.compressed]
+        return [follower.position() for follower in self._followers if not follower.skipped]
 
     def rescan(self) -> None:
         """Makes the next poll look for new files."""
@@ -269,9 +271,10 @@ class Tailer:
         for _ in unreadable.keys() - self.unreadable.keys():
             self._problem("unreadable")
         self.unreadable = unreadable
+        self.skipped = {follower.source: follower.form for follower in self._followers if follower.skipped}
         self.behind = any(follower.behind for follower in self._followers)
         self.lagging = frozenset(f.source for f in self._followers if f.behind or f.error)
-        self.files = sum(not (follower.compressed or follower.error) for follower in self._followers)
+        self.files = sum(not (follower.skipped or follower.error) for follower in self._followers)
 
 
 def _lost(follower: Follower) -> bool:

@@ -22,6 +22,7 @@ from fabricwatch.config import Switch, Tls
 from fabricwatch.errors import FabricwatchError, plain, reason
 from fabricwatch.sources.switch.address import host_and_port
 from fabricwatch.sources.switch.gnmi_wire import MAX_MESSAGE, Ask, request
+from fabricwatch.text import as_utf8
 
 FIRST_WAIT = 0.5
 LONGEST_WAIT = 30
@@ -56,7 +57,7 @@ def _wait_after(failures: int) -> float:
 
 def _read(path: Path | None) -> bytes | None:
     try:
-        return path.read_bytes().removeprefix(b"\xef\xbb\xbf") if path else None
+        return as_utf8(path.read_bytes()) if path else None
     except OSError as error:
         raise FabricwatchError(f"cannot read {path}: {reason(error)}") from None
 

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Link, Neighbour, short_host
-from fabricwatch.parsing.lines.encoding import as_utf8
 from fabricwatch.parsing.lines.framing import Framer
 from fabricwatch.sources.logs.files import read_whole
+from fabricwatch.text import decode
 
 MAX_BYTES = 32 << 20
 COLUMNS = ("host", "device", "switch", "port")
 
 
 def read_wiring(path: Path) -> list[Link | Neighbour]:
-    lines = Framer.clean(as_utf8(read_whole(path, MAX_BYTES)).decode()).splitlines()
+    lines = Framer.clean(decode(read_whole(path, MAX_BYTES))).splitlines()
     try:
         for start, line in enumerate(lines[:50]):
             for delimiter in ",;\t":

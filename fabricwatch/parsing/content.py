@@ -1,0 +1,82 @@
+"""Turns any one file's bytes into events: a log line by line, a dump as a whole, and other forms not at all.
+
+Replays, pipes and the sidecar all read through this. A live log cannot wait until its head is complete, so
+bytes that look like text so far are parsed at once, and kept in case they turn out to begin a dump.
+"""
+
+from fabricwatch.events import Event, Loss
+from fabricwatch.parsing.forms import BINARY, DUMP, HEAD, TEXT, Form, form_of
+from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES, parse_dump
+from fabricwatch.parsing.lines.stamps import Calendar
+from fabricwatch.parsing.parser import Parser, Tally
+from fabricwatch.parsing.tables import Tables
+
+
+class EventReader:
+    def __init__(
+        self, tables: Tables, calendar: Calendar, source: str, tally: Tally, *, is_pipe: bool = False
+    ) -> None:
+        self.source, self.calendar = source, calendar
+        self.form: Form | None = None  # None until enough has been read to tell
+        self.done = False  # whether further bytes would be ignored
+        self._tally, self._is_pipe = tally, is_pipe
+        self._parser = Parser(tables, calendar, source, tally)
+        self._held = bytearray()
+        self._parsed = 0  # how much of what is held the parser has had
+
+    def resume(self, line: int) -> None:
+        """Says that the bytes to come are the middle of a log, from this line on."""
+        self.form, self._parser.line = TEXT, line
+
+    def take_over(self, rotated: "EventReader") -> None:
+        """Continues the records that were cut when the file of that reader was rotated away."""
+        self._parser.take_over(rotated._parser)
+
+    def feed(self, data: bytes, final: bool = False) -> list[Event]:
+        """Gives the events that these bytes complete."""
+        if self.done:
+            return []
+        self.done = final
+        if self.form is TEXT:
+            return self._parser.feed(data, final)
+        self._held += data
+        form = self.form or form_of(bytes(self._held[:HEAD]))
+        if form is BINARY and self._is_pipe:
+            form = TEXT  # a job that has printed junk must still be watched
+        if final or len(self._held) >= HEAD:
+            self.form = form
+        if form is TEXT:
+            return self._parse_held(final)
+        if self.form is DUMP:
+            return self._parse_dump() if final or len(self._held) > MAX_DUMP_BYTES else []
+        return self._skip(form.name) if self.form else []
+
+    def abandon(self, why: str) -> list[Event]:
+        """Ends a file whose rest cannot be read. The lines before the damage stand."""
+        if self.done:
+            return []
+        if not self.form and not self._held:
+            return self._skip(why)
+        if (self.form or form_of(bytes(self._held))) is not TEXT:
+            return self._skip(why)
+        return self.feed(b"", final=True) + self._skip(f"the rest, since {why}")
+
+    def _parse_held(self, final: bool) -> list[Event]:
+        new, self._parsed = bytes(self._held[self._parsed :]), len(self._held)
+        if self.form:
+            self._held = bytearray()
+        return self._parser.feed(new, final)
+
+    def _parse_dump(self) -> list[Event]:
+        data, self._held, self.done = bytes(self._held), bytearray(), True
+        try:
+            events = parse_dump(data, self.source)
+        except ValueError as error:
+            return self._skip(str(error))
+        self._tally.recognised += 1
+        return list(events)
+
+    def _skip(self, why: str) -> list[Event]:
+        self._held, self.done = bytearray(), True
+        self._tally.problem("unreadable")
+        return [Loss(None, None, self.source, 0, "unreadable", why)]
