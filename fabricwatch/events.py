@@ -123,7 +123,7 @@ class Call(Struct, frozen=True, array_like=True):
 
 
 class GroupStatus(Event, tag="group_status"):
-    """How far one rank had come in one group, by a PyTorch message, a dump or a RAS report."""
+    """How far one rank had come in one group, by a PyTorch message, a dump, a RAS report or its stack."""
 
     rank: int | None
     group: str  # PyTorch's name for it; for RAS the communicator's id
@@ -131,11 +131,11 @@ class GroupStatus(Event, tag="group_status"):
     enqueued: int | None  # None where the source has no count for this rank
     completed: int | None
     text: str
-    origin: Literal["pytorch", "dump", "ras"] = "pytorch"
+    origin: Literal["pytorch", "dump", "ras", "stack"] = "pytorch"
     nranks: int | None = None
     pid: int | None = None
     calls: list[Call] | None = None
-    unfinished: int = 0  # entries of a dump, Send and Recv included
+    unfinished: int = 0  # entries of a dump, Send and Recv included; 1 for a stack that is waiting
     counts: dict[str, int] | None = None  # RAS: by operation
     condition: Literal["unresponsive", "dead", "error"] | None = None
     signalled: bool = False  # printed at a dump signal, which gives the default group's counts whichever hung

@@ -38,6 +38,14 @@ class Situation:
     def number(self, name: str) -> int | None:
         return int(self.get(name)) if re.fullmatch(r"-?[0-9]{1,18}", self.get(name)) else None
 
+    @property
+    def has_nccl2(self) -> bool:
+        """Whether PyTorch uses its rewritten NCCL backend: a choice in 2.14, and the default from 2.15."""
+        chosen = self.number("TORCH_DIST_USE_NCCL2")
+        if self.torch and self.torch >= (2, 15):
+            return chosen != 0
+        return chosen == 1 and (not self.torch or self.torch >= (2, 14))
+
     def exports(self, **wanted: str) -> list[str]:
         return [
             f"export {name}={shlex.quote(value)}" for name, value in wanted.items() if self.get(name) != value
@@ -187,12 +195,15 @@ def _flight_recorder(s: Situation) -> Iterator[Setting]:
         size = s.number("TORCH_FR_BUFFER_SIZE")
     lines = [] if size else s.exports(TORCH_NCCL_TRACE_BUFFER_SIZE="2000")
     lines += s.exports(TORCH_NCCL_DUMP_ON_TIMEOUT="1")
+    if s.has_nccl2:
+        lines += s.exports(TORCH_FR_DUMP_ON_TIMEOUT="1")
     if not s.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE") and not s.get("TORCH_FR_DUMP_TEMP_FILE"):
         lines += s.exports(TORCH_NCCL_DEBUG_INFO_TEMP_FILE="nccl_trace_rank_")
     yield Setting(
         "flight_recorder", lines,
         "On a timeout, a dump from each rank of what it had queued and not finished, in the job's folder."
-        + " Needs PyTorch 2.2 or later." * (not s.torch),
+        + " Needs PyTorch 2.2 or later." * (not s.torch)
+        + " With PyTorch's nccl2 backend, a rank that never made the call leaves none." * s.has_nccl2,
         "A ring of recent collectives in each process's memory. The dump comes with the timeout, which is "
         "10 minutes by default.",
     )  # fmt: skip

@@ -7,8 +7,10 @@ import msgspec
 
 from fabricwatch.events import Event
 from fabricwatch.parsing.job.inspector import parse_record
+from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.nccl_tests_json import parse_sweep
 from fabricwatch.parsing.job.ras import parse_ras_json
+from fabricwatch.parsing.job.stacks import parse_stack_json
 from fabricwatch.parsing.lines.json_text import MAX_DEPTH, TOO_DEEP, is_too_deep, nesting
 from fabricwatch.parsing.lines.stamps import Stamps
 from fabricwatch.parsing.recorded import parse_event
@@ -20,7 +22,9 @@ _OPENS = re.compile(r'\s*(?:\{\s*(?:"|$)|\[\s*(?:\{|$))')
 _CONTINUES = re.compile(r'\s*(?:["{}\],]|\[\s*(?:$|[{"\]])|(?:-?[\d.e+-]+|true|false|null)\s*(?:,|$))')
 _ONLY_OPENS = re.compile(rf"(?:\s*+\[){{{MAX_DEPTH + 1}}}")
 # Other programs' JSON is often torn too, and is no loss.
-_KNOWN_KEY = re.compile(r'"(?:values|updates|communicators|resourceMetrics|ifname|COUNTERS[_:][^"]{1,64})"')
+_KNOWN_KEY = re.compile(
+    r'"(?:owns_gil|values|updates|communicators|resourceMetrics|ifname|COUNTERS[_:][^"]{1,64})"'
+)
 
 
 class Documents:
@@ -104,7 +108,7 @@ class Documents:
         if (events := self._fabric.document(document, number)) is not None:
             return events
         if not isinstance(document, dict):
-            return None
+            return parse_stack_json(document, Origin(None, None, self._source, number))
         if {"kind", "source", "line"} <= document.keys():
             return self._recorded(text)
         if "coll_perf" in document or "p2p_perf" in document:

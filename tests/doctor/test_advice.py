@@ -77,3 +77,20 @@ def test_settings_that_blind_are_corrected():
 def test_what_the_logs_show_at_work_is_left_out():
     logs = Logs(kinds={e.Communicator, e.Collective, e.Timing}, stamped=True)
     assert pasted((2, 28, 9), logs=logs, torch=(2, 1)).keys() == {"NCCL_DEBUG_FILE", "PYTHONUNBUFFERED"}
+
+
+@pytest.mark.parametrize(
+    ("torch", "environment", "rewritten"),
+    [
+        ((2, 14), {}, False),
+        ((2, 14), {"TORCH_DIST_USE_NCCL2": "1"}, True),
+        ((2, 15, 0), {}, True),
+        ((2, 15, 0), {"TORCH_DIST_USE_NCCL2": "0"}, False),
+    ],
+)
+def test_pytorchs_rewritten_backend_dumps_only_where_it_timed_out(torch, environment, rewritten):
+    (setting,) = (
+        s for s in advise(Situation(None, torch, environment, Logs())) if s.name == "flight_recorder"
+    )
+    assert ("export TORCH_FR_DUMP_ON_TIMEOUT=1" in setting.lines) == rewritten
+    assert ("leaves none" in setting.buys) == rewritten

@@ -69,3 +69,26 @@ def test_torchruns_table_ties_a_traceback_to_its_rank():
     setup, inside, after = read(*table)
     assert (setup.host, setup.pid, setup.value) == ("gpu-a01", 4120, "11")
     assert [(fault.host, fault.rank) for fault in (inside, after)] == [("gpu-a01", 11), (None, None)]
+
+
+TC = "[TC][rank=1][name={}] "
+TIMED_OUT = "Operation timed out after 600412 ms"
+ABORTING = "Aborting process on rank 1 due to timeout - timeout watchdog detected operation timeout"
+
+
+@pytest.mark.parametrize(("label", "group", "rank"), [("[rank9]:", "7", 9), ("", "7", None), ("", "0", 1)])
+def test_the_rewritten_backends_timeout_counts_once(label, group, rank):
+    t = only(*(label + LOG + TC.format(group) + message for message in (TIMED_OUT, ABORTING)))
+    assert (type(t), t.rank, t.group, t.group_rank, t.waited) == (e.Timeout, rank, group, 1, 600.412)
+
+
+def test_its_abort_alone_is_a_timeout_unless_an_error_caused_it():
+    assert only(LOG + TC.format(0) + ABORTING).waited is None
+    assert e.Timeout not in map(type, read(LOG + TC.format(0) + ABORTING.replace("n timeout", "n error")))
+
+
+@pytest.mark.parametrize("started", ["-1 ()", "41 (ALLREDUCE)", "-1"])
+def test_a_status_that_names_the_last_started_work(started):
+    counts = f"last enqueued work: 41, last started work: {started}, last completed work: 40"
+    status = only(f"{LOG}[PG ID 1 PG GUID 4(tp) Rank 3]  failure detected by watchdog: PG status: {counts}")
+    assert (status.group, status.enqueued, status.completed) == ("4", 41, 40)

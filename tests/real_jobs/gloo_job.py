@@ -18,7 +18,7 @@ STEPS = 30
 BAD_STEP = 20
 STEP_SECONDS = 0.05
 DUMP_AFTER_SECONDS = 4
-TIMEOUT_SECONDS = 8
+TIMEOUT_SECONDS = int(os.environ["JOB_TIMEOUT_SECONDS"])
 
 RANK = int(os.environ["RANK"])
 FAULT = os.environ["JOB_FAULT"] if int(os.environ["JOB_FAULTY_RANK"]) == RANK else "none"

@@ -9,6 +9,7 @@ from fabricwatch.parsing.job.faults import Faults, Writer, amended
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
 from fabricwatch.parsing.job.ras import RasText
+from fabricwatch.parsing.job.stacks import StackText
 from fabricwatch.parsing.job.tracebacks import Place, Tracebacks
 from fabricwatch.parsing.job.trainers import progress_events
 from fabricwatch.parsing.lines.hosts import HostNames, Sighting
@@ -46,6 +47,7 @@ class Messages:
         self._tasks = Tasks()
         self._pytorch = pytorch.PyTorchMessages()
         self._benchmarks = NcclTests(self._hosts)
+        self._stacks = StackText()
         self._ras = RasText(source)
         self._writers: dict[str, Process] = {}  # as far as a launcher label stands for one host or process
         self._last_host: str | None = None
@@ -71,7 +73,7 @@ class Messages:
         return events
 
     def close(self) -> list[Event]:
-        return self.close_message() + self._benchmarks.close()
+        return self.close_message() + self._benchmarks.close() + self._stacks.close()
 
     def close_message(self) -> list[Event]:
         held, self.held = self.held, None
@@ -201,7 +203,12 @@ class Messages:
     def _recognise(self, labels: Labels, number: int, outer: Stamp | None) -> list[Event] | None:
         text = labels.body[:MAX_MESSAGE].rstrip()
         writer = self._writer(labels, number, outer)
-        place = self._tracebacks.place(labels, text, number)
+        ended, in_dump = self._stacks.parse(text, labels.writer, writer)
+        events = [] if in_dump else self._line(labels, text, writer)
+        return ended + (events or []) if ended else events
+
+    def _line(self, labels: Labels, text: str, writer: Writer) -> list[Event] | None:
+        place = self._tracebacks.place(labels, text, writer.at.line)
         if (events := self._pytorch.failure_table(text, writer.at)) is not None:
             return events
         if self._pytorch.failed:

@@ -14,9 +14,18 @@ _TIMEOUT = re.compile(
     r"(?: NumelIn=(?P<in>\d{1,20}), NumelOut=(?P<out>\d{1,20}),)?(?:.{0,200}? ran for (?P<ms>\d{1,12}) milli)?)?",
     re.ASCII,
 )
+# The nccl2 backend, and the torchcomms library that it came from, name no operation.
+_NCCL2_TIMEOUT = re.compile(
+    r"\[TC\](?:\[rank=(?P<rank>\d{1,7})\])?(?:\[name=(?P<group>[^\]]{0,128})\])? "
+    r"(?:Operation timed out after (?P<ms>\d{1,12}) ms|.{0,200}watchdog detected operation timeout)",
+    re.ASCII,
+)
+MAX_REMEMBERED = 20_000
 _GROUP = re.compile(r"\[(?:PG (?:ID )?(\d+) (?:PG GUID (\w+)(?:\([^)]*\))? )?)?Rank (\d{1,7})\]", re.ASCII)
 _STATUS = re.compile(
-    r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,20}), last completed (?:NCCL )?work: (-?\d{1,20})", re.ASCII
+    r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,20}), (?:last started (?:NCCL )?work: [^,]{1,100}, )?"
+    r"last completed (?:NCCL )?work: (-?\d{1,20})",
+    re.ASCII,
 )
 _STATUS_STARTS = ("failure detected by watchdog", "Timeout at NCCL work", "Received a dump signal")
 _FAILURE_FIELD = re.compile(r" {1,3}(time|host|rank|exitcode) +: (\S+)(?: \(pid: (\d{1,9})\))?", re.ASCII)
@@ -38,6 +47,8 @@ class PyTorchMessages:
     def parse(self, text: str, at: Origin, rank: int | None) -> list[Event] | None:
         if WATCHDOG in text:
             return self._timeout(text, at, rank)
+        if "[TC]" in text and (timeout := _NCCL2_TIMEOUT.search(text)):
+            return self._nccl2_timeout(timeout, at, rank)
         if "ast enqueued" in text and (status := _STATUS.search(text)) and (tag := _GROUP.search(text)):
             enqueued, completed = max(int(status[1]), 0), max(int(status[2]), 0)
             # The counts in a dump signal are the default group's, whichever group hung.
@@ -58,14 +69,33 @@ class PyTorchMessages:
         identity = match.groups()
         if identity in self._timeouts and (rank is None or "exception" in text[: match.start()]):
             return []
-        if len(self._timeouts) > 20_000:
-            self._timeouts.clear()
-        self._timeouts.add(identity)
+        self._remember(identity)
         group_rank, seq, numel_in, numel_out, ms = (
             int(match[name]) if match[name] else None for name in ("rank", "seq", "in", "out", "ms")
         )
         waited = None if ms is None else ms / 1000
         return [Timeout(*at, rank, group_rank, seq, match["op"], text, numel_in, numel_out, waited)]
+
+    def _nccl2_timeout(self, match: re.Match[str], at: Origin, rank: int | None) -> list[Event]:
+        # The line that announces the abort follows the timeout's own.
+        identity = str(rank), match["rank"], match["group"]
+        if identity in self._timeouts and not match["ms"]:
+            return []
+        self._remember(identity)
+        group_rank = int(match["rank"]) if match["rank"] else None
+        if rank is None and match["group"] == "0":
+            rank = group_rank
+        waited = int(match["ms"]) / 1000 if match["ms"] else None
+        return [
+            Timeout(
+                *at, rank, group_rank, None, None, match.string, waited=waited, group=match["group"] or None
+            )
+        ]
+
+    def _remember(self, identity: tuple[str | None, ...]) -> None:
+        if len(self._timeouts) > MAX_REMEMBERED:
+            self._timeouts.clear()
+        self._timeouts.add(identity)
 
     def failure_table(self, text: str, at: Origin) -> list[Event] | None:
         """Ties a rank to its host and pid. The indented traceback that follows is that rank's."""
