@@ -13,7 +13,8 @@ from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.resources import load_rows
 from fabricwatch.verdict import Action, Owner
 
-_SIGNALS = {str(member.value): member.name for member in signal.Signals}
+# A shell reports a signal as 128 plus its number.
+_SIGNALS = {str(base + member.value): member.name for member in signal.Signals for base in (0, 128)}
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 Role = Literal[

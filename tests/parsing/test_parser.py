@@ -14,10 +14,11 @@ from fabricwatch.parsing.job.messages import MAX_MESSAGE
 from fabricwatch.parsing.parser import Parser, Tally
 from tests.logs import OOM, ROOT, T, analyse, coll, job, parser, pieces, read, record
 from tests.parsing.test_prefixes import LABELS, UTC_STAMP, docker
-from tests.parsing.test_tables import OTHERS, SIGNATURES, STEPS
+from tests.parsing.test_progress_lines import ENDS, OTHERS, STEPS
+from tests.parsing.test_signatures import SAMPLES
 
 LINES = [
-    *job(3).splitlines(), *SIGNATURES.values(), *(step[0] for step in STEPS),
+    *job(3).splitlines(), *(line for _, line in SAMPLES), *(case[0] for case in ENDS), *(step[0] for step in STEPS),
     *(line for lines in OTHERS.values() for line in lines), record(), record(1), docker(coll() + "\n"),
     docker(coll()[:40]), f"{UTC_STAMP} stdout F {coll()}", f"{UTC_STAMP} stdout F x\r{coll()}\r{coll()}",
     f"{UTC_STAMP} stderr P {OOM}\rstep 1 | ", "{", '"a": [', "}", "   1024   256   float   sum   -1  3.0  4.0  5.0  0",

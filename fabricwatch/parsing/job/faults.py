@@ -62,9 +62,10 @@ class Faults:
     def __init__(self, tables: Tables) -> None:
         self._match, self._rows = tables.signatures.match, tables.signature
 
-    def of_nccl(self, text: str, at: Origin, pid: int | None) -> list[Event]:
+    def of_nccl(self, text: str, at: Origin, pid: int | None, location: str = "") -> list[Event]:
         """Returns the fault in one of NCCL's own messages."""
-        known = self._match(text)
+        # Some warnings are alike wherever they arise, and only their place in NCCL's source tells them apart.
+        known = self._match(f"{text} ({location})" if location else text)
         if not known or known[0].role == "harmless":
             return []
         return [_fault(known, text, Writer(at, pid, None), {})]

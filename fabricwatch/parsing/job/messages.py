@@ -170,7 +170,7 @@ class Messages:
         if level == "WARN":
             return [
                 NcclWarning(*at, pid, text, location or None),
-                *self._faults.of_nccl(text, at, pid),
+                *self._faults.of_nccl(text, at, pid, location),
                 *events,
             ]
         if ": opCount " in text or " sendbuff " in text:
