@@ -218,6 +218,7 @@ LOOK_ALIKES = [
     DEEPSPEED + "[Torch] Saved /ckpt/layer_00-model_states.pt.",
     MLLOG + '"opt_steps", "value": 5, "metadata": {"step": 5, "loss": 1}}',
     "saved /ckpt/model-00001-of-00004.safetensors",
+    "run.sh: line 30: 41201 Killed                  nvidia-smi dmon -s u > gpu.log",
     "Step 2: Download the data",
     "Step 1/3: installing packages",
     "Epoch(val) [1][ 50/625]  loss: 1.0",
