@@ -15,7 +15,8 @@ from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import Damaged, FileReader, printable
+from fabricwatch.sources.logs.files import FileReader, printable
+from fabricwatch.sources.logs.inflate import Damaged
 from fabricwatch.sources.logs.tail_glob import Listing
 from fabricwatch.verdict import listed
 

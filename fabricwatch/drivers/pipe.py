@@ -2,14 +2,17 @@
 
 Stamps drive the clock, as in a replay, and time spent waiting for input is added to it. So a saved log
 that is piped in gives the result of a replay, and a silent pipe still raises its stall.
+
+An archive, an export or a log with its newest line first is not live, and is replayed like a saved file.
 """
 
+import math
 import os
 import select
 import time
 
 from fabricwatch.config import Config
-from fabricwatch.drivers.replay import STDIN
+from fabricwatch.drivers.replay import STDIN, Replay
 from fabricwatch.drivers.timeline import JUMP, Emit, Slicer, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError, reason
@@ -18,7 +21,8 @@ from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import Damaged, Inflater
+from fabricwatch.sources.logs.files import FileReader
+from fabricwatch.sources.logs.unpack import SAMPLE, needs_unpacking
 
 BLOCK = 1 << 18
 TICK = 0.25
@@ -32,9 +36,21 @@ class Stream:
         self._engine, self._emit = engine, emit
         self._reader = EventReader(tables, Calendar(config.zone, wall), STDIN, tally, is_pipe=True)
         self._timeline, self._slicer = Timeline(engine, emit), Slicer()
-        self._inflater: Inflater | None = Inflater()
+        self._zone, self._replay = config.zone, Replay(config, tables, engine, tally)
         self._waited: float | None = None
         self._now = self._tidied = 0.0  # 0 until the stream has shown itself to be live
+
+    def replay(self, head: bytes, descriptor: int) -> bool:
+        """Replays the whole pipe if its head shows that it cannot be read as it comes. Says whether it did."""
+        if not needs_unpacking(head, self._zone):
+            return False
+        os.set_blocking(descriptor, True)
+        self._replay.open([], FileReader(STDIN, descriptor, head))
+        self._replay.run(self._emit)
+        # Past a limit the rest is of no use, but its writer must not die of a closed pipe.
+        while _read(descriptor) != b"":
+            pass
+        return True
 
     def wait(self, seconds: float, wall: float) -> None:
         if self._waited is None:
@@ -53,16 +69,8 @@ class Stream:
 
     def feed(self, data: bytes) -> None:
         """Empty at the end."""
-        if self._inflater and not self._reader.done:
-            self._inflater.put(data)
-            try:
-                while block := self._inflater.take(BLOCK, final=not data):
-                    self._play(self._reader.feed(block))
-            except Damaged as error:
-                self._inflater = None
-                self._play(self._reader.abandon(str(error)))
+        self._play(self._reader.feed(data, final=not data))
         if not data:
-            self._play(self._reader.feed(b"", final=True))
             self._timeline.finish(max(self._now, self._slicer.latest))
 
     def _play(self, events: list[Event]) -> None:
@@ -79,6 +87,14 @@ class Stream:
 
 
 def follow(stream: Stream, descriptor: int) -> None:
+    head, is_all = _head(descriptor)
+    if head and stream.replay(head, descriptor):
+        return
+    if head:
+        stream.feed(head)
+    if is_all:
+        stream.feed(b"")
+        return
     while True:
         try:
             began = time.monotonic()
@@ -91,6 +107,20 @@ def follow(stream: Stream, descriptor: int) -> None:
             stream.feed(data)
             if not data:
                 return
+
+
+def _head(descriptor: int) -> tuple[bytes, bool]:
+    """Gives the first bytes, with those that follow within a tick or so, and whether the input has ended."""
+    head, deadline = b"", math.inf
+    try:
+        while len(head) < SAMPLE and time.monotonic() < deadline:
+            if (data := _read(descriptor)) == b"":
+                return head, True
+            if data:
+                head, deadline = head + data, min(deadline, time.monotonic() + TICK)
+    except KeyboardInterrupt:
+        return head, True
+    return head, False
 
 
 def _read(descriptor: int) -> bytes | None:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.lines.framing import Framer
-from fabricwatch.sources.logs.files import Damaged, FileReader
+from fabricwatch.sources.logs.files import FileReader
+from fabricwatch.sources.logs.inflate import Damaged
 from fabricwatch.verdict import Evidence, Report
 
 MAX_QUOTE = 1000

@@ -18,7 +18,9 @@ from fabricwatch.parsing.lines.stamps import Calendar, first_full_stamp
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.logs.files import HEAD, FileReader, expand
+from fabricwatch.sources.logs.unpack import Input
 from fabricwatch.sources.node.saved_sysfs import saved_readers
+from fabricwatch.text import decode
 
 BUFFERED = 16 << 20  # over all files
 BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower
@@ -32,19 +34,20 @@ class Replay:
         self._config, self._tables, self._engine, self._tally = config, tables, engine, tally
         self.inputs: list[SavedInput] = []
 
-    def open(self, paths: Sequence[Path], stdin: bool = False) -> None:
-        readers = saved_readers(expand(paths), self._tables.counters)
-        readers += [(FileReader(STDIN, 0), STDIN, True)] if stdin else []
+    def open(self, paths: Sequence[Path], stdin: bool | FileReader = False) -> None:
+        """``stdin`` says whether standard input is read too, or is a reader that has begun to read it."""
+        piped = FileReader(STDIN, 0) if stdin is True else stdin
+        given = Input(piped, STDIN, True) if piped else None
+        readers = saved_readers(expand(paths), self._tables.counters, self._config.zone, given)
         calendar = Calendar(self._config.zone, self._reference([reader for reader, _, _ in readers]))
         block = min(max(BUFFERED // max(len(readers), 1), HEAD), BLOCK)
-        for reader, name, named in readers:
+        for reader, name, _ in readers:
             self.inputs.append(SavedInput(reader, name, self._tables, calendar, self._tally, block))
-            self.inputs[-1].open(named)
 
     def _reference(self, readers: list[FileReader]) -> float:
         """Stamps without a year take it from another file's, or else from when they were written."""
         for reader in readers[:: max(1, len(readers) // 64)]:
-            if found := first_full_stamp(reader.peek(4 * HEAD).decode(errors="replace"), self._config.zone):
+            if found := first_full_stamp(decode(reader.peek(4 * HEAD)), self._config.zone):
                 return found + 180 * 86400
         written = [os.path.getmtime(reader.path) for reader in readers[:64] if os.path.isfile(reader.path)]
         return max(written, default=time.time())

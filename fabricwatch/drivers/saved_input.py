@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from fabricwatch import events as e
 from fabricwatch.drivers.timeline import Run, Slicer
-from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.content import EventReader
-from fabricwatch.parsing.forms import DUMP, HEAD, form_of
+from fabricwatch.parsing.forms import DUMP
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import Damaged, FileReader
+from fabricwatch.sources.logs.files import FileReader, Unreadable
+from fabricwatch.sources.logs.inflate import Damaged
 
 MAX_LOOKAHEAD = 20_000
 
@@ -29,20 +29,18 @@ class SavedInput:
         self._postponed = False
         self.on_block: Callable[[], None] = lambda: None
 
-    def open(self, named: bool) -> None:
-        """Refuses a file that was asked for by name and is an archive of a kind that is not read."""
-        if named and (form := form_of(self.reader.peek(HEAD))).kind in ("archive", "compressed"):
-            raise FabricwatchError(f"{self.name} is {form.name}: unpack it first")
-
     def _more(self) -> None:
         try:
             data = self.reader.read(self._block)
             events = self._events.feed(data, final=not data)
         except Damaged as error:
             events = self._events.abandon(str(error))
+        except Unreadable as error:
+            events = self._events.abandon(error.why)
         self.on_block()
         if not events:
             return
+        self._place(events)
         if self.is_inspector is None:
             self.is_inspector = isinstance(events[0], e.Timing)
         if self._events.form is DUMP:
@@ -50,6 +48,16 @@ class SavedInput:
             self.runs.append(Run(math.inf, events))
         else:
             self.runs += self.slicer.runs(events)
+
+    def _place(self, events: list[e.Event]) -> None:
+        """Adds what the reader knows and the lines do not say."""
+        if last_line := self.reader.last_line:
+            for event in events:
+                event.line = event.line and last_line + 1 - event.line
+        if host := self.reader.host:
+            for event in events:
+                if isinstance(event, (e.Fault, e.Timeout)):
+                    event.host = event.host or host
 
     def upcoming(self, is_outcome: Callable[[e.Event], bool]) -> float | None:
         """The second of the next run."""

@@ -6,6 +6,7 @@ Whatever is not recognised as something else is text, since a log can begin with
 import re
 from typing import Literal, NamedTuple
 
+from fabricwatch.parsing.exports.layouts import layout_of
 from fabricwatch.parsing.job.flight_recorder import looks_like_dump
 from fabricwatch.text import Decoder
 
@@ -19,7 +20,7 @@ _DUMP_HEAD = 4096
 
 
 class Form(NamedTuple):
-    kind: Literal["text", "dump", "compressed", "archive", "binary"]
+    kind: Literal["text", "dump", "compressed", "archive", "export", "binary"]
     name: str  # as a message says it
 
 
@@ -65,19 +66,24 @@ _ANY_MAGIC = re.compile(b"|".join(b"(%b)" % magic for magic in _MAGIC), re.DOTAL
 _FORMS = tuple(_MAGIC.values())
 
 
+def form_by_magic(head: bytes) -> Form:
+    """Tells the forms that announce themselves in their first bytes."""
+    match = _ANY_MAGIC.match(head)
+    return _FORMS[match.lastindex - 1] if match and match.lastindex else TEXT
+
+
 def form_of(head: bytes) -> Form:
     """Tells the form of a file that begins with these bytes. With fewer than ``HEAD``, more can change it."""
     head = head[:HEAD]
-    match = _ANY_MAGIC.match(head)
-    form = _FORMS[match.lastindex - 1] if match and match.lastindex else TEXT
+    form = form_by_magic(head)
     # A tar archive of one dump is a dump with a title, but for its magic.
     if form.kind in ("text", "binary") and looks_like_dump(head[:_DUMP_HEAD]):
         return DUMP
-    if form is TEXT and len(head) == HEAD and _is_binary(head):
-        return BINARY
-    return form
-
-
-def _is_binary(head: bytes) -> bool:
+    if form is not TEXT:
+        return form
     text = Decoder().decode(head)
-    return len(_NOT_TEXT.findall(text)) > max(_LEAST_NOT_TEXT, _BINARY_SHARE * len(text))
+    if len(head) == HEAD and len(_NOT_TEXT.findall(text)) > max(_LEAST_NOT_TEXT, _BINARY_SHARE * len(text)):
+        return BINARY
+    # An export with a record on each line can be read as it comes.
+    layout = layout_of(text)
+    return Form("export", layout.name) if layout and layout.kind != "lines" else TEXT

@@ -207,7 +207,7 @@ class Parser:
             return
         # Not where the name was mended, or where the stamp touches it.
         name = _WHO.fullmatch(who)
-        if not name or name[1] != process[0] or (stamp and stamp.end > cut):
+        if not name or name[1] != process[0] or (stamp and (stamp.end > cut or stamp.repeats)):
             return
         seconds = self.calendar.seconds
         for cache in self._processes, self._operations, self._tails:

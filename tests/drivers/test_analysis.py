@@ -97,11 +97,11 @@ def test_what_precedes_damage_stands_and_the_damage_is_told(data, note, tmp_path
     assert any(note in spot for spot in report.blind_spots)
 
 
-def test_an_archive_is_refused_by_name_and_skipped_in_a_folder(tmp_path):
-    (tmp_path / "logs.zip").write_bytes(b"PK\x03\x04" + bytes(99))
+def test_an_archive_that_is_not_read_is_refused_by_name_and_skipped_in_a_folder(tmp_path):
+    (tmp_path / "logs.7z").write_bytes(b"7z\xbc\xaf" + bytes(99))
     (tmp_path / "job.log").write_text(job())
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "dangling").symlink_to("nowhere")
     assert verdict(analyse(tmp_path)[1]) == HANG
-    with pytest.raises(FabricwatchError, match="zip archive: unpack it first"):
-        analyse(tmp_path / "logs.zip")
+    with pytest.raises(FabricwatchError, match="7z archive: unpack it first"):
+        analyse(tmp_path / "logs.7z")

@@ -1,5 +1,3 @@
-import gzip
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +9,7 @@ from fabricwatch.engine import Engine
 from fabricwatch.parsing.parser import Tally
 from tests.logs import ROOT, T, analyse, coll, job, pieces, tables, verdict
 
-LOGS = [job().encode(), gzip.compress(job().encode()), (ROOT / "sample_logs/hang.log").read_bytes()]
+LOGS = [job().encode(), job().encode("utf-16"), (ROOT / "sample_logs/hang.log").read_bytes()]
 
 
 class Pipe:

@@ -1,4 +1,9 @@
-"""Time stamps as NCCL, PyTorch, trainers, launchers and the kernel write them."""
+"""Time stamps as NCCL, PyTorch, trainers, launchers and the kernel write them.
+
+When daylight saving ends, an hour of local times occurs twice. Reading both as the first would put an hour's
+silence after them. So such a stamp takes the reading that keeps its source's time moving forward. A source that
+begins within that hour takes the later one: if that is wrong, its time steps back, which is no stall.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -23,6 +28,7 @@ _ENDING = re.compile(
     re.ASCII,
 )
 _LEAD = 48  # how far into a line its own stamp may start; later ones belong to the message
+_DISORDER = 300  # seconds by which a line may be older than the one before it
 _SAYS_WHEN = ("AT ", "datetime: ")
 
 
@@ -32,11 +38,12 @@ class Stamp(NamedTuple):
     start: int
     end: int
     fraction: tuple[int, int]  # its span, or (-1, -1)
+    repeats: bool = False  # its text also stands for another time, so it must not be cached
 
     def moved(self, by: int) -> "Stamp":
         """For a stamp that was found in a part of the line."""
         fraction = (self.fraction[0] + by, self.fraction[1] + by) if self.fraction[0] >= 0 else self.fraction
-        return Stamp(self.time, self.zoned, self.start + by, self.end + by, fraction)
+        return Stamp(self.time, self.zoned, self.start + by, self.end + by, fraction, self.repeats)
 
 
 @dataclass
@@ -56,6 +63,7 @@ class Stamps:
     def __init__(self, calendar: Calendar) -> None:
         self._calendar = calendar
         self._latest: float | None = None
+        self._latest_local: float | None = None
 
     def find(self, text: str) -> Stamp | None:
         text = text[:256]
@@ -69,8 +77,23 @@ class Stamps:
         if not match or (match.start() > _LEAD and not text[: match.start()].endswith(_SAYS_WHEN)):
             return None
         zone = _zone(match["zone"]) if match["zone"] else self._calendar.zone
-        self._latest = seconds = _seconds(int(match["year"]), int(match["month"]), match, zone)
-        return Stamp(seconds + _fraction(match), bool(match["zone"]), *match.span(), match.span("fraction"))
+        stamp = self._stamp(_moment(int(match["year"]), int(match["month"]), match, zone), match)
+        self._latest = stamp.time
+        return Stamp(
+            stamp.time + _fraction(match),
+            bool(match["zone"]),
+            *match.span(),
+            match.span("fraction"),
+            stamp.repeats,
+        )
+
+    def _stamp(self, moment: datetime, match: re.Match[str]) -> Stamp:
+        """Places a moment in time, on the right side of the end of daylight saving."""
+        first, second = moment.timestamp(), moment.replace(fold=1).timestamp()
+        latest, repeats = self._latest_local, second > first
+        time = second if repeats and (latest is None or first < latest - _DISORDER) else first
+        self._latest_local = time
+        return Stamp(time, False, *match.span(), (-1, -1), repeats)
 
     def _epoch(self, text: str) -> Stamp | None:
         if not (match := _EPOCH.search(text, 0, _LEAD)) or not ("[" in match[0] or match["fraction"]):
@@ -83,7 +106,7 @@ class Stamps:
         if match := _SYSLOG.match(text):
             month = _MONTHS.index(match["month"]) // 4 + 1
             if match["year"]:
-                return Stamp(_seconds(int(match["year"]), month, match, zone), False, *match.span(), (-1, -1))
+                return self._stamp(_moment(int(match["year"]), month, match, zone), match)
         elif match := _GLOG.search(text, 0, _LEAD):
             month = int(match["month"])
         else:
@@ -93,8 +116,8 @@ class Stamps:
         last_year = datetime.fromtimestamp(limit, UTC).year
         for year in range(last_year, last_year - 5, -1):
             try:
-                if (time := _seconds(year, month, match, zone)) <= limit:
-                    return Stamp(time, False, *match.span(), (-1, -1))
+                if (moment := _moment(year, month, match, zone)).timestamp() <= limit:
+                    return self._stamp(moment, match)
             except ValueError:
                 continue  # 29 February
         return None
@@ -111,10 +134,9 @@ def overhang(before: str, name: str) -> int:
 
 def first_full_stamp(text: str, zone: tzinfo | None) -> float | None:
     """The first time in the text that has a year, to date other files that have none."""
-    text = text.replace("\0", "")  # UTF-16, read as UTF-8
     try:
         if match := _FULL.search(text):
-            return _seconds(int(match["year"]), int(match["month"]), match, zone)
+            return _moment(int(match["year"]), int(match["month"]), match, zone).timestamp()
     except (ValueError, OverflowError, OSError):
         return None
     match = re.search(r'(?:^\[|"dump_timestamp_us":|"time_ms": )([12]\d{9})', text, re.ASCII | re.MULTILINE)
@@ -129,11 +151,11 @@ def _zone(text: str) -> tzinfo:
     return timezone(-offset if digits[0] == "-" else offset)
 
 
-def _seconds(year: int, month: int, match: re.Match[str], zone: tzinfo | None) -> float:
+def _moment(year: int, month: int, match: re.Match[str], zone: tzinfo | None) -> datetime:
     if not 1990 <= year <= 2200:
         raise ValueError("not a plausible year")
     hour, minute, second = map(int, match["clock"].split(":"))
-    return datetime(year, month, int(match["day"]), hour, minute, second, tzinfo=zone).timestamp()
+    return datetime(year, month, int(match["day"]), hour, minute, second, tzinfo=zone)
 
 
 def _fraction(match: re.Match[str]) -> float:

@@ -1,11 +1,13 @@
-"""Container runtimes' log files: Kubernetes CRI and Docker's json-file. Both split long lines."""
+"""Records that wrap a line: those of Kubernetes CRI and Docker, which split long lines, and of log stores."""
 
 import re
+from datetime import UTC
 from io import StringIO
 from typing import NamedTuple
 
 import msgspec
 
+from fabricwatch.parsing.exports.records import as_printed, line_record, stamp_of
 from fabricwatch.parsing.lines.framing import MAX_LINE
 
 _CRI = re.compile(
@@ -17,6 +19,10 @@ _KUBECTL = re.compile(r"(?:\[pod/[^\]\s]{1,512}\] )?(?:\d{4}-\d\d-\d\dT[\d:.]{8,
 def without_kubectl(line: str) -> str:
     """Without what ``kubectl logs`` and ``docker logs`` can put before it."""
     return _KUBECTL.sub("", line, count=1) if line.startswith(("[pod/", "2")) else line
+
+
+def is_cri(line: str) -> bool:
+    return bool(_CRI.match(line))
 
 
 class _Docker(msgspec.Struct):
@@ -31,6 +37,16 @@ class Unwrapped(NamedTuple):
     offset: int | None = None  # where the text starts in the line, if it stands there whole and as it is
 
 
+def _exported(line: str) -> Unwrapped | None:
+    """Unwraps a log store's record where it stands, for a followed file, with its stream as the lines' label."""
+    is_docker = line.startswith('{"log":') and '"kubernetes"' not in line
+    if is_docker or line.startswith('{"kind":') or not (record := line_record(line)) or not record.time:
+        return None
+    label = f"[pod/{record.stream}] " if record.stream else ""
+    text = "".join(label + piece + "\n" for piece in as_printed(record).splitlines())
+    return Unwrapped(stamp_of(record.time, UTC), text)
+
+
 class Wrappers:
     def __init__(self) -> None:
         self.partial: dict[str, tuple[str, StringIO]] = {}
@@ -38,6 +54,8 @@ class Wrappers:
 
     def unwrap(self, line: str, number: int) -> Unwrapped | None:
         """None if the line has no wrapper. Raises ValueError if it has a damaged one."""
+        if line[:1] == "{" and (exported := _exported(line)):
+            return exported
         if line.startswith('{"log":'):
             try:
                 record = msgspec.json.decode(line, type=_Docker)

@@ -1,26 +1,27 @@
-"""Saved files and folders, plain or gzipped, read a block at a time."""
+"""Saved files and folders. A file is read a block at a time, and unpacked if it is compressed."""
 
 import os
 import stat
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 
 from fabricwatch.errors import FabricwatchError, reason
+from fabricwatch.parsing.forms import Form
+from fabricwatch.sources.logs.inflate import Damaged, Expansion, Inflater
 
 HEAD = 4096
+BLOCK = 1 << 16
 MAX_FILES = 200_000
-# Logs of identical lines reach about 300. Deflate's own ceiling is about 1,030.
-MAX_EXPANSION = 600
-EXPANSION_FROM = 64 << 20
-# Time goes by lines, and a bomb of very short ones has millions within that.
-MAX_LINES_A_BYTE = 30
-LINES_FROM = 100_000
 
 
-class Damaged(Exception):
-    """The rest of a file cannot be read. What came before it stands."""
+class Unreadable(FabricwatchError):
+    """The system refuses to open or read a file."""
+
+    def __init__(self, path: str, why: str) -> None:
+        super().__init__(f"cannot read {printable(path)}: {why}")
+        self.why = why
 
 
 def printable(path: str) -> str:
@@ -28,7 +29,10 @@ def printable(path: str) -> str:
 
 
 def expand(paths: Sequence[Path]) -> dict[str, bool]:
-    """Each file once, in an order that does not depend on the arguments'. True if it was named itself."""
+    """Lists each file once, in an order that does not depend on the arguments'. True if it was named itself.
+
+    A subfolder that cannot be listed stands in the list as a file, so that reading it tells why.
+    """
     found: dict[tuple[int, int], tuple[str, bool]] = {}
     try:
         for path in sorted(paths):
@@ -46,76 +50,65 @@ def expand(paths: Sequence[Path]) -> dict[str, bool]:
 
 
 def _walk(folder: str, visited: set[tuple[int, int]]) -> Iterator[tuple[str, os.stat_result]]:
+    for path, status in _entries(folder):
+        if stat.S_ISREG(status.st_mode):
+            yield path, status
+        elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in visited:
+            visited.add((status.st_dev, status.st_ino))
+            try:
+                yield from _walk(path, visited)
+            except OSError:
+                yield path, status
+
+
+def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: (entry.is_symlink(), entry.name))
     for entry in entries:
-        if entry.name.startswith(".") or not os.path.exists(entry.path):
+        if entry.name.startswith("."):
             continue
-        status = entry.stat()
-        if stat.S_ISREG(status.st_mode):
-            yield entry.path, status
-        elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in visited:
-            visited.add((status.st_dev, status.st_ino))
-            yield from _walk(entry.path, visited)
-
-
-class Inflater:
-    """Passes bytes through, and unpacks them if they turn out to be gzip."""
-
-    def __init__(self) -> None:
-        self._input = b""
-        self._gzip: bool | None = None
-        self._stream = zlib.decompressobj(31)
-        self._between = False
-        self._read = self._written = self._lines = 0
-
-    def put(self, data: bytes) -> None:
-        self._input += data
-        self._read += len(data)
-
-    def take(self, size: int, final: bool) -> bytes:
-        """Empty when it needs more input."""
-        if self._gzip is None and (len(self._input) >= 2 or final):
-            self._gzip = self._input.startswith(b"\x1f\x8b")
-        if not self._gzip:
-            data, self._input = (b"", self._input) if self._gzip is None else (self._input, b"")
-            return data
-        while True:
-            if self._between:
-                self._input = self._input.lstrip(b"\0")
-                if not self._input:
-                    return b""
-                self._stream, self._between = zlib.decompressobj(31), False
-            try:
-                data = self._stream.decompress(self._input, size)
-            except zlib.error as error:
-                raise Damaged(f"the gzip data is damaged ({error})") from None
-            self._between = self._stream.eof
-            self._input = self._stream.unused_data if self._between else self._stream.unconsumed_tail
-            self._written += len(data)
-            self._lines += data.count(b"\n") + data.count(b"\r")
-            used = self._read - len(self._input)
-            if self._written > max(EXPANSION_FROM, MAX_EXPANSION * used):
-                raise Damaged(f"gzip data expands past the limit of {MAX_EXPANSION} times")
-            if self._lines > max(LINES_FROM, MAX_LINES_A_BYTE * used):
-                raise Damaged(f"gzip data expands past the limit of {MAX_LINES_A_BYTE} lines a byte")
-            if data or not self._between:
-                break
-        if not data and final:
-            raise Damaged("the gzip data is cut short")
-        return data
+        try:
+            yield entry.path, entry.stat()
+        except FileNotFoundError:
+            pass
+        except OSError:
+            if not entry.is_symlink():
+                raise
 
 
 class FileReader:
-    """Holds no descriptor between reads of a regular file, so thousands can be merged."""
+    """Reads a file or a pipe. It holds no descriptor between reads of a file, so thousands can be merged.
 
-    def __init__(self, path: str, descriptor: int | None = None) -> None:
+    ``taken`` is what has already been read from the pipe.
+    """
+
+    host: str | None = None  # where all of it was written, if an export says so
+    last_line: int | None = None  # the number of the line that is read first, if the file is read backwards
+    ends_in: str | None = None  # the damage that cut the original short, if this is a copy
+    keeps: object = None  # whatever must live for as long as the file is needed
+
+    def __init__(self, path: str, descriptor: int | None = None, taken: bytes = b"") -> None:
         self.path = path
-        self.offset = 0
+        self.offset = len(taken)
+        self.damage: str | None = None  # what has been met, even by ``peek``
         self._pipe = descriptor
         self._inflater = Inflater()
+        self._inflater.put(taken)
         self._ended = False
         self._peeked = b""
+
+    @property
+    def compression(self) -> Form | None:
+        """Known once something has been read."""
+        return self._inflater.compression
+
+    @property
+    def expansion(self) -> Expansion:
+        return self._inflater.expansion
+
+    def is_plain_file(self) -> bool:
+        """Whether the bytes that it gives are those at its path. Known once something has been read."""
+        return self._pipe is None and not self.compression
 
     def size(self) -> int | None:
         """Where ``offset`` will end. None for a pipe."""
@@ -125,35 +118,71 @@ class FileReader:
             return None
         return {stat.S_IFREG: status.st_size, stat.S_IFDIR: 0}.get(stat.S_IFMT(status.st_mode))
 
+    def mtime(self) -> float:
+        return os.stat(self.path if self._pipe is None else self._pipe).st_mtime
+
     def reopen(self) -> "FileReader | None":
         """Gives a fresh reader from the start. None for a pipe, which can be read only once."""
-        return FileReader(self.path) if self._pipe is None and os.path.isfile(self.path) else None
+        if self._pipe is not None or not os.path.isfile(self.path):
+            return None
+        fresh = FileReader(self.path)
+        fresh.host, fresh.ends_in, fresh.keeps = self.host, self.ends_in, self.keeps
+        return fresh
 
     def peek(self, size: int) -> bytes:
-        try:
-            while len(self._peeked) < size and (data := self._next(size)):
+        """Gives the next bytes and leaves them to be read. Fewer at the end, or before damage."""
+        with suppress(Damaged):
+            while len(self._peeked) < size and (data := self._next(max(size, HEAD))):
                 self._peeked += data
-        except Damaged:
-            pass  # read() meets it again
         return self._peeked[:size]
 
+    def tail(self, size: int, after: int) -> bytes:
+        """Gives the last bytes that lie past an offset, or none if that would take reading all the others."""
+        if self.peek(1) and self.is_plain_file():
+            start = max(after, (self.size() or 0) - size)
+            with suppress(OSError), open(self.path, "rb") as file:
+                return os.pread(file.fileno(), size, start)
+        return b""
+
     def read(self, size: int) -> bytes:
-        """Empty at the end."""
+        """Gives the next bytes, about as many as were asked for, and none at the end. Raises Damaged."""
         data, self._peeked = self._peeked, b""
         return data or self._next(size)
 
+    def blocks(self) -> Iterator[bytes]:
+        while block := self.read(BLOCK):
+            yield block
+
+    def skip(self, size: int) -> None:
+        while size > len(self._peeked):
+            size, self._peeked = size - len(self._peeked), b""
+            if self.is_plain_file():
+                self.offset = min(self.offset + size, self.size() or 0)
+                return
+            if not self.peek(BLOCK):
+                return
+        self._peeked = self._peeked[size:]
+
     def _next(self, size: int) -> bytes:
-        while not (data := self._inflater.take(size, self._ended)) and not self._ended:
-            raw = self._raw(size)
-            self._inflater.put(raw)
-            self._ended = not raw
+        if self.damage:
+            raise Damaged(self.damage)
+        try:
+            while not (data := self._inflater.take(size, self._ended)) and not self._ended:
+                raw = self._raw(size)
+                self._inflater.put(raw)
+                self._ended = not raw
+            if not data and self.ends_in:
+                raise Damaged(self.ends_in)
+        except Damaged as error:
+            self.damage = str(error)
+            raise
         return data
 
     def _raw(self, size: int) -> bytes:
         try:
             if self._pipe is None:
                 descriptor = os.open(self.path, os.O_RDONLY)
-                if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                if stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFREG, stat.S_IFDIR):
                     try:
                         data = os.pread(descriptor, size, self.offset)
                     finally:
@@ -164,12 +193,52 @@ class FileReader:
             data = os.read(self._pipe, size)
             self.offset += len(data)
             return data
+        except IsADirectoryError:
+            raise Unreadable(self.path, "a folder whose files cannot be reached") from None
         except OSError as error:
-            raise FabricwatchError(f"cannot read {printable(self.path)}: {reason(error)}") from None
+            raise Unreadable(self.path, reason(error)) from None
+
+
+class InnerReader(FileReader):
+    """Reads something inside another file, once. What it unpacks counts towards that file's limits."""
+
+    def __init__(self, read: Callable[[int], bytes], outer: FileReader, mtime: float = 0) -> None:
+        super().__init__(outer.path)
+        self._read, self._outer, self._mtime = read, outer, mtime
+        self._inflater = Inflater(within=outer.expansion)
+
+    def is_plain_file(self) -> bool:
+        return False
+
+    def mtime(self) -> float:
+        return self._mtime or self._outer.mtime()
+
+    def reopen(self) -> None:
+        return None
+
+    def _raw(self, size: int) -> bytes:
+        return self._read(size)
+
+
+class SkippedFile(FileReader):
+    """Stands for a file that is of no use. Reading it raises Damaged, which says why."""
+
+    def __init__(self, path: str, why: str, is_binary: bool = False) -> None:
+        super().__init__(path)
+        self.ends_in, self.is_binary = why, is_binary
+
+    def size(self) -> int:
+        return 0
+
+    def reopen(self) -> FileReader:
+        return SkippedFile(self.path, self.ends_in or "", self.is_binary)
+
+    def _raw(self, size: int) -> bytes:
+        return b""
 
 
 def read_whole(path: Path, limit: int) -> bytes:
-    """A file that is of no use in part, unpacked if it is gzip."""
+    """Reads a file that is of no use in part, unpacked if it is compressed."""
     reader, data = FileReader(str(path)), BytesIO()
     try:
         while block := reader.read(1 << 20):

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Mapping
+from datetime import tzinfo
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,8 @@ import msgspec
 from fabricwatch.events import Event, short_host
 from fabricwatch.parsing import snapshots
 from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.sources.logs.files import FileReader, printable
+from fabricwatch.sources.logs.files import FileReader, SkippedFile, printable
+from fabricwatch.sources.logs.unpack import Input, unpack
 from fabricwatch.sources.node.sysfs import NicReader, read_or_empty
 
 _PORT_FILE = re.compile(r"(?:(.*)/)?([^/]+)/ports/\d+/(?:phys_state|(?:hw_)?counters/[^/]+)")
@@ -66,12 +68,26 @@ class _TreeReader(FileReader):
         return data
 
 
-def saved_readers(files: Mapping[str, bool], names: CounterNames) -> list[tuple[FileReader, str, bool]]:
-    """A reader, a name and whether it was named, for each tree and each other file, "before" first."""
+def saved_readers(
+    files: Mapping[str, bool], names: CounterNames, zone: tzinfo | None = None, stdin: Input | None = None
+) -> list[Input]:
+    """Gives an input for each tree, each other file and each file inside one, "before" first."""
     trees = saved_trees(path for path, named in files.items() if not named)
     taken = set().union(*trees.values())
-    readers = [
-        (FileReader(path), printable(path), named) for path, named in files.items() if path not in taken
+    given = [
+        Input(FileReader(path), printable(path), named) for path, named in files.items() if path not in taken
     ]
-    readers += [(_TreeReader(devices, names), printable(devices), False) for devices in trees]
-    return sorted(readers, key=lambda reader: snapshots.order(reader[1]))
+    inputs = _without_packed_trees(unpack(given + ([stdin] if stdin else []), zone))
+    inputs += [Input(_TreeReader(devices, names), printable(devices), False) for devices in trees]
+    return sorted(
+        inputs, key=lambda file: (file.reader is (stdin and stdin.reader), snapshots.order(file.name))
+    )
+
+
+def _without_packed_trees(inputs: list[Input]) -> list[Input]:
+    """A tree is read by its paths, which the members of an archive do not have."""
+    trees = saved_trees(file.name for file in inputs if not file.named)
+    taken = set().union(*trees.values())
+    why = "a copy of /sys/class/infiniband inside an archive: unpack it first"
+    skipped = [Input(SkippedFile(devices, why), devices, False) for devices in trees]
+    return [file for file in inputs if file.name not in taken] + skipped
