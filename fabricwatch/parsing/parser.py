@@ -1,33 +1,34 @@
 """One source's bytes as events. The format is recognised line by line, so sources can be mixed.
 
-Nearly every line of a large log is a COLL record whose prefix and tail have been seen before. The
-first of each kind takes the general path, which fills the caches; the rest are cut up by one pattern
-for the whole block, and cost a few look-ups each.
-Every part of such a line is looked up or checked, so both paths give the same events.
+The general path offers a line to every parser. Nearly every line of a large log is like an earlier one,
+and takes a short path that the general one has prepared:
+
+- a COLL record (``job/calls.py``),
+- another INFO record of a known process (``Messages.repeat_record``),
+- a line that differs from an earlier one only in its digits (``job/routines.py``).
+
+Inspector's records, and runs of whole records in a container runtime's file, are read directly. A short
+path gives the events that the general one would, and is closed while a parser waits for more lines.
 """
 
-import re
-import sys
+import math
+from collections.abc import Iterable, Sequence
 
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.documents import Documents
+from fabricwatch.parsing.job.calls import Calls
 from fabricwatch.parsing.job.inspector import parse_record
-from fabricwatch.parsing.job.messages import Messages, Process
-from fabricwatch.parsing.job.nccl import BUFFERS, CallFields
+from fabricwatch.parsing.job.messages import Messages
+from fabricwatch.parsing.job.routines import SEEN, routines_of
 from fabricwatch.parsing.lines.framing import Framer
 from fabricwatch.parsing.lines.json_text import TOO_DEEP
 from fabricwatch.parsing.lines.stamps import Calendar, Stamp, Stamps
-from fabricwatch.parsing.lines.wrappers import Unwrapped, Wrappers, without_kubectl
-from fabricwatch.parsing.node.promtext import PromText
+from fabricwatch.parsing.lines.wrappers import Unwrapped, Wrappers, is_wrapped, whole_records, without_kubectl
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.parsing.tool_output import FabricFormats
+from fabricwatch.parsing.word_index import ZEROS
 
-MAX_CACHED = 65_536
-
-_WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\]", re.ASCII)
-_RECORD = re.compile(
-    rf" NCCL INFO ([A-Za-z]++)(: opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count )(.*+)\n"
-)
+_SECOND = len("2026-03-02T14:07:11")
 
 
 class Tally:
@@ -52,24 +53,30 @@ class Parser:
         self._wrappers = Wrappers()
         self._fabric = FabricFormats(tables, source, self._stamps)
         self._documents = Documents(self._fabric, self._stamps, source, tally.problem)
-        self._samples = PromText(tables.counters, source)
         self._messages = Messages(tables, self._stamps, source, tally.problem)
+        self._routines = routines_of(tables)
+        self._calls = Calls(source, calendar.seconds, None)
+        self._wrapped_calls = Calls(source, {}, self._wrapper_time)
         self._mid_line = False
-        # By the text from the end of a stamp's fraction, or else from the host. With that text's zone.
-        self._processes: dict[str, tuple[str | None, int | None, str]] = {}
-        self._operations: dict[str, str] = {}
-        self._tails: dict[str, CallFields] = {}
-        self._times: dict[str, tuple[float | None]] = {}  # by the whole text before the host
+        # While unwrapped text is read: the number of its first line, and the wrapper's stamp for each.
+        self._outer: tuple[int, Sequence[str]] | None = None
+        self._outer_second = "", 0.0
+        # The first lines at which the short paths are open: for records, and for routine lines.
+        self._ready_at: float = 0
+        self._routine_at: float = 0
 
     def feed(self, data: bytes, final: bool = False) -> list[Event]:
         events: list[Event] = []
         text = self._framer.feed(data, final)
-        first, self.line = self.line, self._text(text.replace("\r\n", "\n") if "\r" in text else text, events)
+        first, self.line = (
+            self.line,
+            self._block(text.replace("\r\n", "\n") if "\r" in text else text, events),
+        )
         self._mid_line = not text.endswith("\n") if text else self._mid_line
         self._tally.lines += self.line - first + (final and self._mid_line)
         if final:
             for unwrapped in self._wrappers.close():
-                self._guarded(unwrapped.text, unwrapped, self.line - 1, events)
+                self._unwrapped(unwrapped, self.line - 1, events)
             if self._documents.open:
                 self._close_document(events)
             events += self._messages.close() + self._fabric.close()
@@ -79,81 +86,127 @@ class Parser:
         """A container runtime can begin a record in one file and end it in the next."""
         self._wrappers.partial, rotated._wrappers.partial = rotated._wrappers.partial, {}
 
-    def _text(self, text: str, events: list[Event]) -> int:
-        """Returns the number of the line at its end."""
-        source, append, number = self.source, events.append, self.line
-        processes, operations, tails = self._processes, self._operations, self._tails
-        seconds, times = self.calendar.seconds, self._times
-        undisturbed = self._undisturbed() and not self._mid_line
-        pieces = _RECORD.split(text) if ": opCount " in text else [text]
-        last, cached = pieces.pop(), len(pieces) // 4
-        each = iter(pieces)
-        # The lead is all that precedes a record: its own prefix, and any other lines before that.
-        for lead, name, buffers, tail in zip(each, each, each, each, strict=True):
-            while True:
-                if undisturbed and (fields := tails.get(tail)) and (op := operations.get(name)):
-                    count, kind, size, root, comm, ranks = fields  # quicker than a starred call
-                    second, _, rest = lead.rpartition(".")
-                    if stamp := seconds.get(second):
-                        whole, width, scale, zone = stamp
-                        who, digits = processes.get(rest[width:]), rest[:width]
-                        if who and who[2] == zone and digits.isdecimal():
-                            time = whole + int(digits) / scale
-                            host, pid, _ = who
-                            append(
-                                Collective(
-                                    time, host, source, number, pid, op, count, kind, size, root, comm, ranks
-                                )
-                            )
-                            break
-                    else:
-                        cut = lead.rfind(" ", 0, -5) + 1
-                        if (who := processes.get(lead[cut:])) and (when := times.get(lead[:cut])):
-                            append(Collective(when[0], who[0], source, number, who[1], op, *fields))
-                            break
-                earlier, newline, lead = lead.rpartition("\n")
-                if not newline:
-                    earlier, cached = f"{lead} NCCL INFO {name}{buffers}{tail}", cached - 1
-                number = self._lines(earlier, number, events) + bool(newline)
-                undisturbed = self._undisturbed()
-                if not newline:
-                    break
-            number += 1
+    def _block(self, text: str, events: list[Event]) -> int:
+        """Reads whole lines, and returns the number of the line at their end."""
+        number = self.line
+        if self._mid_line or not is_wrapped(text):
+            return self._text(self._calls, text, number, events)
+        *lines, last = text.split("\n")
+        stamps, inner = whole_records(lines)
+        start = 0
+        for end in [*(at for at, each in enumerate(inner) if not each), len(lines)]:
+            # A whole record may be the end of one that came in parts.
+            while start < end and self._wrappers.partial:
+                self._lines(lines[start], number + start, events)
+                start += 1
+            if start < end:
+                self._outer = number + start, stamps[start:end]
+                run = self._framer.clean("".join(inner[start:end])).replace("\r\n", "\n")
+                self._text(self._wrapped_calls, run, number + start, events)
+                self._outer = None
+            self._lines(lines[end] if end < len(lines) else last, number + end, events)
+            start = end + 1
+        return number + len(lines)
+
+    def _text(self, calls: Calls, text: str, number: int, events: list[Event]) -> int:
+        number, cached = calls.read(text, number, number >= self._ready_at, self._lines, events)
         self._tally.recognised += cached
-        return self._lines(last, number, events)
+        return number
 
-    def _lines(self, text: str, first: int, events: list[Event]) -> int:
-        """Returns the number of the last."""
-        lines, source, records, undisturbed = text.split("\n"), self.source, 0, False
-        for number, line in enumerate(lines, first):
-            if line[:9] == '{"header"' and (undisturbed := undisturbed or self._undisturbed()):
-                try:
-                    events.append(parse_record(line, source, number))
-                except (ValueError, RecursionError):
-                    pass  # the general path says why
-                else:
-                    records += 1
-                    continue
-            undisturbed = False
-            for piece in line.split("\r") if "\r" in line else (line,):
-                if piece:
-                    self._guarded(piece, None, number, events)
-        self._tally.recognised += records
-        return first + len(lines) - 1
+    def _lines(self, text: str, first: int, events: list[Event]) -> tuple[int, bool]:
+        """Reads lines. Returns the number of the last, and whether a record after it can take a short path."""
+        lines = text.split("\n")
+        numbered: Iterable[tuple[int, str]] = enumerate(lines, first)
+        if "\r" in text:
+            numbered = [(number, piece) for number, line in numbered for piece in line.split("\r")]
+        self._each(numbered, events)
+        return first + len(lines) - 1, first + len(lines) >= self._ready_at
 
-    def _undisturbed(self) -> bool:
-        """Whether no earlier line is waiting for its continuation."""
-        return not (self._documents.open or self._messages.held or self._wrappers.partial)
-
-    def _guarded(self, line: str, inner: Unwrapped | None, number: int, events: list[Event]) -> None:
-        try:
-            if not (inner := inner or self._wrappers.unwrap(line, number)):
-                if self._one(line, None, number, events) and self._messages.plain_call:
-                    self._remember(line, events[-1], *self._messages.plain_call)
+    def _each(self, lines: Iterable[tuple[int, str]], events: list[Event]) -> None:
+        """Reads each line by a short path, or else by the general one."""
+        messages, tally, routine_of = self._messages, self._tally, self._routines.by_shape.get
+        for number, line in lines:
+            if not line:
+                continue
+            if " NCCL INFO " in line or line[:9] == '{"header"':
+                if number < self._ready_at or not self._record(line, number, events):
+                    self._general(line, None, number, events)
+            elif number < self._routine_at:
+                self._general(line, None, number, events)
+            elif (routine := routine_of(shape := line.encode().translate(ZEROS), SEEN)).is_idle:
+                tally.recognised += routine.is_known
+                if routine.lends_year:
+                    messages.unread_stamp = line
+            elif routine is SEEN:
+                self._new_shape(line, shape, number, events)
+            elif repeated := messages.repeat(routine, line, number, self._outer_stamp):
+                events += repeated[0]
+                tally.recognised += repeated[1]
             else:
-                self._unwrapped(line, inner, number, events)
+                self._general(line, None, number, events)
+
+    def _record(self, line: str, number: int, events: list[Event]) -> bool:
+        """Reads a record of NCCL's or Inspector's by a short path, and says whether that worked."""
+        if line[:9] == '{"header"':
+            try:
+                events.append(parse_record(line, self.source, number))
+            except (ValueError, RecursionError):
+                return False  # the general path says why
+        elif (found := self._messages.repeat_record(line, number, self._outer_stamp)) is None:
+            return False
+        else:
+            events += found
+        self._tally.recognised += 1
+        return True
+
+    def _new_shape(self, line: str, shape: bytes, number: int, events: list[Event]) -> None:
+        if self._routines.has_no_word(line) and (labels := self._messages.skip(line)):
+            self._routines.learn(shape, line, labels, False)
+        else:
+            self._general(line, shape, number, events)
+
+    def _outer_stamp(self, number: int) -> Stamp | None:
+        """Returns the stamp that a line's wrapper had."""
+        return self._stamps.find(self._outer[1][number - self._outer[0]]) if self._outer else None
+
+    def _wrapper_time(self, number: int) -> float | None:
+        """Returns the time of that stamp, more quickly where it is in the same second as the last."""
+        assert self._outer
+        text = self._outer[1][number - self._outer[0]]
+        second, whole = self._outer_second
+        digits = text[_SECOND + 1 : -1]
+        is_usual = text[-1:] == "Z" and len(digits) <= 9 and digits.isdigit() and digits.isascii()
+        if is_usual and text[: _SECOND + 1] == second:
+            return whole + float(text[_SECOND:-1])
+        stamp = self._outer_stamp(number)
+        if stamp and is_usual and stamp.fraction[0] == _SECOND + 1:
+            self._outer_second = text[: _SECOND + 1], round(stamp.time - float("." + digits))
+        return stamp.time if stamp else None
+
+    def _general(self, line: str, shape: bytes | None, number: int, events: list[Event]) -> None:
+        """Offers a line to every parser, and prepares the short paths for lines like it."""
+        messages, inner = self._messages, None
+        messages.catch_up()
+        try:
+            if not self._outer and (inner := self._wrappers.unwrap(line, number)):
+                self._unwrapped(inner, number, events)
+            else:
+                self._one(line, number, events)
         except (ValueError, RecursionError) as error:
             self._bad(number, error)
+            shape = None
+        # What follows a carriage return in a wrapped line is part of the same record.
+        self._ready_at = math.inf if self._documents.open or messages.held else number + 1 if inner else 0
+        listening = (
+            math.inf if self._fabric.is_prometheus else max(messages.listens_until, self._fabric.until)
+        )
+        self._routine_at = max(self._ready_at, listening + 1)
+        if shape and not inner and messages.routine and number >= self._routine_at and self._is_bare(line):
+            self._routines.learn(shape, line, *messages.routine)
+
+    def _is_bare(self, line: str) -> bool:
+        """Whether the line would be read as it is, also if it came without a wrapper around it."""
+        return not (self._outer and (line.startswith("{") or is_wrapped(line)))
 
     def _bad(self, number: int, error: Exception) -> None:
         self._tally.problem("bad_line")
@@ -166,67 +219,32 @@ class Parser:
         except (ValueError, RecursionError) as error:
             self._bad(self._documents.first_line, error)
 
-    def _unwrapped(self, line: str, inner: Unwrapped, number: int, events: list[Event]) -> None:
-        outer = self._stamps.find(inner.stamp)
-        for piece in self._framer.clean(inner.text).replace("\r", "\n").split("\n"):
-            if (
-                piece
-                and self._one(piece, outer, number, events)
-                and inner.offset
-                and self._messages.plain_call
-            ):
-                process, stamp = self._messages.plain_call
-                placed = stamp if not stamp or stamp is outer else stamp.moved(inner.offset)
-                self._remember(line, events[-1], process, placed)
+    def _unwrapped(self, inner: Unwrapped, number: int, events: list[Event]) -> None:
+        pieces = self._framer.clean(inner.text).replace("\r", "\n").split("\n")
+        self._outer = number, [inner.stamp]
+        self._each([(number, piece) for piece in pieces], events)
+        self._outer = None
 
-    def _one(self, line: str, outer: Stamp | None, number: int, events: list[Event]) -> bool:
-        self._messages.plain_call = None
+    def _one(self, line: str, number: int, events: list[Event]) -> None:
+        messages, documents = self._messages, self._documents
+        messages.plain_record = messages.routine = None
         bare = without_kubectl(line)
-        if self._documents.open and self._documents.is_torn_by(bare):
+        outer = self._outer_stamp(number)
+        if documents.open and documents.is_torn_by(bare):
             self._close_document(events)
-        found = self._documents.parse(bare, number)
-        if found is None and not self._documents.open:
-            if " NCCL " not in line and not self._messages.held:
-                found = self._samples.parse(bare, number)
+        found = documents.parse(bare, number)
+        if found is None and not documents.open:
+            if " NCCL " not in line and not messages.held:
+                found = self._fabric.sample(bare, number)
             if found is None:
-                found = self._messages.parse(line, number, outer)
+                found = messages.parse(line, number, outer)
             if found is None:
                 # A switch's syslog line has a stamp of its own, which looks the same.
                 found = self._fabric.line(bare if bare and " PFC " not in bare else line, number)
         if found is not None:
             self._tally.recognised += 1
             events += found
-        return bool(found)
-
-    def _remember(self, line: str, event: Event, process: Process, stamp: Stamp | None) -> None:
-        head, _, message = line.partition(" NCCL INFO ")
-        rest = message.partition(" sendbuff ")[2]
-        cut = head.rfind(" ", 0, -5) + 1
-        before, who = head[:cut], head[cut:]
-        if not isinstance(event, Collective) or not process[0] or len(line) > 1024:
-            return
-        # Not where the name was mended, or where the stamp touches it.
-        name = _WHO.fullmatch(who)
-        if not name or name[1] != process[0] or (stamp and (stamp.end > cut or stamp.repeats)):
-            return
-        seconds = self.calendar.seconds
-        for cache in self._processes, self._operations, self._tails:
-            if len(cache) >= MAX_CACHED:
-                cache.clear()
-        # Only the latest seconds are of use, once for each launcher label.
-        if len(self._times) > 8 + 4 * len(self._processes):
-            self._times.clear()
-        if len(seconds) > 512 + 4 * len(self._processes):
-            seconds.clear()
-        self._operations[event.op] = event.op
-        fields = event.count, event.datatype, event.bytes, event.root, event.comm, event.nranks
-        self._tails[rest.partition(" count ")[2]] = fields
-        second, _, fraction = before.rpartition(".")
-        if stamp and stamp.fraction[0] == len(second) + 1 and second:
-            width = stamp.fraction[1] - stamp.fraction[0]
-            whole, zone = round(stamp.time - float("." + fraction[:width])), sys.intern(fraction[width:])
-            seconds[second] = float(whole), width, 10**width, zone
-            self._processes[zone + who] = (*process, zone)
-        else:
-            self._times[before] = (event.time,)
-            self._processes[who] = (*process, "")
+        if (record := messages.plain_record) and self._is_bare(line):
+            if found and isinstance(found[-1], Collective):
+                (self._wrapped_calls if self._outer else self._calls).remember(line, found[-1], record)
+            messages.remember_record(line, record)

@@ -4,12 +4,13 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.counter_names import CounterNames
+from fabricwatch.parsing.word_index import Table
 from fabricwatch.resources import load_rows
 from fabricwatch.verdict import Action, Owner
 
@@ -77,31 +78,22 @@ def fill(words: str, groups: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda match: groups.get(match[1], match[0]), words)
 
 
-class Table(Generic[Row]):
-    """The first row that matches wins. Plain substrings are tried first, since most lines match none."""
-
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows = rows
-        self._words = [(word.lower(), index) for index, row in enumerate(rows) for word in row.contains]
-        try:
-            self._patterns = [[re.compile(p, re.ASCII) for p in (row.pattern, *row.also)] for row in rows]
-        except re.error as error:
-            raise FabricwatchError(f"parser_dirs: pattern {error.pattern!r}: {error}") from None
-
-    def match(self, text: str) -> tuple[Row, dict[str, str]] | None:
-        lower = text.lower()
-        for index in [index for word, index in self._words if word in lower]:
-            pattern, *extras = self._patterns[index]
-            if match := pattern.search(text):
-                matches = [*filter(None, (extra.search(text) for extra in extras)), match]
-                return self.rows[index], {k: v for m in matches for k, v in m.groupdict().items() if v}
-        return None
+def _table(section: str, row_type: type[Row], user_folders: Sequence[Path]) -> Table[Row]:
+    """Loads a table. The user's patterns are checked at once, and the shipped ones by the tests."""
+    rows = load_rows(section, row_type, user_folders)
+    for row in rows[: -len(load_rows(section, row_type))] if user_folders else ():
+        for pattern in (row.pattern, *row.also):
+            try:
+                re.compile(pattern, re.ASCII)
+            except re.error as error:
+                raise FabricwatchError(f"parser_dirs: pattern {pattern!r}: {error}") from None
+    return Table(rows)
 
 
 class Tables:
     def __init__(self, user_folders: Sequence[Path] = ()) -> None:
         self.user_folders = tuple(user_folders)
         self.counters = CounterNames(user_folders)
-        self.progress = Table(load_rows("progress", ProgressLine, user_folders))
-        self.signatures = Table(load_rows("signature", Signature, user_folders))
+        self.progress = _table("progress", ProgressLine, user_folders)
+        self.signatures = _table("signature", Signature, user_folders)
         self.signature = {row.name: row for row in reversed(self.signatures.rows)}

@@ -13,6 +13,7 @@ from fabricwatch.events import AnyEvent, Event
 from fabricwatch.parsing.job.messages import MAX_MESSAGE
 from fabricwatch.parsing.parser import Parser, Tally
 from tests.logs import OOM, ROOT, T, analyse, coll, job, parser, pieces, read, record
+from tests.parsing.general_path import by_the_general_path
 from tests.parsing.test_prefixes import LABELS, UTC_STAMP, docker
 from tests.parsing.test_progress_lines import ENDS, OTHERS, STEPS
 from tests.parsing.test_signatures import SAMPLES
@@ -66,7 +67,7 @@ STAMPS = ["", "[{t:.6f}] ", "[{t:.0f}] ", "[{t:.3f}]", "{t:.3f}", "[2026-03-02 1
 
 
 @pytest.mark.parametrize("label", ["", *LABELS, "2026-03-02T14:07:{s:012.9f}Z stdout F "])
-def test_the_cached_path_gives_what_the_general_path_gives(label, monkeypatch):
+def test_the_cached_path_gives_what_the_general_path_gives(label):
     rng, logs = Random(label), []
     for stamp in STAMPS:
         logs.append([])
@@ -76,10 +77,8 @@ def test_the_cached_path_gives_what_the_general_path_gives(label, monkeypatch):
             line = (label + stamp).format(t=T + n / 31, s=n / 31) + coll(*who, op, 8, n, rng.randrange(1, 30))
             line = mutated(rng, line) if n > 20 and rng.random() < 0.4 else line
             logs[-1].append(line[:MAX_MESSAGE])  # only the general path cuts a message there
-    cached = [read(*lines) for lines in logs]
-    monkeypatch.setattr(Parser, "_remember", lambda *_: None)
-    for events, lines in zip(cached, logs, strict=True):
-        assert events == read(*lines)
+    for lines in logs:
+        assert read(*lines) == by_the_general_path(*lines)
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,27 @@
 """One line of a job's output, which may hold pieces from several writers, as events."""
 
+import math
 import re
 from collections.abc import Callable
 
 from fabricwatch.events import Collective, Event, Fault, Loss, NcclWarning, Setup, short_host
 from fabricwatch.parsing.job import nccl, pytorch
+from fabricwatch.parsing.job.calls import PlainRecord
 from fabricwatch.parsing.job.faults import Faults, Writer, amended
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
 from fabricwatch.parsing.job.ras import RasText
+from fabricwatch.parsing.job.routines import Routine, has_year, starts_plainly
 from fabricwatch.parsing.job.stacks import StackText
-from fabricwatch.parsing.job.tracebacks import Place, Tracebacks
+from fabricwatch.parsing.job.tracebacks import CLOCK, Place, Tracebacks
 from fabricwatch.parsing.job.trainers import progress_events
-from fabricwatch.parsing.lines.hosts import HostNames, Sighting
+from fabricwatch.parsing.lines.hosts import OPENING, HostNames, Sighting
 from fabricwatch.parsing.lines.labels import Labels, Tasks, split_labels
 from fabricwatch.parsing.lines.stamps import Stamp, Stamps, overhang
 from fabricwatch.parsing.tables import Tables
 
 MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as evidence
+MAX_HEAD = 512
 MAX_WRITERS = 100_000
 
 _LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN)\b ?")
@@ -27,6 +31,7 @@ _FULL_NAME = re.compile(r"[A-Za-z][\w-]*(?:\.[A-Za-z][\w-]*)+", re.ASCII)
 _ALIAS = re.compile(r"([A-Za-z0-9][\w.-]{0,252}): (?:\[[^\]]{1,64}\] )?", re.ASCII)
 _TORN_PREFIX = re.compile(r"(?:^|[\s\]:])([\w.-]+):(?:\d+:)?$", re.ASCII)
 
+OuterStamp = Callable[[int], Stamp | None]  # the stamp of a line's wrapper, by the line's number
 Process = tuple[str | None, int | None]
 
 
@@ -37,6 +42,13 @@ def _best(own: Stamp | None, outer: Stamp | None) -> Stamp | None:
 
 def _has_text(lead: str, stamp: Stamp | None) -> bool:
     return bool((lead[: stamp.start] + lead[stamp.end :] if stamp else lead).strip(" []"))
+
+
+def _is_plain(message: str) -> bool:
+    """Whether an INFO message is nothing more, and tells nothing about whose it is."""
+    if "NCCL " in message or ": opCount " in message or ".cpp:" in message or '{"' in message:
+        return False
+    return "x across cluster]" not in message and not OPENING.match(message)
 
 
 class Messages:
@@ -56,19 +68,113 @@ class Messages:
         self._first_death: Fault | None = None  # a task's, while it is not known whether tasks are ranks
         self._first_task = 0
         self.held: tuple[Labels, Origin] | None = None
-        # Set by a line that was a whole COLL record and nothing else: its process and its stamp.
-        self.plain_call: tuple[Process, Stamp | None] | None = None
+        # What the latest line was, for the short paths: one whole NCCL record, or a routine line with its
+        # labels and whether it had a stamp.
+        self.plain_record: PlainRecord | None = None
+        self.routine: tuple[Labels, bool] | None = None
+        self.unread_stamp = ""  # the latest skipped line whose stamp has a year to lend
+        # By what precedes a record's level, less its clock: the host, the pid, the length of their part,
+        # and whether there was a stamp.
+        self._heads: dict[str, tuple[str, int | None, int, bool]] = {}
+        self._has_stamp = False
+
+    @property
+    def listens_until(self) -> float:
+        """The last line that some parser must see, whatever it looks like."""
+        if self._stacks.open or self._benchmarks.has_open_row or self._pytorch.failed:
+            return math.inf
+        return max(self._tracebacks.until, self._ras.until)
+
+    def catch_up(self) -> None:
+        """Reads the stamp that a short path has left unread."""
+        if self.unread_stamp:
+            self._stamps.find(self._labels(self.unread_stamp).body)
+            self.unread_stamp = ""
+
+    def skip(self, line: str) -> Labels | None:
+        """Passes over a line that has no word of interest. Returns None if its start needs the general path."""
+        labels = self._labels(line)
+        if not starts_plainly(line, labels):
+            return None
+        self._tasks.rank(labels)
+        if has_year(labels):
+            self.unread_stamp = line
+        return labels
+
+    def repeat(
+        self, routine: Routine, line: str, number: int, outer: OuterStamp
+    ) -> tuple[list[Event], bool] | None:
+        """Reads a line of a known shape, and says whether a row matched it.
+
+        Returns None if its digits make it no routine line after all.
+        """
+        text, labels = line[routine.text], None
+        if routine.checks_labels:
+            labels = self._labels(line)
+            if len(line) - len(labels.body) != routine.labelled:
+                return None
+            self._tasks.rank(labels)
+        if routine.signatures and self._tables.signatures.follow(routine.signatures, text):
+            return None
+        if not (found := self._tables.progress.follow(routine.progress, text)):
+            self.unread_stamp = line if routine.lends_year else self.unread_stamp
+            return [], False
+        if routine.labelled or routine.dated:
+            self.unread_stamp = "" if routine.lends_year else self.unread_stamp
+            self.catch_up()
+            at, _, rank = self._writer(labels or self._labels(line), number, outer(number), routine.dated)
+        else:
+            stamp = outer(number)
+            at, rank = Origin(stamp.time if stamp else None, None, self._source, number), None
+        return progress_events(found[0], found[1], text, at, rank), True
+
+    def remember_record(self, line: str, record: PlainRecord) -> None:
+        """Learns whose records start as this line does."""
+        head, found, _ = line.partition(" NCCL INFO ")
+        key = CLOCK.sub("", head) if record.stamp else head
+        start = max(head.rfind(f"{record.host}:"), head.rfind(f"{record.host}."))
+        # Not where the name was mended, or where the stamp touches it.
+        is_whole = start >= 0 and not head[start - 1 : start].isalnum() and key.endswith(head[start:])
+        if found and is_whole and self._hosts.is_settled(record.host) and len(head) < MAX_HEAD:
+            if len(self._heads) >= MAX_WRITERS:
+                self._heads.clear()
+            self._heads[key] = record.host, record.pid, len(head) - start, bool(record.stamp)
+
+    def repeat_record(self, line: str, number: int, outer: OuterStamp) -> list[Event] | None:
+        """Reads an INFO record with a known prefix. Returns None if it needs the general path."""
+        head, _, message = line.partition(" NCCL INFO ")
+        known = exact = self._heads.get(head)
+        if not (known := known or self._heads.get(CLOCK.sub("", head))) or not _is_plain(message):
+            return None
+        host, pid, width, dated = known
+        undated = exact and not dated
+        self._last_host = host
+        events = self._message(message, "INFO", Origin(None, host, self._source, number), pid, "")
+        if not events:
+            self.unread_stamp = self.unread_stamp if undated else head
+        elif stamp := outer(number) if undated else self._record_stamp(head[:-width], outer(number))[0]:
+            for event in events:
+                event.time = stamp.time
+        return events
+
+    def _record_stamp(self, lead: str, outer: Stamp | None) -> tuple[Stamp | None, Stamp | None, Labels]:
+        """Returns a record's time, the stamp in the text before its host, and that text's labels."""
+        self.catch_up()
+        labels = self._labels(lead)
+        own = self._stamps.find(labels.body) if labels.body else None
+        placed = own and own.moved(len(lead) - len(labels.body))
+        return _best(placed, labels.stamp or outer), own, labels
 
     def parse(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
         """None if nothing in the line is recognised."""
-        self.plain_call = None
         levels = list(_LEVEL.finditer(line, 0, 1 << 16)) if "NCCL " in line else []
         if not levels:
             events = self._other(line[: MAX_MESSAGE + 1024], number, outer)
         else:
             events = self.close_message() + self._records(line, levels, number, outer)
+            self.routine = None
         if "x across cluster]" in line and not self._folded:
-            self._folded, self.plain_call = True, None
+            self._folded, self.plain_record, self.routine = True, None, None
             return [Loss(None, None, self._source, number, "folded", line[:MAX_MESSAGE]), *(events or [])]
         return events
 
@@ -93,15 +199,14 @@ class Messages:
             message = line[level.end() : level.end() + 32]
             lead = line[start : level.start()]
             lead, (host, pid), location = self._prefix(lead, message, number, earlier is not None)
-            labels = self._labels(lead)
-            own = self._stamps.find(labels.body)
-            stamp = _best(own and own.moved(len(lead) - len(labels.body)), labels.stamp or outer)
+            stamp, own, labels = self._record_stamp(lead, outer)
             if earlier:
                 events += self._message(lead, *earlier)
             elif _has_text(labels.body, own):
                 events += self._other(lead[: MAX_MESSAGE + 1024], number, outer) or []
-            elif len(levels) == 1 and not location:
-                self.plain_call = (host, pid), stamp
+            elif len(levels) == 1 and host and not location and level[1] == "INFO":
+                written = own and own.moved(len(lead) - len(labels.body)) if stamp is outer else stamp
+                self.plain_record = PlainRecord(host, pid, written, bool(outer) and stamp is outer)
             if host and not earlier:
                 self._note_writer(labels.writer, host, pid)
                 if ": opCount " not in message:
@@ -160,13 +265,12 @@ class Messages:
         events: list[Event] = []
         if ".cpp:" in text and (intruder := pytorch.START.search(text)):
             events = self._other(text[intruder.start() :], at.line, None) or []
-            text, self.plain_call = text[: intruder.start()], None
+            text, self.plain_record = text[: intruder.start()], None
         text = text[:MAX_MESSAGE].rstrip()
-        if level == "INFO" and (call := nccl.call(text)):
+        if level == "INFO" and ": opCount " in text and (call := nccl.call(text)):
             if not call[2]:
-                self.plain_call = None
+                self.plain_record = None
             return [Collective(at.time, at.host, at.source, at.line, pid, call[0], *call[1]), *events]
-        self.plain_call = None
         if level == "WARN":
             return [
                 NcclWarning(*at, pid, text, location or None),
@@ -175,6 +279,7 @@ class Messages:
             ]
         if ": opCount " in text or " sendbuff " in text:
             self._problem("torn_line")
+            self.plain_record = None
             return [Loss(*at, "torn", text), *events]
         if " -> " in text and not text.startswith(("Channel", "Ring")):
             return events  # tuning, topology and backtraces: frequent, and never a fault's own line
@@ -193,11 +298,14 @@ class Messages:
                     self.held = None
                     return self._pytorch.parse(joined, at, first.rank)
         earlier = self.close_message()
+        whole = labels
         if ".cpp:" in labels.body and (start := pytorch.START.search(labels.body)) and start.start():
             # Glued to a progress bar or to a torn prefix.
             inner = split_labels(labels.body[start.start() :], (), self._stamps)
             labels = labels._replace(body=inner.body, rank=labels.rank if inner.rank is None else inner.rank)
         events = self._recognise(labels, number, outer)
+        if labels is not whole:
+            self.routine = None
         return earlier + (events or []) if earlier else events
 
     def _recognise(self, labels: Labels, number: int, outer: Stamp | None) -> list[Event] | None:
@@ -220,13 +328,16 @@ class Messages:
             return events
         text = place.text.strip() if place else text.strip()
         events = self._report(place, labels, writer) if place else self._faults.of_line(text, writer)
+        if not place and not events:
+            self.routine = labels, self._has_stamp
         if found := self._tables.progress.match(text):
             return events + progress_events(*found, text, writer.at, writer.rank)
         return events or None
 
-    def _writer(self, labels: Labels, number: int, outer: Stamp | None) -> Writer:
+    def _writer(self, labels: Labels, number: int, outer: Stamp | None, dated: bool = True) -> Writer:
         host, pid = self._writers.get(labels.writer, (None, None))
-        stamp = _best(self._stamps.find(labels.body), labels.stamp or outer)
+        own = self._stamps.find(labels.body) if dated else None
+        stamp, self._has_stamp = _best(own, labels.stamp or outer), own is not None
         # NCCL's name for a host is better than pdsh's address for it.
         host = host if host and labels.host and labels.host[0].isdigit() else labels.host or host
         pid, rank = labels.pid or pid, self._tasks.rank(labels)

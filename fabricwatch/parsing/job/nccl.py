@@ -56,6 +56,7 @@ _FACTS = [
     ("ras", re.compile(r"RAS client listening socket at (\S+)")),
 ]
 _SETTING = re.compile(r"([NR]CCL_[A-Z0-9_]+) set (?:by environment )?to (\S+?)\.?(?:\s|$)")
+_ANY_FACT = re.compile("|".join(pattern.pattern for pattern in (_SETTING, *dict(_FACTS).values())))
 _DEVICE = re.compile(r"\[(\d+)\] ?([\w.+-]+):\d[\d:-]*/(\w+)")
 _OUT_OF_BAND = re.compile(r"OOB ([^\s<]+)<")
 
@@ -89,6 +90,8 @@ def set_up(message: str, at: Origin, pid: int | None) -> list[Event]:
         if address := _OUT_OF_BAND.search(message):
             events.append(Setup(*at, pid, "out_of_band", address[1]))
         return events
+    if not _ANY_FACT.match(message):
+        return []
     if match := _SETTING.match(message):
         return [Setup(*at, pid, match[1], match[2])]
     for name, pattern in _FACTS:

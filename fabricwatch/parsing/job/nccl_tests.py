@@ -39,6 +39,10 @@ class NcclTests:
         self._row: Benchmark | None = None
         self._numbers: list[str] = []
 
+    @property
+    def has_open_row(self) -> bool:
+        return self._row is not None
+
     def parse(self, text: str, at: Origin) -> list[Event] | None:
         if text.startswith("#"):
             return self._comment(text, at)

@@ -28,6 +28,7 @@ _STATUS = re.compile(
     re.ASCII,
 )
 _STATUS_STARTS = ("failure detected by watchdog", "Timeout at NCCL work", "Received a dump signal")
+WORDS = (WATCHDOG, "ast enqueued", "[TC]", *_STATUS_STARTS)  # each message that is read here holds one
 _FAILURE_FIELD = re.compile(r" {1,3}(time|host|rank|exitcode) +: (\S+)(?: \(pid: (\d{1,9})\))?", re.ASCII)
 
 

@@ -146,6 +146,8 @@ _OPENING = re.compile(
     rf"| +(?P<silent>Missing communicator data from {_N} job process)"
     r"|(?:\[[-0-9 :]{19}\] )?(?P<notice>PEER_[A-Z_]+): "
 )
+# Each of those lines holds one of these, or starts with "#".
+WORDS = (" compiled with CUDA", "Communicators...", " job process", "PEER_")
 _FIRST = frozenset("NC# [P")
 
 _PEER = re.compile(rf"{_PROCESS}|(?P<address>[0-9a-fA-F.:]{{2,45}})<[0-9]+>")
@@ -180,6 +182,11 @@ class RasText:
         self._labels: dict[str, str] = {}  # the first communicator seen with each hash
         self._dead: set[tuple[str | None, int | None]] = set()
         self._begin_block()
+
+    @property
+    def until(self) -> int:
+        """The last line that may belong to the report that is being read."""
+        return 0 if self._last is None else self._last + _MAX_GAP
 
     def parse(self, text: str, number: int) -> list[GroupStatus] | None:
         """The events of one line; None if it is no part of a report."""

@@ -17,6 +17,7 @@ from fabricwatch.parsing.job.error_text import is_library
 from fabricwatch.parsing.job.faults import Writer
 from fabricwatch.parsing.job.nccl import Origin
 
+WORDS = ("Process 0",)  # the line that starts a dump holds this, with any digit
 MAX_OPEN = 4096  # dumps whose lines are interleaved
 
 _PROCESS = re.compile(r"Process (\d{1,9}): (.+)", re.ASCII)

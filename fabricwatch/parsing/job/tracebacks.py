@@ -28,8 +28,8 @@ MAX_LEADS = 64  # under one label
 MAX_MESSAGE_LINES = 24
 MAX_LEAD = 256
 
-_OPENS = re.compile("|".join(map(re.escape, WORDS)))
-_CLOCK = re.compile(r"(?:[\d/-]{4,10}[T _])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?|\b[12]\d{9}\.\d{1,9}", re.ASCII)
+OPENS = re.compile("|".join(map(re.escape, WORDS)))
+CLOCK = re.compile(r"(?:[\d/-]{4,10}[T _])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?|\b[12]\d{9}\.\d{1,9}", re.ASCII)
 _HEADER = re.compile(r"(?:╭─+ )?Traceback \(most recent call last\)(?::(?!\\n)| ─)")
 _RAY_TASK = re.compile(r"\bray::[\w.<>]+\(\) \(pid=\d+, ip=")
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,512})", line (?P<line>\d{1,9})(?:,? in (?P<function>[\w<>.]+)|$)')
@@ -93,7 +93,7 @@ class Place(NamedTuple):
 
 
 def _lead(text: str) -> tuple[str, int]:
-    return _CLOCK.subn("", text[:MAX_LEAD].rstrip())
+    return CLOCK.subn("", text[:MAX_LEAD].rstrip())
 
 
 def _indent(text: str) -> int:
@@ -107,7 +107,9 @@ class Tracebacks:
 
     def place(self, labels: Labels, text: str, number: int) -> Place | None:
         """Returns what the line is to a report, or None if it belongs to none."""
-        opens = (word := _OPENS.search(text)) and not is_quoted(text, word.start())
+        opens = (word := OPENS.search(text)) and not is_quoted(text, word.start())
+        if number > self.until and not opens:
+            return None
         if number > self.until or len(self._speakers) > MAX_SPEAKERS:
             self._speakers.clear()
         speaker = labels.writer, labels.rank
@@ -138,7 +140,7 @@ def _find(reports: list[Report], text: str) -> tuple[Report, str] | None:
     found: tuple[Report, str] | None = None
     for report in reports:
         lead = report.lead or ""
-        timeless = _CLOCK.sub("", text, count=report.clocks) if report.clocks else text
+        timeless = CLOCK.sub("", text, count=report.clocks) if report.clocks else text
         if timeless.startswith(lead) and (not found or len(lead) >= len(found[0].lead or "")):
             found = report, timeless[len(lead) :]
     return found
@@ -347,4 +349,4 @@ def _message(report: Report, line: str) -> Place | None:
 
 def _is_awaited(report: Report, line: str) -> bool:
     """Whether a line that looks like a record of its own is the rest of a message all the same."""
-    return line.startswith("nccl") or (report.lacks_message and not _CLOCK.search(line[:MAX_LEAD]))
+    return line.startswith("nccl") or (report.lacks_message and not CLOCK.search(line[:MAX_LEAD]))

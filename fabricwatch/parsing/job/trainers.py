@@ -6,30 +6,38 @@ from fabricwatch.parsing.tables import ProgressLine, fill
 
 
 def _number(groups: dict[str, str], name: str) -> float | None:
+    if name not in groups:
+        return None
     try:
         value = float(groups[name].replace(",", ""))
-    except (KeyError, ValueError):
+    except ValueError:
         return None
     return value if 0 <= value < 1e15 else None
 
 
 def _whole(groups: dict[str, str], name: str) -> int | None:
-    value = _number(groups, name)
+    value = _number(groups, name) if name in groups else None
     return None if value is None else int(value)
+
+
+def _duration(groups: dict[str, str]) -> float | None:
+    if not (duration := _number(groups, "seconds")):
+        if ms := _number(groups, "ms"):
+            duration = ms / 1000
+        elif rate := _number(groups, "rate"):
+            duration = 1 / rate
+    return duration if duration and duration < 1e9 else None
 
 
 def progress_events(
     row: ProgressLine, groups: dict[str, str], text: str, at: Origin, rank: int | None
 ) -> list[Event]:
-    if (time_ms := _number(groups, "time_ms")) and time_ms < 1e13:
+    if "time_ms" in groups and (time_ms := _number(groups, "time_ms")) and time_ms < 1e13:
         at = at._replace(time=time_ms / 1000)
     step = _whole(groups, "step")
     match row.kind:
         case "step":
-            ms, rate = _number(groups, "ms"), _number(groups, "rate")
-            duration = _number(groups, "seconds") or (ms / 1000 if ms else 1 / rate if rate else None)
-            duration = duration if duration and duration < 1e9 else None
-            return [Step(*at, row.trainer, step, _whole(groups, "total"), duration)]
+            return [Step(*at, row.trainer, step, _whole(groups, "total"), _duration(groups))]
         case "checkpoint_begin" | "checkpoint_end" | "evaluation_begin" | "evaluation_end":
             pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation
             return [pause(*at, "begin" if row.kind.endswith("begin") else "end", text, step, rank)]

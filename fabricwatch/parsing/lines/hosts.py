@@ -15,7 +15,7 @@ RECURS, WITHIN = 3, 64  # no tear gives the same name this many times in so few 
 
 _DIGITS = re.compile(r"\d+")
 # Each is printed once by a process.
-_OPENING = re.compile(r"cudaDriverVersion|Bootstrap ?: Using|[NR]CCL version|NCCL_SOCKET_IFNAME set")
+OPENING = re.compile(r"cudaDriverVersion|Bootstrap ?: Using|[NR]CCL version|NCCL_SOCKET_IFNAME set")
 
 
 class Sighting(NamedTuple):
@@ -58,9 +58,13 @@ class HostNames:
             names.append(name)
         return name
 
+    def is_settled(self, name: str) -> bool:
+        """Whether no later line can show that this name was a torn one."""
+        return name in self.known and name not in self._seen_once
+
     def resolve(self, seen: Sighting) -> str | None:
         """The real host behind a printed name, or None if a torn one cannot be traced to any."""
-        opening = match[0] if (match := _OPENING.match(seen.message)) else ""
+        opening = match[0] if (match := OPENING.match(seen.message)) else ""
         host = seen.name if seen.name in self.known else self._unknown(seen, opening)
         if host:
             self.add(host, seen.pid)

@@ -28,6 +28,7 @@ _MPI_RANK = re.compile(r",(?:mpirank:)?(\d{1,7})[,\]]", re.ASCII)
 _RANK_FOLLOWS = re.compile(r"\[(?:rank|default)\d{1,7}\]:", re.ASCII)
 _GLOBAL_RANK = re.compile(r"(?<![\w-])(?<!local )(?<!node )(?:global_)?rank[ =:]{1,8}(\d{1,7})\b", re.ASCII)
 _LOCAL_RANK = re.compile(r"local[_ ]rank[ =:]{1,8}[1-9]", re.ASCII)
+_NAMED = re.compile(r"[A-Za-z.][\w.-]*:", re.ASCII)  # pdsh's label
 _ADDRESS = re.compile(r"\d{1,3}(?:\.\d{1,3}){3}", re.ASCII)
 # What a task prints if it starts processes of its own.
 _LAUNCHER_WORDS = (
@@ -88,6 +89,16 @@ def split_labels(line: str, hosts: Container[str], stamps: Stamps, aliases: Cont
             pid = int(match["pid"]) if kind == "pid" else pid
             task = _task(match, task)
     return Labels(writer, line[at:], rank, host, pid, stamp, task, spaced)
+
+
+def may_be_labelled_otherwise(labels: Labels) -> bool:
+    """Whether a line of this one's shape may have other labels, or show if the launcher's tasks are ranks."""
+    if _NAMED.search(labels.writer) or _LABEL.match(labels.body):
+        return True
+    if labels.task is None:
+        return False
+    text = labels.body[:256].lower()
+    return labels.rank is not None or bool(_LAUNCHER.search(text)) or ("rank" in text and "local" in text)
 
 
 class Tasks:

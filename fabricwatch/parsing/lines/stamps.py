@@ -54,7 +54,7 @@ class Calendar:
     reference: float  # a stamp without a year takes the one that puts it just before this time
     # The parsers' cache, by the text before a stamp's fraction: the time, the fraction's width and scale,
     # and the text after it.
-    seconds: dict[str, tuple[float, int, int, str]] = field(default_factory=dict)
+    seconds: dict[str, tuple[float, int, float, str]] = field(default_factory=dict)
 
 
 class Stamps:

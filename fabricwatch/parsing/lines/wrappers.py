@@ -1,6 +1,7 @@
 """Records that wrap a line: those of Kubernetes CRI and Docker, which split long lines, and of log stores."""
 
 import re
+from contextlib import suppress
 from datetime import UTC
 from io import StringIO
 from typing import NamedTuple
@@ -25,7 +26,7 @@ def is_cri(line: str) -> bool:
     return bool(_CRI.match(line))
 
 
-class _Docker(msgspec.Struct):
+class _Docker(msgspec.Struct, gc=False):
     log: str
     stream: str = ""
     time: str = ""
@@ -34,7 +35,34 @@ class _Docker(msgspec.Struct):
 class Unwrapped(NamedTuple):
     stamp: str
     text: str  # empty while the line is still incomplete
-    offset: int | None = None  # where the text starts in the line, if it stands there whole and as it is
+
+
+_decode_lines = msgspec.json.Decoder(_Docker).decode_lines
+
+
+def is_wrapped(text: str) -> bool:
+    """Whether the text starts as a container runtime's record does."""
+    return text.startswith('{"log":') or (text[10:11] == "T" and bool(_CRI.match(text)))
+
+
+def whole_records(lines: list[str]) -> tuple[list[str], list[str]]:
+    """Unwraps many lines at once, into their stamps and their texts with line ends.
+
+    A text is empty unless its record is exactly one line. Those others are for ``Wrappers.unwrap``.
+    """
+    block = "\n".join(lines)
+    if not block.startswith("{"):
+        matches = [None if "\r" in line else _CRI.match(line) for line in lines]
+        texts = [f"{m.string[m.end() :]}\n" if m and m[3] == "F" else "" for m in matches]
+        return [m[1] if m else "" for m in matches], texts
+    records = []
+    if "\r" not in block and '"kubernetes"' not in block and block.count('\n{"log":') == len(lines) - 1:
+        with suppress(msgspec.DecodeError, RecursionError):
+            records = _decode_lines(block)
+    if len(records) != len(lines):
+        return [""] * len(lines), [""] * len(lines)
+    texts = [log if (log := record.log).find("\n") == len(log) - 1 else "" for record in records]
+    return [record.time for record in records], texts
 
 
 def _exported(line: str) -> Unwrapped | None:
@@ -68,7 +96,7 @@ class Wrappers:
         if line[10:11] == "T" and (match := _CRI.match(line)):
             self._record = number, match
             if match[3] == "F" and match[2] not in self.partial:
-                return Unwrapped(match[1], line[match.end() :], match.end())
+                return Unwrapped(match[1], line[match.end() :])
             return self._join(match[2], match[1], line[match.end() :], match[3] == "F")
         if self._record and self._record[0] == number:
             # A progress bar's carriage return does not end the record.

@@ -1,0 +1,118 @@
+"""Finds the row of a table that a text matches, at a cost that does not grow with the table.
+
+One Aho-Corasick scan finds the rows whose words occur, and only their patterns are tried.
+
+Logs repeat a few lines with other numbers in them. A line with every digit made 0 is its shape. Most
+patterns cannot tell one digit from another, so they match all lines of a shape alike and in the same
+places. A ``Plan`` keeps that result, and names the few rows that must be tried on each line.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Generic, Protocol, TypeVar
+
+from ahocorasick_rs import BytesAhoCorasick
+
+ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+# Where a pattern holds digits without looking for one of them: counts, the full range and groups' names.
+_NO_DIGIT = re.compile(r"(?<!\\)\{\d*,?\d*\}|0-9|\(\?P<\w+>")
+_ONE_DIGIT = re.compile(r"\d|\(\?P=")
+
+Spans = list[tuple[str, int, int]]
+# The rows to try, in order. One that has the spans of its groups is known to match.
+Plan = list[tuple[int, Spans | None]]
+
+
+class Matchable(Protocol):
+    contains: list[str]
+    pattern: str
+    also: list[str]
+
+
+Row = TypeVar("Row", bound=Matchable)
+
+
+def shape_of(text: str) -> bytes:
+    """Returns a text as scans see it: in lower case, and with every digit made 0."""
+    return text.lower().encode(errors="replace").translate(ZEROS)
+
+
+def scanner(words: Iterable[str]) -> BytesAhoCorasick:
+    """Makes a scanner that finds any of the words in a shape."""
+    return BytesAhoCorasick(list({shape_of(word) for word in words}))
+
+
+class _Patterns:
+    """One row's tests."""
+
+    def __init__(self, row: Matchable) -> None:
+        self._main, *self._also = (re.compile(pattern, re.ASCII) for pattern in (row.pattern, *row.also))
+        # The scan sees no difference between digits, so words that have any are looked for again.
+        self._words = (
+            [word.lower() for word in row.contains] if _ONE_DIGIT.search("".join(row.contains)) else []
+        )
+        written = _NO_DIGIT.sub("", " ".join((row.pattern, *row.also)))
+        self.tells_digits_apart = bool(self._words or _ONE_DIGIT.search(written))
+
+    def spans(self, text: str) -> Spans | None:
+        """Returns where the named groups matched, or None if the row does not match."""
+        if self._words and not any(map(text.lower().__contains__, self._words)):
+            return None
+        if not (main := self._main.search(text)):
+            return None
+        matches = [*filter(None, [also.search(text) for also in self._also]), main]
+        return [(name, *m.span(name)) for m in matches for name, value in m.groupdict().items() if value]
+
+
+class Table(Generic[Row]):
+    """Rows of which the first that matches wins. A row's patterns are compiled when it is first tried."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        self._patterns: dict[int, _Patterns] = {}
+
+    @cached_property
+    def _index(self) -> tuple[BytesAhoCorasick, list[list[int]]]:
+        """The scanner, and the rows of each of its words."""
+        rows: dict[bytes, list[int]] = {}
+        for number, row in enumerate(self.rows):
+            for word in row.contains:
+                rows.setdefault(shape_of(word), []).append(number)
+        return BytesAhoCorasick(list(rows)), list(rows.values())
+
+    def _candidates(self, text: str) -> list[int]:
+        scan, rows = self._index
+        if not (hits := scan.find_matches_as_indexes(shape_of(text), overlapping=True)):
+            return []
+        numbers = sorted({number for word, _, _ in hits for number in rows[word]})
+        for number in numbers:
+            if number not in self._patterns:
+                self._patterns[number] = _Patterns(self.rows[number])
+        return numbers
+
+    def match(self, text: str) -> tuple[Row, dict[str, str]] | None:
+        """Returns the first row that matches, and its named groups."""
+        for number in self._candidates(text):
+            if (spans := self._patterns[number].spans(text)) is not None:
+                return self.rows[number], {name: text[start:end] for name, start, end in spans}
+        return None
+
+    def plan(self, text: str) -> Plan:
+        """Works out what is left of ``match`` for any text of this one's shape."""
+        plan: Plan = []
+        for number in self._candidates(text):
+            patterns = self._patterns[number]
+            if patterns.tells_digits_apart:
+                plan.append((number, None))
+            elif (spans := patterns.spans(text)) is not None:
+                return [*plan, (number, spans)]
+        return plan
+
+    def follow(self, plan: Plan, text: str) -> tuple[Row, dict[str, str]] | None:
+        """Gives what ``match`` would, for a text of the shape that the plan was made for."""
+        for number, known in plan:
+            if (spans := self._patterns[number].spans(text) if known is None else known) is not None:
+                return self.rows[number], {name: text[start:end] for name, start, end in spans}
+        return None

@@ -1,0 +1,114 @@
+"""The short paths give the events of the general one, and ordinary lines do take them."""
+
+import json
+import re
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fabricwatch.parsing.job import routines
+from fabricwatch.parsing.parser import Parser, Tally
+from fabricwatch.parsing.tables import ProgressLine
+from fabricwatch.parsing.word_index import Table
+from tests.logs import ROOT, WATCHDOG, coll, info, read, tables
+from tests.parsing.general_path import by_the_general_path
+from tests.parsing.test_parser import LINES, mutated
+from tests.parsing.test_prefixes import LABELS
+from tests.parsing.test_stacks import MAIN, as_text
+from tests.parsing.test_tracebacks import trace
+
+INFO = [
+    "Channel 00/0 : 1[1] -> 2[2] [send] via NET/IB/0/GDRDMA", "Connected all trees", "Using network IB",
+    "Bootstrap: Using eth0:10.0.0.1<0>", "NCCL_ALGO set by environment to Ring", "NCCL version 2.27.5",
+]  # fmt: skip
+PASSAGES = [
+    *([line] for line in LINES), *([info(message, host)] for message in INFO for host in ("gpu-a01", "n2")),
+    ["nothing to see in part 12"], ["wandb: 12 files"], ["==> a.log <==", "NCCL version 2.27.5"],
+    ["2019-05-06 07:08:09 begun"], [f"[E302 14:07:11.4 a.cpp:6] {WATCHDOG}"], ["[rank3]: ready"],
+    ["RANK=3 LOCAL_RANK=3"], ["Setting OMP_NUM_THREADS environment variable"], ['{"step": 12, "loss": 2.5}'],
+    trace(), trace("Boom"), as_text({"MainThread": MAIN}),
+    ["  host      : n2", "  rank      : 1 (local_rank: 1)", "  exitcode  : 1 (pid: 7)"],
+    ["1772460431", "root@n2:~# ethtool -S eth0", "NIC statistics:", "     rx_prio3_pause: 5", "done"],
+    ["Communicators... (0.00s)", "1 job process is considered dead"], ["PEER_DEAD: Process 7 on node n2"],
+]  # fmt: skip
+CLOCKS = ["", "", "[1772460431.250] ", "2026-03-02 14:07:11,250 ", "[2026-03-02T14:07:11.250+0100] "]
+
+
+def wrapped(rng, wrapper, line):
+    stamp = f"2026-03-02T14:07:{rng.randrange(10, 12)}.{rng.randrange(10**9)}Z"
+    whole = rng.random() < 0.95
+    if wrapper == "docker":
+        return json.dumps({"log": line + "\n" * whole, "stream": "stdout", "time": stamp}, separators=",:")
+    return f"{stamp} stdout {'PF'[whole]} {line}" if wrapper == "cri" else line
+
+
+def made_up_log(rng, wrapper):
+    """A few kinds of line, many times over with other digits."""
+    prefixes = [rng.choice(["", "", *LABELS]) + rng.choice(CLOCKS) for _ in range(2)]
+    passages = rng.sample(PASSAGES, 7)
+    lines = []
+    for _ in range(80):
+        prefix = rng.choice(prefixes)
+        prefix = re.sub(r"\d(?=\]?:(?!\d))", lambda _: rng.choice("0137"), prefix)
+        for line in rng.choice(passages):
+            line = prefix + re.sub(r"\d", lambda m: rng.choice(m[0] * 12 + "0129"), line)
+            lines.append(wrapped(rng, wrapper, mutated(rng, line)[:1500] if rng.random() < 0.05 else line))
+    return lines
+
+
+@given(st.integers(0, 1 << 32), st.sampled_from(["", "", "docker", "cri"]))
+def test_any_log_gives_the_same_events_without_them(seed, wrapper):
+    lines, tallies = made_up_log(Random(seed), wrapper), (Tally(), Tally())
+    assert read(*lines, tally=tallies[0]) == by_the_general_path(*lines, tally=tallies[1])
+    assert vars(tallies[0]) == vars(tallies[1])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "sample_logs").rglob("*.*")), ids=lambda path: path.name)
+def test_so_do_the_samples(path):
+    lines = path.read_text(errors="replace").split("\n")[:1500]
+    assert read(*lines) == by_the_general_path(*lines)
+
+
+@pytest.mark.parametrize("wrapper", ["", "docker", "cri"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "2026-03-02 14:07:{0} INFO step {0} | loss 2.{0}",
+        " 3: loaded shard {0} of the checkpoint list",
+        "a sample that never comes again: {1}",
+        "[default3]:" + info("Channel {0}/0 : 1[1] -> 2[2] via P2P/IPC"),
+        "[1772460431.0{0}] " + info("Connected to proxy {0}"),
+        "[2026-03-02 14:07:11.0{0}] " + coll(),
+        coll(),
+    ],
+)
+def test_ordinary_lines_take_them(wrapper, line, monkeypatch):
+    general, one = [], Parser._one
+    monkeypatch.setattr(Parser, "_one", lambda *arguments: general.append(1) or one(*arguments))
+    lines = [wrapped(Random(0), wrapper, line.format(n, "x" * n)) for n in range(10, 60)]
+    events = read(*lines)
+    assert len(general) <= 3
+    assert events == by_the_general_path(*lines)
+
+
+@pytest.mark.parametrize(
+    ("words", "pattern"), [("tick", r"tick (?P<step>[1-4])"), ("tick 1", ""), ("tick", r"(\d) \1")]
+)
+def test_a_row_that_tells_digits_apart_is_tried_on_every_line(words, pattern):
+    table = Table([ProgressLine(trainer="ours", kind="step", contains=[words], pattern=pattern)])
+    plan = table.plan("tick 5 6")
+    assert table.follow(plan, "tick 1 1")
+    assert not table.follow(plan, "tick 7 8")
+
+
+def test_every_shipped_pattern_compiles():
+    rows = [*tables().signatures.rows, *tables().progress.rows]
+    assert all(re.compile(pattern, re.ASCII) for row in rows for pattern in (row.pattern, *row.also))
+
+
+def test_shapes_are_forgotten_at_a_limit(monkeypatch):
+    monkeypatch.setattr(routines, "MAX_BYTES", 10_000)
+    read(*(f"sample {'x' * n}" for n in range(500)))
+    assert 0 < sum(map(len, routines.routines_of(tables()).by_shape)) < 10_000
