@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
-from prometheus_client.utils import floatToGoString
 
 MAX_LABEL = 128
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # the one that every scraper reads
@@ -96,7 +96,6 @@ class _Shape(NamedTuple):
 
     name: str
     labels: tuple[str, ...]
-    line: str  # takes the escaped label values and the sample's value
 
 
 class _Family(NamedTuple):
@@ -105,11 +104,16 @@ class _Family(NamedTuple):
     samples: dict[tuple[Any, ...], float]  # by shape and label values
 
 
+class _OneFamily(NamedTuple):
+    metric: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.metric]
+
+
 @lru_cache(maxsize=1024)
 def _shape(name: str, *labels: str) -> _Shape:
-    ordered = tuple(sorted(labels))
-    pairs = ",".join(f'{label}="%s"' for label in ordered)
-    return _Shape(name, ordered, f"{name}{{{pairs}}} %s\n" if labels else f"{name} %s\n")
+    return _Shape(name, tuple(sorted(labels)))
 
 
 @lru_cache(maxsize=4096)
@@ -118,16 +122,11 @@ def _clean(label: str) -> str:
     return label[:MAX_LABEL].encode(errors="replace").decode()
 
 
-@lru_cache(maxsize=4096)
-def _escaped(label: str) -> str:
-    return label.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
-
-
 class Exposition:
     """One scrape's samples. A repeated series would fail the whole scrape, so the first one wins.
 
     A collector has over 100,000 series. The client library's objects for them cost more memory than the
-    ports do, so each is kept as one tuple of shared strings, and ``text`` writes them itself.
+    ports do, so each is kept as one tuple of shared strings, and the library gets one family at a time.
     """
 
     def __init__(self) -> None:
@@ -159,16 +158,14 @@ class Exposition:
 
     def text(self) -> bytes:
         """Prometheus's text format, as ``CONTENT_TYPE``."""
-        body, number = io.BytesIO(), lru_cache(maxsize=256)(floatToGoString)
-        for name, (kind, text, samples) in self._families.items():
-            name += "_total" * (kind == "counter")
-            body.write(f"# HELP {name} {text}\n# TYPE {name} {kind}\n".encode())
-            for series, value in samples.items():
-                body.write((series[0].line % (*map(_escaped, series[1:]), number(value))).encode())
+        body = io.BytesIO()
+        for metric in self.collect():
+            # The library holds three copies of whatever it writes at once.
+            body.write(generate_latest(_OneFamily(metric)))
         return body.getvalue()
 
     def collect(self) -> Iterator[Metric]:
-        """The same as the client library's objects."""
+        """Yields each family as the client library's object."""
         for name, (kind, text, samples) in self._families.items():
             metric = Metric(name, text, kind)
             for (shape, *labels), value in samples.items():

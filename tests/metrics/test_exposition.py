@@ -4,7 +4,8 @@ import subprocess
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client import PROCESS_COLLECTOR
+from prometheus_client.parser import text_string_to_metric_families
 
 from fabricwatch.metrics.exposition import FAMILIES, MAX_LABEL, Exposition
 from tests.services import program
@@ -12,11 +13,11 @@ from tests.services import program
 PARTS = {"summary": ["_sum", "_count"], "histogram": ["_bucket", "_count"]}
 
 
-def every_family(label="x", value=1):
+def every_family():
     out = Exposition()
     for family, (kind, _) in FAMILIES.items():
         for part in PARTS.get(kind, [""]):
-            out.add(family, value, {"port": label, "host": None, "le": "+Inf" * (part == "_bucket")}, part)
+            out.add(family, 1, {"port": "x", "host": None, "le": "+Inf" * (part == "_bucket")}, part)
     out.include(PROCESS_COLLECTOR.collect())
     return out
 
@@ -24,9 +25,12 @@ def every_family(label="x", value=1):
 @settings(deadline=None, max_examples=30, derandomize=True)
 @given(st.text(st.characters(), max_size=20), st.floats() | st.integers(0, 2**64) | st.booleans())
 @example('a"b\\n\n%s{}\udcff', math.inf)
-def test_the_text_is_what_the_client_library_would_write(label, value):
-    out = every_family(label, value)
-    assert out.text() == generate_latest(out)
+def test_any_label_and_value_can_be_written_and_read_back(label, value):
+    out = Exposition()
+    out.add("link_up", value, {"port": label})
+    ((sample,),) = (family.samples for family in text_string_to_metric_families(out.text().decode()))
+    assert sample.labels.get("port", "") == label.encode(errors="replace").decode()
+    assert float(sample.value) == pytest.approx(float(value), nan_ok=True)
 
 
 @pytest.mark.parametrize(
