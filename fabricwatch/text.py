@@ -3,6 +3,8 @@
 A file is UTF-8 unless a byte-order mark says UTF-16. Bytes that cannot be decoded become U+FFFD.
 """
 
+import os
+
 import webencodings
 
 _BLOCK = 1 << 20
@@ -32,3 +34,8 @@ def as_utf8(data: bytes) -> bytes:
     starts = range(0, len(data), _BLOCK)
     texts = (decoder.decode(data[at : at + _BLOCK], at == starts[-1]) for at in starts)
     return b"".join(text.replace("\ufffd", "?").encode() for text in texts)
+
+
+def printable(path: str) -> str:
+    """A file's name as text that JSON can hold. Bytes that are not UTF-8 are escaped, so names stay apart."""
+    return os.fsencode(path).decode(errors="backslashreplace")

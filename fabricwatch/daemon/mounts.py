@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fabricwatch.sources.logs.follow import Position, printable
+from fabricwatch.sources.logs.follow import Position
+from fabricwatch.text import printable
 
 PATIENCE = 2
 

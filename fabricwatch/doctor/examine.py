@@ -22,8 +22,8 @@ from fabricwatch.doctor.versions import (
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import printable
 from fabricwatch.sources.node.sysfs import NicReader
+from fabricwatch.text import printable
 from fabricwatch.verdict import listed
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|AUTH|(?<![A-Z])(?:API)?KEY", re.IGNORECASE)

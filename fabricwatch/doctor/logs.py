@@ -15,9 +15,10 @@ from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import FileReader, printable
+from fabricwatch.sources.logs.files import FileReader
 from fabricwatch.sources.logs.inflate import Damaged
 from fabricwatch.sources.logs.tail_glob import Listing
+from fabricwatch.text import printable
 from fabricwatch.verdict import listed
 
 MAX_FILES = 64

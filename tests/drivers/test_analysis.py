@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 from datetime import UTC, datetime
 from random import Random
 
@@ -9,7 +10,7 @@ import msgspec
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from tests.logs import ROOT, T, analyse, job, verdict
+from tests.logs import ROOT, T, analyse, command, job, verdict
 
 HANG = [("rank_missing", "critical", [2], ["gpu-a01"])]
 STAMP = datetime.fromtimestamp(T, UTC).strftime("%Y-%m-%dT%H:%M:%S.000000000Z")
@@ -105,3 +106,11 @@ def test_an_archive_that_is_not_read_is_refused_by_name_and_skipped_in_a_folder(
     assert verdict(analyse(tmp_path)[1]) == HANG
     with pytest.raises(FabricwatchError, match="7z archive: unpack it first"):
         analyse(tmp_path / "logs.7z")
+
+
+def test_file_names_that_are_not_utf8_stay_apart_and_read_as_the_sidecars_do(tmp_path):
+    for name in (b"\xfe.log", b"\xff.log"):
+        (tmp_path / os.fsdecode(name)).write_text(job())
+    events = map(json.loads, command("parse", tmp_path).stdout.splitlines())
+    sources = {event["source"] for event in events if event["kind"] == "collective"}
+    assert sources == {f"{tmp_path}/\\xfe.log", f"{tmp_path}/\\xff.log"}

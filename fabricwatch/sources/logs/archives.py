@@ -13,8 +13,9 @@ from datetime import datetime
 from functools import partial
 from typing import IO, Any, NamedTuple, cast
 
-from fabricwatch.sources.logs.files import FileReader, printable
+from fabricwatch.sources.logs.files import FileReader
 from fabricwatch.sources.logs.inflate import Damaged, Expansion
+from fabricwatch.text import printable
 
 MAX_HEADERS = 256 << 10  # of one member of a tar archive
 MAX_NAME = 4096

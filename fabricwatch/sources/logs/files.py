@@ -10,6 +10,7 @@ from pathlib import Path
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.parsing.forms import Form
 from fabricwatch.sources.logs.inflate import Damaged, Expansion, Inflater
+from fabricwatch.text import printable
 
 HEAD = 4096
 BLOCK = 1 << 16
@@ -22,10 +23,6 @@ class Unreadable(FabricwatchError):
     def __init__(self, path: str, why: str) -> None:
         super().__init__(f"cannot read {printable(path)}: {why}")
         self.why = why
-
-
-def printable(path: str) -> str:
-    return path.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def expand(paths: Sequence[Path]) -> dict[str, bool]:

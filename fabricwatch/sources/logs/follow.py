@@ -19,6 +19,7 @@ from msgspec import Struct
 from fabricwatch.parsing.forms import DUMP, HEAD, TEXT, Form, form_of
 from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES
 from fabricwatch.sources.logs.bookmark import WINDOW, Bookmark, Mark
+from fabricwatch.text import printable
 
 NUL_WAIT = 2.0  # under the stall floor, so that waiting for NFS does not look like a hang
 DUMP_WAIT = 1.0  # seconds without a change, after which a dump is taken to be complete
@@ -52,11 +53,6 @@ class Chunk(Struct, frozen=True):
 
 def key_of(status: os.stat_result) -> Key:
     return status.st_dev, status.st_ino
-
-
-def printable(path: str) -> str:
-    """A name that JSON can hold, whatever its bytes."""
-    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def _open(path: str, key: Key) -> int | None:

@@ -18,8 +18,9 @@ from pathlib import Path
 
 from fabricwatch.errors import reason
 from fabricwatch.parsing.forms import Form
-from fabricwatch.sources.logs.follow import Chunk, Follower, Key, Position, key_of, printable
+from fabricwatch.sources.logs.follow import Chunk, Follower, Key, Position, key_of
 from fabricwatch.sources.logs.tail_glob import GONE, Listing, names_by_inode
+from fabricwatch.text import printable
 
 __all__ = ["Chunk", "Claims", "Position", "Tailer"]
 

@@ -12,9 +12,10 @@ import msgspec
 from fabricwatch.events import Event, short_host
 from fabricwatch.parsing import snapshots
 from fabricwatch.parsing.counter_names import CounterNames
-from fabricwatch.sources.logs.files import FileReader, SkippedFile, printable
+from fabricwatch.sources.logs.files import FileReader, SkippedFile
 from fabricwatch.sources.logs.unpack import Input, unpack
 from fabricwatch.sources.node.sysfs import NicReader, read_or_empty
+from fabricwatch.text import printable
 
 _PORT_FILE = re.compile(r"(?:(.*)/)?([^/]+)/ports/\d+/(?:phys_state|(?:hw_)?counters/[^/]+)")
 
