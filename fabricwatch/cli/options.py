@@ -13,7 +13,7 @@ Paths = Annotated[
     typer.Argument(
         metavar="[PATH... | -]",
         readable=False,
-        help="Files, folders or gzip files. Standard input by default.",
+        help="Files, folders or archives, plain or compressed. Standard input by default.",
     ),
 ]
 ConfigFile = Annotated[

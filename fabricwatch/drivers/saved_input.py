@@ -26,13 +26,14 @@ class SavedInput:
         self.has_begun = False
         self.is_inspector: bool | None = None
         self._events, self._block = EventReader(tables, calendar, name, tally), block
+        self._size = reader.size()
         self._postponed = False
         self.on_block: Callable[[], None] = lambda: None
 
     def _more(self) -> None:
         try:
             data = self.reader.read(self._block)
-            events = self._events.feed(data, final=not data)
+            events = self._events.feed(data, final=not data or self._is_exhausted())
         except Damaged as error:
             events = self._events.abandon(str(error))
         except Unreadable as error:
@@ -48,6 +49,12 @@ class SavedInput:
             self.runs.append(Run(math.inf, events))
         else:
             self.runs += self.slicer.runs(events)
+
+    def _is_exhausted(self) -> bool:
+        """Finds the end of a file together with its last block, so that its parser need not wait its turn."""
+        if self._size is None or self.reader.offset < self._size:
+            return False
+        return not self.reader.peek(1) and not self.reader.damage
 
     def _place(self, events: list[e.Event]) -> None:
         """Adds what the reader knows and the lines do not say."""

@@ -4,6 +4,8 @@ Replays, pipes and the sidecar all read through this. A live log cannot wait unt
 bytes that look like text so far are parsed at once, and kept in case they turn out to begin a dump.
 """
 
+from functools import cached_property
+
 from fabricwatch.events import Event, Loss
 from fabricwatch.parsing.forms import BINARY, DUMP, HEAD, TEXT, Form, form_of
 from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES, parse_dump
@@ -20,9 +22,14 @@ class EventReader:
         self.form: Form | None = None  # None until enough has been read to tell
         self.done = False  # whether further bytes would be ignored
         self._tally, self._is_pipe = tally, is_pipe
-        self._parser = Parser(tables, calendar, source, tally)
+        self._tables = tables
         self._held = bytearray()
         self._parsed = 0  # how much of what is held the parser has had
+
+    @cached_property
+    def _parser(self) -> Parser:
+        """Exists only while the file is being read, since a tree has thousands of small ones."""
+        return Parser(self._tables, self.calendar, self.source, self._tally)
 
     def resume(self, line: int) -> None:
         """Says that the bytes to come are the middle of a log, from this line on."""
@@ -38,7 +45,7 @@ class EventReader:
             return []
         self.done = final
         if self.form is TEXT:
-            return self._parser.feed(data, final)
+            return self._parse(data, final)
         self._held += data
         form = self.form or form_of(bytes(self._held[:HEAD]))
         if form is BINARY and self._is_pipe:
@@ -65,7 +72,13 @@ class EventReader:
         new, self._parsed = bytes(self._held[self._parsed :]), len(self._held)
         if self.form:
             self._held = bytearray()
-        return self._parser.feed(new, final)
+        return self._parse(new, final)
+
+    def _parse(self, data: bytes, final: bool) -> list[Event]:
+        events = self._parser.feed(data, final)
+        if final:
+            del self._parser
+        return events
 
     def _parse_dump(self) -> list[Event]:
         data, self._held, self.done = bytes(self._held), bytearray(), True

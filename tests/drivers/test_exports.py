@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 from datetime import UTC, datetime
+from random import Random
 from typing import NamedTuple
 
 import pytest
@@ -125,7 +126,7 @@ EXPORTS = {
     "gcloud": json.dumps(list(map(google, NEWEST)), indent=2),
     "google sink": lines(map(google, ENTRIES)),
     "google csv": table(
-        ["insertId", "jsonPayload.message", "resource.labels.pod_name", "textPayload", "timestamp"],
+        ['labels."k8s-pod/app"', "jsonPayload.message", "resource.labels.pod_name", "textPayload", "timestamp"],
         (["x1", "", x.pod, x.text, x.iso] for x in NEWEST),
     ),
     "elasticsearch": json.dumps({"took": 3, "hits": {"total": {"value": 14}, "hits": list(map(elastic, NEWEST))}}),
@@ -137,6 +138,7 @@ EXPORTS = {
     ),
     "journald": lines(map(journal, ENTRIES)),
     "journald, reversed and pretty": "".join(json.dumps(journal(x), indent="\t") + "\n" for x in NEWEST),
+    "journald, as a sequence": "".join("\x1e" + lines([journal(x)]) for x in ENTRIES),
     "fluent bit": lines(map(fluent_bit, ENTRIES)),
 }  # fmt: skip
 UNLABELLED = {
@@ -181,6 +183,7 @@ def test_an_export_is_the_same_however_it_was_saved(name, tmp_path):
     expected = analysed(EXPORTS[name], tmp_path)[0]
     for save in (
         lambda t: t.encode("utf-16"),
+        lambda t: f"$ the command that was typed\n\n{t}".encode(),
         lambda t: gzip.compress(t.replace("\n", "\r\n").encode("utf-8-sig")),
     ):
         assert analysed(EXPORTS[name], tmp_path, save)[0] == expected
@@ -190,6 +193,31 @@ def test_an_export_is_the_same_however_it_was_saved(name, tmp_path):
 def test_an_export_is_read_from_a_pipe(name):
     done = command("diagnose", "--json", data=EXPORTS[name].encode())
     assert [incident["cause"] for incident in json.loads(done.stdout)["incidents"]] == ["rank_crashed"]
+
+
+@pytest.mark.parametrize("name", ["loki", "insights", "insights csv", "journald", "logcli"])
+def test_no_damage_to_an_export_is_a_crash(name, tmp_path):
+    random, whole = Random(1), EXPORTS[name]
+    marks = [
+        '"',
+        "[",
+        "]",
+        "{",
+        "}",
+        ",",
+        "\n",
+        "null",
+        "\\ud800",
+        "1e999999999999999999999",
+        "9" * 5000,
+        "[[]]",
+    ]
+    for _ in range(50):
+        at = random.randrange(len(whole))
+        (tmp_path / "export").write_text(
+            whole[:at] + random.choice(marks) + whole[at + random.randrange(9) :]
+        )
+        assert analyse(tmp_path)[1].blind_spots
 
 
 def test_followed_json_lines_are_unwrapped_where_they_stand():

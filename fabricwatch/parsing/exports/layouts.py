@@ -15,16 +15,19 @@ from fabricwatch.parsing.exports.records import (
 from fabricwatch.parsing.lines.json_text import nesting
 
 MAX_TITLE_LINES = 8  # above a table's header, or above the lines that Grafana saves
+MAX_TITLE = 512  # characters above JSON
 MAX_HEADER = 16 << 10
 
 _OPENS_OBJECT = re.compile(r'(?:\[\s*+){0,2}\{\s*+"')
+_BELOW_TITLE = re.compile(rf"[\r\n](?={_OPENS_OBJECT.pattern})")
 _LOGCLI = re.compile(r'(\d{4}-\d\d-\d\dT\S{9,25}) (\{(?:[\w.]++="(?:[^"\\]++|\\.)*+"(?:, )?)*+\}) *+(.*)')
 _LOGCLI_LABEL = re.compile(r'([\w.]++)="((?:[^"\\]++|\\.)*+)"')
-_GRAFANA = re.compile(r"(\d{13})\t(?:\d{4}-\d\d-\d\dT[\d:.]++Z\t)?(.*)")
-_COLUMN = re.compile(r"[\w@./ -]{0,200}")
+_GRAFANA = re.compile(r"(\d{13})\t\d{4}-\d\d-\d\dT[\d:.]++Z\t(.*)")
+_COLUMN = re.compile(r'[\w@./" -]{0,200}')  # Google Cloud quotes parts of a name
 _UNREAD = {
     r"---\r?\n(?:httpRequest|insertId):": "a Google Cloud export in YAML (save it with --format=json)",
     r"(?:\S++\t\S++\r?\n|\S++\r?\n)?EVENTS\t\d{13}": "a CloudWatch export in text (save it with --output json)",
+    r'data: \{.*"__CURSOR"': "a journald export as server-sent events (save it with -o json)",
     r"__CURSOR=s=|\w{3} \d{4}-[^\n]{9,40} \[s=[0-9a-f]{32};": "a journald export in fields (save it with -o json)",
 }
 
@@ -35,12 +38,15 @@ class Layout(NamedTuple):
     kind: Literal["lines", "document", "table", "unread"]
     name: str
     delimiter: str = ""
+    title: int = 0  # characters above a document, such as the command that was typed
 
 
 def layout_of(head: str) -> Layout | None:
     """None for anything that is not an export."""
     if _OPENS_OBJECT.match(bare := head.lstrip()):
         return _json_layout(bare)
+    if layout := _titled_layout(head):
+        return layout
     if name := next((name for start, name in _UNREAD.items() if re.match(start, bare)), None):
         return Layout("unread", name)
     for line in re.split(r"[\r\n]+", head, maxsplit=MAX_TITLE_LINES)[:-1]:
@@ -59,7 +65,16 @@ def record_in(line: str) -> Record | None:
         )
     if match := _GRAFANA.match(line):
         return record_of({"timestamp": match[1], "line": match[2]})
-    return line_record(line)
+    return line_record(line.removeprefix("\x1e"))  # which begins each record of a JSON sequence
+
+
+def _titled_layout(head: str) -> Layout | None:
+    """Only what is certainly an export may have a title, since a log can print any JSON near its start."""
+    start = _BELOW_TITLE.search(head, 0, MAX_TITLE)
+    if not start or " NCCL " in head[: start.end()]:
+        return None
+    layout = _json_layout(head[start.end() :])
+    return layout._replace(title=start.end()) if layout and layout.name in HALLMARKS else None
 
 
 def _json_layout(head: str) -> Layout | None:
@@ -80,7 +95,7 @@ def header_delimiter(line: str) -> str | None:
     """Gives the delimiter, if this line is the header of a table that has a text and a time."""
     for delimiter in ",;\t":
         if delimiter in line and len(line) < MAX_HEADER:
-            cells = next(csv.reader([line], delimiter=delimiter))
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if all(map(_COLUMN.fullmatch, cells)):
                 meanings = {meaning[0] for cell in cells if (meaning := meaning_of(cell))}
                 if meanings >= {"text", "time"}:

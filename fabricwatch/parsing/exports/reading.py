@@ -35,7 +35,11 @@ def read_records(layout: Layout, blocks: Iterable[bytes]) -> Iterator[Record]:
     if layout.kind == "lines":
         yield from _line_records(_lines(blocks))
         return
-    rows = _document_rows(meter) if layout.kind == "document" else _table_rows(_lines(meter), layout)
+    rows = (
+        _document_rows(meter, layout.title)
+        if layout.kind == "document"
+        else _table_rows(_lines(meter), layout)
+    )
     for fields in rows:
         if fields:
             meter.since_record = 0
@@ -81,7 +85,11 @@ def _line_records(lines: Iterable[str]) -> Iterator[Record]:
 
 def _table_rows(lines: Iterable[str], layout: Layout) -> Iterator[Mapping[str, object]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    rows = csv.reader(dropwhile(lambda line: not header_delimiter(line), lines), delimiter=layout.delimiter)
+    rows = csv.reader(
+        dropwhile(lambda line: not header_delimiter(line), lines),
+        delimiter=layout.delimiter,
+        skipinitialspace=True,
+    )
     try:
         header = next(rows, [])
         # Kibana writes a dash for a field that a record lacks.
@@ -94,13 +102,15 @@ def _table_rows(lines: Iterable[str], layout: Layout) -> Iterator[Mapping[str, o
         ) from None
 
 
-def _document_rows(blocks: Iterable[bytes]) -> Iterator[Mapping[str, object]]:
+def _document_rows(blocks: Iterable[bytes], title: int) -> Iterator[Mapping[str, object]]:
     """Several documents may follow one another, as the pages of an answer do."""
     tokens, builder, decoder = ijson.sendable_list(), _Builder(), Decoder()
     parser = ijson.basic_parse_coro(tokens, multiple_values=True)
     try:
         for block in blocks:
-            if text := decoder.decode(block):
+            text = decoder.decode(block)
+            text, title = text[title:], max(0, title - len(text))
+            if text:
                 parser.send(text.encode())
                 yield from builder.take(tokens)
     except (ijson.JSONError, UnicodeError, ArithmeticError):

@@ -31,12 +31,15 @@ _NAMES = {
 _MEANINGS = {
     name: (meaning, order) for meaning, names in _NAMES.items() for order, name in enumerate(names.split())
 }
-_ENVELOPES = re.compile(r"^(?:(?:_source|fields|labels|stream|resource|jsonPayload|@message)\.)+")
+_ENVELOPES = re.compile(
+    r"^(?:(?:_source|fields|labels|stream|resource|jsonPayload|@message)[. ])+", re.IGNORECASE
+)
 _MAX_NESTING = 4
 _MAX_LABEL = 253
 _EPOCH = re.compile(r"\d{10}(?:\d{3}){0,3}")
 _KIBANA_TIME = "%b %d, %Y @ %H:%M:%S.%f"
 _YEARS = range(1990, 2201)
+_SCALARS = (str, int, float, Decimal)
 _BYTE = range(256)
 
 # What only an export's record has as a key. Inside a string the closing quote would be escaped.
@@ -83,7 +86,8 @@ def record_of(fields: Mapping[str, object]) -> Record | None:
 
 def stamp_of(time: datetime, zone: tzinfo | None) -> str:
     """Writes a time as ``kubectl logs --timestamps`` does. ``zone`` is for one that has none."""
-    return f"{(time if time.tzinfo else time.replace(tzinfo=zone)).astimezone(UTC):%Y-%m-%dT%H:%M:%S.%f}Z"
+    in_utc = (time if time.tzinfo else time.replace(tzinfo=zone)).astimezone(UTC)
+    return in_utc.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def as_printed(record: Record) -> str:
@@ -95,7 +99,7 @@ def as_printed(record: Record) -> str:
 @lru_cache(maxsize=4096)
 def meaning_of(key: str) -> tuple[str, int] | None:
     """Gives what a field or a column holds, and how far down the table its name is."""
-    return _MEANINGS.get(re.sub(r"[^a-z0-9]", "", _ENVELOPES.sub("", key[:_MAX_LABEL]).lower()))
+    return _MEANINGS.get(re.sub(r"[^a-z0-9]", "", _ENVELOPES.sub("", key[:_MAX_LABEL].strip()).lower()))
 
 
 def _object(text: str) -> Mapping[str, object]:
@@ -122,7 +126,7 @@ def _flat(fields: Mapping[str, object], prefix: str, depth: int) -> Iterator[tup
             # journald writes a message with control characters as bytes, and Elasticsearch any field as a list.
             is_bytes = key == "MESSAGE" and all(type(item) is int and item in _BYTE for item in value)
             value = decode(bytes(value)) if is_bytes else value[0]
-        if isinstance(value, str | int | float | Decimal):
+        if isinstance(value, _SCALARS):
             yield prefix + key, str(value)
         elif isinstance(value, dict) and depth < _MAX_NESTING:
             yield from _flat(value, f"{prefix}{key}.", depth + 1)
@@ -132,8 +136,7 @@ def _time(text: str) -> datetime | None:
     whole, _, fraction = text.partition(".")
     with suppress(ValueError, OverflowError):
         if _EPOCH.fullmatch(whole):  # in seconds, or in thousandths, millionths or billionths of one
-            time = datetime.fromtimestamp(int(whole[:10]), UTC)
-            time = time.replace(microsecond=int(f"{whole[10:]}{fraction}000000"[:6]))
+            time = datetime.fromtimestamp(float(f"{whole[:10]}.{(whole[10:] + fraction)[:6]}"), UTC)
         elif "@" in text:
             time = datetime.strptime(text, _KIBANA_TIME)
         else:

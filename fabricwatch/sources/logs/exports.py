@@ -87,6 +87,8 @@ def _rows(
     records: Iterable[Record], zone: tzinfo | None, streams: dict[str, _Stream], whole: _Stream
 ) -> Iterator[tuple[int, str, str]]:
     for record in records:
+        if not record.text.strip():
+            continue
         if (stream := streams.get(record.stream)) is None:
             if len(streams) >= MAX_STREAMS:
                 raise ValueError(f"the export has more than the limit of {MAX_STREAMS:,} streams")

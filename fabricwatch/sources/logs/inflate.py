@@ -16,7 +16,7 @@ MAX_WINDOW = 1 << 27  # what 'zstd --long' needs, and twice what 'xz -9' does
 COMPRESSIONS = (GZIP, XZ, BZIP2, ZSTD)
 
 _MAGIC_BYTES = 10  # bzip2's is the longest
-_HELPING = 16 << 10
+_HELPING = 2 << 10  # earns fewer lines than LINES_FROM
 
 
 class Damaged(Exception):

@@ -7,7 +7,7 @@ import pytest
 
 from fabricwatch.sources.logs import tail
 from fabricwatch.sources.logs.tail import Tailer
-from tests.sources.tail_reader import whole_lines
+from tests.sources.logs.tail_reader import whole_lines
 
 
 class World:

@@ -13,7 +13,7 @@ import pytest
 
 from fabricwatch.parsing.lines.framing import MAX_LINE
 from fabricwatch.sources.logs.tail import GRACE, POLL_BUDGET, Position, Tailer
-from tests.sources.tail_reader import Reader, append, numbered
+from tests.sources.logs.tail_reader import Reader, append, numbered
 
 BANNER = b"NCCL version 2.21.5+cuda12.4\n"
 

@@ -8,7 +8,7 @@ import pytest
 from fabricwatch.parsing.lines.framing import MAX_LINE
 from fabricwatch.sources.logs.follow import NUL_WAIT
 from fabricwatch.sources.logs.tail import FILE_BUDGET
-from tests.sources.tail_reader import Reader, append, numbered
+from tests.sources.logs.tail_reader import Reader, append, numbered
 
 
 @pytest.fixture
