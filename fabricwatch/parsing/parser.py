@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.documents import Documents
 from fabricwatch.parsing.job.calls import Calls
-from fabricwatch.parsing.job.inspector import parse_record
+from fabricwatch.parsing.job.inspector import parse_record, parse_records
 from fabricwatch.parsing.job.messages import Messages
 from fabricwatch.parsing.job.routines import SEEN, routines_of
 from fabricwatch.parsing.lines.framing import Framer
@@ -89,6 +89,11 @@ class Parser:
     def _block(self, text: str, events: list[Event]) -> int:
         """Reads whole lines, and returns the number of the line at their end."""
         number = self.line
+        may_be_records = text.startswith('{"header"') and number >= self._ready_at and "\r" not in text
+        if may_be_records and (timings := parse_records(text, self.source, number)):
+            events += timings
+            self._tally.recognised += len(timings)
+            return number + len(timings)
         if self._mid_line or not is_wrapped(text):
             return self._text(self._calls, text, number, events)
         *lines, last = text.split("\n")

@@ -8,6 +8,8 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+from ahocorasick_rs import AhoCorasick
+
 from fabricwatch.events import Event
 from fabricwatch.parsing.lines.stamps import Stamps
 from fabricwatch.parsing.tables import Tables
@@ -36,11 +38,11 @@ _TOOL_START = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
-_TOOL_WORD = re.compile("|".join(map(re.escape, TOOL_WORDS)))
+_find_tool_words = AhoCorasick(TOOL_WORDS).find_matches_as_indexes
 
 
 def may_be_a_tools(text: str) -> bool:
-    return bool(_TOOL_START.match(text) or _TOOL_WORD.search(text))
+    return bool(_TOOL_START.match(text) or _find_tool_words(text))
 
 
 def starts_like_telemetry(text: str) -> bool:

@@ -18,6 +18,7 @@ def by_the_general_path(*lines, **options):
     with (
         patch.object(parser.Parser, "_each", _each_by_itself),
         patch.object(parser, "is_wrapped", return_value=False),
+        patch.object(parser, "parse_records", return_value=None),
         patch.object(Calls, "remember"),
         patch.object(tool_output, "_TOOL_START", re.compile("")),
         patch.object(tool_output, "_SAMPLE", re.compile("")),

@@ -12,7 +12,7 @@ from fabricwatch.parsing.job import routines
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.tables import ProgressLine
 from fabricwatch.parsing.word_index import Table
-from tests.logs import ROOT, WATCHDOG, coll, info, read, tables
+from tests.logs import ROOT, WATCHDOG, coll, info, read, record, tables
 from tests.parsing.general_path import by_the_general_path
 from tests.parsing.test_parser import LINES, mutated
 from tests.parsing.test_prefixes import LABELS
@@ -91,6 +91,16 @@ def test_ordinary_lines_take_them(wrapper, line, monkeypatch):
     events = read(*lines)
     assert len(general) <= 3
     assert events == by_the_general_path(*lines)
+
+
+@pytest.mark.parametrize(
+    "odd", ["", record()[:90], record() + record(1), record(9), coll(), record(2) + "\r"]
+)
+def test_a_block_of_inspectors_records(odd):
+    lines = [record(0), odd or record(1), record(2, seq=8)]
+    events = read(*lines)
+    assert events == by_the_general_path(*lines)
+    assert (events[-1].line, events[-1].seq) == (3, 8)
 
 
 @pytest.mark.parametrize(

@@ -18,16 +18,19 @@ from fabricwatch.parsing.lines.stamps import Stamp
 MAX_CACHED = 65_536
 MAX_LINE = 1024
 
-_WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\]", re.ASCII)
-_RECORD = re.compile(
-    rf" NCCL INFO ([A-Za-z]++)(: opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count )(.*+)\n"
-)
+_WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\] NCCL INFO [A-Za-z]+", re.ASCII)
+_RECORD = re.compile(rf": opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count (.*+)\n")
 
 # By the text before a stamp's fraction: the time, the fraction's width and scale, and the text after it.
 Seconds = dict[str, tuple[float, int, float, str]]
 # Reads lines by the general path, from the given number on. Returns the number of the last, and whether
 # the next can be read by itself.
 Others = Callable[[str, int, list[Event]], tuple[int, bool]]
+_Caller = tuple[str, int | None, str, str]  # host, pid, operation, and the text after the stamp's fraction
+
+
+def _start_of_host(lead: str) -> int:
+    return lead.rfind(" ", 0, lead.rfind(" [")) + 1
 
 
 class PlainRecord(NamedTuple):
@@ -42,54 +45,54 @@ class PlainRecord(NamedTuple):
 class Calls:
     def __init__(self, source: str, seconds: Seconds, wrapper_time: Callable[[int], float | None] | None):
         self._source, self._seconds, self._wrapper_time = source, seconds, wrapper_time
-        # By the text from the end of a stamp's fraction, or else from the host. With that text's zone.
-        self._processes: dict[str, tuple[str, int | None, str]] = {}
-        self._operations: dict[str, str] = {}
+        # A record's lead is all of its line before ": opCount". Its tail is all after the buffers.
         self._tails: dict[str, CallFields] = {}
-        self._times: dict[str, tuple[float | None]] = {}  # by the whole text before the host
+        self._unstamped: dict[str, _Caller] = {}  # by the whole lead
+        self._callers: dict[
+            str, _Caller
+        ] = {}  # by the lead from the end of a stamp's fraction, or from the host
+        self._times: dict[str, tuple[float | None]] = {}  # by the lead before the host
 
     def read(
         self, text: str, number: int, ready: bool, others: Others, events: list[Event]
     ) -> tuple[int, int]:
         """Reads a block. Returns the number of the line at its end, and how many took the short path."""
         source, append, wrapper_time = self._source, events.append, self._wrapper_time
-        processes, operations, tails = self._processes, self._operations, self._tails
-        seconds, times = self._seconds, self._times
+        unstamped, callers, tails, seconds = self._unstamped, self._callers, self._tails, self._seconds
         pieces = _RECORD.split(text) if ": opCount " in text else [text]
-        last, cached = pieces.pop(), len(pieces) // 4
+        last, cached, first = pieces.pop(), len(pieces) // 2, number
         each = iter(pieces)
-        # The lead is all that precedes a record: its own prefix, and any other lines before that.
-        for lead, name, buffers, tail in zip(each, each, each, each, strict=True):
+        lines: list[str] = []
+        # Other lines may come before a record's lead, in the same piece.
+        for lead, tail in zip(each, each, strict=True):
             while True:
-                if ready and (fields := tails.get(tail)) and (op := operations.get(name)):
-                    count, kind, size, root, comm, ranks = fields  # quicker than a starred call
-                    second, _, rest = lead.rpartition(".")
-                    if stamp := seconds.get(second):
-                        whole, width, scale, zone = stamp
-                        who, digits = processes.get(rest[width:]), rest[:width]
-                        if who and who[2] == zone and digits.isdecimal():
-                            time = whole + int(digits) / scale or (wrapper_time and wrapper_time(number))
-                            host, pid, _ = who
-                            append(
-                                Collective(
-                                    time, host, source, number, pid, op, count, kind, size, root, comm, ranks
-                                )
+                if ready and (fields := tails.get(tail)):
+                    time: float | None = None
+                    if not (caller := unstamped and unstamped.get(lead)):
+                        second, _, rest = lead.rpartition(".")
+                        if not (stamp := seconds.get(second)):
+                            caller, time = self._by_whole_seconds(lead)
+                        else:
+                            whole, width, scale, zone = stamp
+                            caller, digits = callers.get(rest[width:]), rest[:width]
+                            if caller and caller[3] == zone and digits.isdecimal():
+                                time = whole + int(digits) / scale
+                            else:
+                                caller = None
+                    if caller:
+                        host, pid, op, _ = caller
+                        count, kind, size, root, comm, ranks = fields  # quicker than a starred call
+                        time = time or (wrapper_time and wrapper_time(number))
+                        append(
+                            Collective(
+                                time, host, source, number, pid, op, count, kind, size, root, comm, ranks
                             )
-                            break
-                    else:
-                        cut = lead.rfind(" ", 0, -5) + 1
-                        if (who := processes.get(lead[cut:])) and (when := times.get(lead[:cut])):
-                            time = when[0] or (wrapper_time and wrapper_time(number))
-                            host, pid, _ = who
-                            append(
-                                Collective(
-                                    time, host, source, number, pid, op, count, kind, size, root, comm, ranks
-                                )
-                            )
-                            break
+                        )
+                        break
                 earlier, newline, lead = lead.rpartition("\n")
                 if not newline:
-                    number, ready = others(f"{lead} NCCL INFO {name}{buffers}{tail}", number, events)
+                    lines = lines or text.split("\n")
+                    number, ready = others(lines[number - first], number, events)
                     cached -= 1
                     break
                 number, ready = others(earlier, number, events)
@@ -97,11 +100,16 @@ class Calls:
             number += 1
         return others(last, number, events)[0], cached
 
+    def _by_whole_seconds(self, lead: str) -> tuple[_Caller | None, float | None]:
+        cut = _start_of_host(lead)
+        when = self._times.get(lead[:cut])
+        return (self._callers.get(lead[cut:]), when[0]) if when else (None, None)
+
     def remember(self, line: str, event: Collective, record: PlainRecord) -> None:
         """Learns from a line that the general path has read."""
-        head, _, message = line.partition(" NCCL INFO ")
-        cut = head.rfind(" ", 0, -5) + 1
-        before, who = head[:cut], head[cut:]
+        lead, _, rest = line.partition(": opCount ")
+        cut = _start_of_host(lead)
+        before, who = lead[:cut], lead[cut:]
         host, pid, stamp, outranked = record
         # Not where the name was mended, or where the stamp touches it.
         name = _WHO.fullmatch(who)
@@ -113,28 +121,32 @@ class Calls:
         ):
             return
         self._make_room()
-        self._operations[event.op] = event.op
         fields = event.count, event.datatype, event.bytes, event.root, event.comm, event.nranks
-        self._tails[message.partition(" sendbuff ")[2].partition(" count ")[2]] = fields
+        self._tails[rest.partition(" count ")[2]] = fields
         second, _, fraction = before.rpartition(".")
-        if stamp and stamp.fraction[0] == len(second) + 1 and second:
+        if not stamp:
+            self._unstamped[lead] = host, pid, event.op, ""
+        elif stamp.fraction[0] == len(second) + 1 and second:
             width = stamp.fraction[1] - stamp.fraction[0]
-            whole, zone = round(stamp.time - float("." + fraction[:width])), sys.intern(fraction[width:])
+            whole, zone = (
+                float(round(stamp.time - float("." + fraction[:width]))),
+                sys.intern(fraction[width:]),
+            )
             # A time of 0 is replaced by the wrapper's.
             self._seconds[second] = (
-                (0.0, width, math.inf, zone) if outranked else (whole, width, 10**width, zone)
+                (0.0, width, math.inf, zone) if outranked else (whole, width, 10.0**width, zone)
             )
-            self._processes[zone + who] = host, pid, zone
+            self._callers[zone + who] = host, pid, event.op, zone
         else:
             self._times[before] = (None if outranked else event.time,)
-            self._processes[who] = host, pid, ""
+            self._callers[who] = host, pid, event.op, ""
 
     def _make_room(self) -> None:
-        for cache in self._processes, self._operations, self._tails:
+        for cache in self._callers, self._unstamped, self._tails:
             if len(cache) >= MAX_CACHED:
                 cache.clear()
         # Only the latest seconds are of use, once for each launcher label.
-        if len(self._times) > 8 + 4 * len(self._processes):
+        if len(self._times) > 8 + 4 * len(self._callers):
             self._times.clear()
-        if len(self._seconds) > 512 + 4 * len(self._processes):
+        if len(self._seconds) > 512 + 4 * len(self._callers):
             self._seconds.clear()

@@ -50,16 +50,33 @@ class _Record(msgspec.Struct, gc=False):
     p2p_perf: _PointToPoint | None = None
 
 
-_decode = msgspec.json.Decoder(_Record).decode
+_decoder = msgspec.json.Decoder(_Record)
 _normal_id = lru_cache(maxsize=16384)(normal_id)
 
 
 def parse_record(text: str, source: str, line: int) -> Timing:
     """Raises ValueError if the record is torn or lacks a field."""
     try:
-        record = _decode(text)
+        record = _decoder.decode(text)
     except msgspec.DecodeError as error:
         raise ValueError(f"Inspector record: {error}") from None
+    return _timing(record, source, line)
+
+
+def parse_records(text: str, source: str, first: int) -> list[Timing] | None:
+    """Reads lines that are all whole records, at once. Returns None if any is something else."""
+    count = text.count("\n")
+    if not text.endswith("\n") or text.count('}\n{"header"') != count - 1:
+        return None
+    try:
+        records = _decoder.decode_lines(text)
+        timings = [_timing(record, source, line) for line, record in enumerate(records, first)]
+    except (ValueError, RecursionError):
+        return None
+    return timings if len(timings) == count else None
+
+
+def _timing(record: _Record, source: str, line: int) -> Timing:
     head, meta = record.header, record.metadata
     if head.rank >= head.n_ranks:
         raise ValueError("Inspector record: rank is not below n_ranks")

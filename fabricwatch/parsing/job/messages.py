@@ -11,7 +11,7 @@ from fabricwatch.parsing.job.faults import Faults, Writer, amended
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
 from fabricwatch.parsing.job.ras import RasText
-from fabricwatch.parsing.job.routines import Routine, has_year, starts_plainly
+from fabricwatch.parsing.job.routines import Routine, has_year, routines_of, starts_plainly
 from fabricwatch.parsing.job.stacks import StackText
 from fabricwatch.parsing.job.tracebacks import CLOCK, Place, Tracebacks
 from fabricwatch.parsing.job.trainers import progress_events
@@ -19,6 +19,7 @@ from fabricwatch.parsing.lines.hosts import OPENING, HostNames, Sighting
 from fabricwatch.parsing.lines.labels import Labels, Tasks, split_labels
 from fabricwatch.parsing.lines.stamps import Stamp, Stamps, overhang
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.parsing.word_index import ZEROS
 
 MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as evidence
 MAX_HEAD = 512
@@ -54,7 +55,7 @@ def _is_plain(message: str) -> bool:
 class Messages:
     def __init__(self, tables: Tables, stamps: Stamps, source: str, problem: Callable[[str], None]) -> None:
         self._tables, self._stamps, self._source, self._problem = tables, stamps, source, problem
-        self._hosts = HostNames()
+        self._hosts, self._routines = HostNames(), routines_of(tables)
         self._aliases: set[str] = set()  # what pdsh calls hosts that call themselves something else
         self._tasks = Tasks()
         self._pytorch = pytorch.PyTorchMessages()
@@ -144,12 +145,20 @@ class Messages:
         """Reads an INFO record with a known prefix. Returns None if it needs the general path."""
         head, _, message = line.partition(" NCCL INFO ")
         known = exact = self._heads.get(head)
-        if not (known := known or self._heads.get(CLOCK.sub("", head))) or not _is_plain(message):
+        if not (known := known or self._heads.get(CLOCK.sub("", head))):
             return None
         host, pid, width, dated = known
-        undated = exact and not dated
-        self._last_host = host
-        events = self._message(message, "INFO", Origin(None, host, self._source, number), pid, "")
+        # With its level, a message's shape is that of no other line.
+        routine = self._routines.by_shape.get(shape := line[len(head) :].encode().translate(ZEROS))
+        if routine and routine.is_idle:
+            events = []
+        elif _is_plain(message):
+            events = self._message(message, "INFO", Origin(None, host, self._source, number), pid, "")
+            if not events and not routine:
+                self._routines.learn_record(shape, message)
+        else:
+            return None
+        self._last_host, undated = host, exact and not dated
         if not events:
             self.unread_stamp = self.unread_stamp if undated else head
         elif stamp := outer(number) if undated else self._record_stamp(head[:-width], outer(number))[0]:

@@ -77,6 +77,15 @@ def call(message: str) -> tuple[str, CallFields, bool] | None:
     return head[1], fields, not message[tail.end() :].strip()
 
 
+def may_set_up(message: str) -> bool:
+    """Whether ``set_up`` may find something in this message, or in one that has other digits."""
+    return (
+        "comm " in message
+        or message.startswith(("Channel ", "Ring ", "NET/IB"))
+        or bool(_ANY_FACT.match(message))
+    )
+
+
 def set_up(message: str, at: Origin, pid: int | None) -> list[Event]:
     """What an INFO message says about communicators, channels and the choices made at start-up."""
     if message.startswith(("Channel ", "Ring ")):

@@ -35,8 +35,8 @@ def load(data: bytes) -> object:
         raise ValueError("the pickle is damaged") from None
 
 
-def _run(data: bytes) -> object:
-    # One flat loop, with the commonest opcodes first: a call for each would double the time.
+def _run(data: bytes) -> object:  # noqa: C901, RUF100 (a call for each opcode would double the time)
+    # One flat loop, with the commonest opcodes first.
     stack: list[Any] = []
     marks: list[int] = []
     memo: list[Any] = []

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from fabricwatch.parsing.job import pytorch, ras, stacks, tracebacks
+from fabricwatch.parsing.job import nccl, pytorch, ras, stacks, tracebacks
 from fabricwatch.parsing.lines.labels import Labels, may_be_labelled_otherwise
 from fabricwatch.parsing.lines.wrappers import is_wrapped, without_kubectl
 from fabricwatch.parsing.tables import Tables
@@ -56,6 +56,7 @@ class Routine(Struct, gc=False):
 
 
 SEEN = Routine()  # stands for a shape that has come once
+_IDLE = Routine(is_idle=True)
 
 
 def has_year(labels: Labels) -> bool:
@@ -91,15 +92,25 @@ class Routines:
             return
         routine = self._routine(line, labels, has_stamp) if shape in self.by_shape else SEEN
         if routine:
-            self._bytes += len(shape) + _ENTRY_BYTES * (1 if routine is SEEN else 4)
-            if self._bytes > MAX_BYTES:
-                self.by_shape.clear()
-                self._bytes = 0
-            self.by_shape[shape] = routine
+            self._keep(shape, routine)
+
+    def learn_record(self, shape: bytes, message: str) -> None:
+        """Notes an INFO message that gave no event, if none of its shape can."""
+        # An address has letters too, so its shape seldom comes again.
+        if len(shape) <= MAX_LINE and "0x" not in message and not nccl.may_set_up(message):
+            plan = self._tables.signatures.plan(message.rstrip())
+            self._keep(shape, _IDLE if all(spans is not None for _, spans in plan) else SEEN)
+
+    def _keep(self, shape: bytes, routine: Routine) -> None:
+        self._bytes += len(shape) + _ENTRY_BYTES * (1 if routine is SEEN else 4)
+        if self._bytes > MAX_BYTES:
+            self.by_shape.clear()
+            self._bytes = 0
+        self.by_shape[shape] = routine
 
     def _routine(self, line: str, labels: Labels, has_stamp: bool) -> Routine | None:
         body, tables = labels.body, self._tables
-        if _NOT_ROUTINE.search(body) or tracebacks.OPENS.search(body):
+        if _NOT_ROUTINE.search(body) or tracebacks.find_openings(body):
             return None
         if may_be_telemetry(without_kubectl(line)):
             return None

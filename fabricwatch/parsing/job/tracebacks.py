@@ -12,6 +12,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ahocorasick_rs import AhoCorasick
+
 from fabricwatch.events import Fault
 from fabricwatch.parsing.job.error_text import EXCEPTION, is_entry, is_library, is_quoted
 from fabricwatch.parsing.lines.labels import Labels
@@ -28,7 +30,7 @@ MAX_LEADS = 64  # under one label
 MAX_MESSAGE_LINES = 24
 MAX_LEAD = 256
 
-OPENS = re.compile("|".join(map(re.escape, WORDS)))
+find_openings = AhoCorasick(WORDS).find_matches_as_indexes
 CLOCK = re.compile(r"(?:[\d/-]{4,10}[T _])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?|\b[12]\d{9}\.\d{1,9}", re.ASCII)
 _HEADER = re.compile(r"(?:╭─+ )?Traceback \(most recent call last\)(?::(?!\\n)| ─)")
 _RAY_TASK = re.compile(r"\bray::[\w.<>]+\(\) \(pid=\d+, ip=")
@@ -107,7 +109,7 @@ class Tracebacks:
 
     def place(self, labels: Labels, text: str, number: int) -> Place | None:
         """Returns what the line is to a report, or None if it belongs to none."""
-        opens = (word := OPENS.search(text)) and not is_quoted(text, word.start())
+        opens = (words := find_openings(text)) and not is_quoted(text, words[0][1])
         if number > self.until and not opens:
             return None
         if number > self.until or len(self._speakers) > MAX_SPEAKERS:

@@ -16,16 +16,22 @@ def _number(groups: dict[str, str], name: str) -> float | None:
 
 
 def _whole(groups: dict[str, str], name: str) -> int | None:
-    value = _number(groups, name) if name in groups else None
+    if (text := groups.get(name)) is None:
+        return None
+    if len(text) < 15 and text.isdecimal():
+        return int(text)
+    value = _number(groups, name)
     return None if value is None else int(value)
 
 
 def _duration(groups: dict[str, str]) -> float | None:
-    if not (duration := _number(groups, "seconds")):
-        if ms := _number(groups, "ms"):
-            duration = ms / 1000
-        elif rate := _number(groups, "rate"):
-            duration = 1 / rate
+    duration = None
+    if "seconds" in groups:
+        duration = _number(groups, "seconds")
+    if not duration and "ms" in groups and (ms := _number(groups, "ms")):
+        duration = ms / 1000
+    if not duration and "rate" in groups and (rate := _number(groups, "rate")):
+        duration = 1 / rate
     return duration if duration and duration < 1e9 else None
 
 

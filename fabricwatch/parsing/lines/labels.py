@@ -19,7 +19,8 @@ _LABEL = re.compile(
     | (?P<clock>\[[\d/:.,TZ+ -]{14,40}\]|\d{4}-[\d:.,TZ+ -]{14,34}?)  # ts and its like, before a label
       \ (?=\[(?:rank|default)\d{1,7}\]:)
     | [\w.-]{1,64}/\d{1,5}\ (?=\[[a-z]+\d{1,7}\]:)              # NeMo-Run, TorchX
-    | (?P<host>[A-Za-z0-9][\w.-]{0,252}):(?:\ |$)               # pdsh
+    | (?!(?:INFO|DEBUG|WARNING|ERROR):)
+      (?P<host>[A-Za-z0-9][\w.-]{0,252}):(?:\ |$)               # pdsh
     | [\w.-]{1,128}\ +\|\ (?<=\d\ \ \|\ )                       # docker compose
     """,
     re.VERBOSE | re.ASCII,

@@ -64,6 +64,7 @@ class Stamps:
         self._calendar = calendar
         self._latest: float | None = None
         self._latest_local: float | None = None
+        self._minute = "", "", 0.0  # the latest full stamp's text up to its minute, its zone, and that time
 
     def find(self, text: str) -> Stamp | None:
         text = text[:256]
@@ -76,16 +77,17 @@ class Stamps:
         match = _FULL.search(text)
         if not match or (match.start() > _LEAD and not text[: match.start()].endswith(_SAYS_WHEN)):
             return None
-        zone = _zone(match["zone"]) if match["zone"] else self._calendar.zone
-        stamp = self._stamp(_moment(int(match["year"]), int(match["month"]), match, zone), match)
-        self._latest = stamp.time
-        return Stamp(
-            stamp.time + _fraction(match),
-            bool(match["zone"]),
-            *match.span(),
-            match.span("fraction"),
-            stamp.repeats,
-        )
+        end, zone_text = match.end("clock"), match["zone"] or ""
+        minute, second, repeats = text[match.start() : end - 2], int(text[end - 2 : end]), False
+        if minute == self._minute[0] and zone_text == self._minute[1] and second < 60:
+            time = self._latest_local = self._minute[2] + second
+        else:
+            zone = _zone(zone_text) if zone_text else self._calendar.zone
+            stamp = self._stamp(_moment(int(match["year"]), int(match["month"]), match, zone), match)
+            time, repeats = stamp.time, stamp.repeats
+            self._minute = "" if repeats else minute, zone_text, time - second
+        self._latest = time
+        return Stamp(time + _fraction(match), bool(zone_text), *match.span(), match.span("fraction"), repeats)
 
     def _stamp(self, moment: datetime, match: re.Match[str]) -> Stamp:
         """Places a moment in time, on the right side of the end of daylight saving."""
