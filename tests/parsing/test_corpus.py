@@ -24,4 +24,4 @@ def test_no_torn_log_has_a_host_too_many():
 
 def test_a_threads_traceback_under_srun_has_its_rank():
     faults = [event for event in events_of("failures/watchdog-rank7-oom.log") if isinstance(event, e.Fault)]
-    assert (faults[0].name, faults[0].rank) == ("gpu_out_of_memory", 7)
+    assert (faults[0].details["type"], faults[0].rank) == ("OutOfMemoryError", 7)

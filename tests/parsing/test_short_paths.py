@@ -17,7 +17,7 @@ from tests.parsing.general_path import by_the_general_path
 from tests.parsing.test_parser import LINES, mutated
 from tests.parsing.test_prefixes import LABELS
 from tests.parsing.test_stacks import MAIN, as_text
-from tests.parsing.test_tracebacks import trace
+from tests.parsing.test_tracebacks import EXIT, LOGGED, trace
 
 INFO = [
     "Channel 00/0 : 1[1] -> 2[2] [send] via NET/IB/0/GDRDMA", "Connected all trees", "Using network IB",
@@ -28,7 +28,7 @@ PASSAGES = [
     ["nothing to see in part 12"], ["wandb: 12 files"], ["==> a.log <==", "NCCL version 2.27.5"],
     ["2019-05-06 07:08:09 begun"], [f"[E302 14:07:11.4 a.cpp:6] {WATCHDOG}"], ["[rank3]: ready"],
     ["RANK=3 LOCAL_RANK=3"], ["Setting OMP_NUM_THREADS environment variable"], ['{"step": 12, "loss": 2.5}'],
-    trace(), trace("Boom"), as_text({"MainThread": MAIN}),
+    [LOGGED], [EXIT.format(1)], [LOGGED, EXIT.format(1)], trace(), trace("Boom"), as_text({"MainThread": MAIN}),
     ["  host      : n2", "  rank      : 1 (local_rank: 1)", "  exitcode  : 1 (pid: 7)"],
     ["1772460431", "root@n2:~# ethtool -S eth0", "NIC statistics:", "     rx_prio3_pause: 5", "done"],
     ["Communicators... (0.00s)", "1 job process is considered dead"], ["PEER_DEAD: Process 7 on node n2"],

@@ -36,7 +36,7 @@ def faults(*lines):
 def test_a_line_gets_its_own_row_and_fills_its_words(name, line):
     row, groups = tables().signatures.match(line)
     assert row.name == name
-    found = faults(line)
+    found = faults(line, *["exits with return code = 1"] * (name == "logged_error"))
     assert [fault.name for fault in found] == ([] if row.role == "harmless" else [name])
     for fault in found:
         assert not re.search(r"\{\w+\}", fill(f"{row.meaning} {row.next_step}", fault.details or {}))

@@ -270,3 +270,29 @@ def test_running_out_of_memory_is_not_fatal_where_it_is_only_logged():
     fault = only("2026-03-02 14:07:11,400 - loader - INFO - CUDA out of memory. Tried to allocate 4.00 GiB.")
     row = tables().signature[fault.name]
     assert (row.reason, row.fatal) == ("gpu_out_of_memory", False)
+
+
+LOGGED = "2026-03-02 14:07:11 ERROR [rank 2] the manifest lists no shards"
+EXIT = "[2026-03-02 14:07:12] [ERROR] [launch.py:321] ['python', 'fit.py'] exits with return code = {}"
+
+
+def test_a_logged_error_counts_once_its_process_exits():
+    assert not read(LOGGED)
+    fault, end = read(*[LOGGED] * 4, EXIT.format(1))
+    assert (fault.name, fault.line, fault.rank, end.outcome) == ("logged_error", 4, 2, "failed")
+    assert fault.details["message"].endswith("the manifest lists no shards")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [LOGGED, "step 7 | loss 2.5", EXIT.format(1)],
+        [LOGGED, *trace(), EXIT.format(1)],
+        [*trace(), LOGGED, EXIT.format(1)],
+        [LOGGED, *["waiting"] * 300, EXIT.format(1)],
+        [LOGGED, EXIT.format(-15)],
+        [EXIT.format(1), EXIT.format(1)],
+    ],
+)
+def test_it_does_not_if_the_job_went_on_or_something_else_explains_the_exit(lines):
+    assert "logged_error" not in [fault.name for fault in faults(*lines)]

@@ -10,8 +10,6 @@ _NAME = r"(?:[A-Z]\w*?)?(?:Error|Exception|ExceptionGroup)|KeyboardInterrupt|Sys
 _EXCEPTION = rf"(?:[\w<>]+\.)*(?P<type>{_NAME})(?P=type)*(?:\([\w.]+\))?"
 EXCEPTION = re.compile(rf"{_EXCEPTION}(?::(?: :)*(?: |$)|$)", re.ASCII)
 _MENTIONED = re.compile(rf"(?<![\w./]){_EXCEPTION}(?<!\bError)(?<!\bException): ", re.ASCII)
-_LEVEL = re.compile(r"(?<![\w=/.-])(?:ERROR|CRITICAL|FATAL)(?![\w=/.-])", re.ASCII)
-MAX_PREFIX = 160  # how far into a line a logger's level may stand
 
 _LIBRARY = re.compile(
     r"(?:site|dist)-packages[/\\]|[/\\]lib(?:64)?[/\\]python\d|^<|\.(?:pyx|pxi)$|/bin/[\w-]+$|/torchinductor_"
@@ -80,11 +78,6 @@ def mentioned(text: str) -> re.Match[str] | None:
     return EXCEPTION.match(text) or (
         _MENTIONED.search(text) if "Error" in text or "Exception" in text else None
     )
-
-
-def error_level(text: str) -> re.Match[str] | None:
-    """Finds the level of a line that a logger wrote as an error."""
-    return _LEVEL.search(text, 0, MAX_PREFIX)
 
 
 def printed(heading: str, text: str) -> Printed:

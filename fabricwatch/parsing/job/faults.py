@@ -8,15 +8,22 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fabricwatch.events import Event, Fault, short_host
-from fabricwatch.parsing.job.error_text import EXCEPTION, error_level, is_quoted, mentioned, printed
+from fabricwatch.events import Event, Fault, JobEnd, short_host
+from fabricwatch.parsing.job.error_text import EXCEPTION, is_quoted, mentioned, printed
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.tracebacks import Place, Report
 from fabricwatch.parsing.tables import Signature, Tables
 
 MAX_DETAIL = 300
 UNKNOWN = "exception"  # the row for an exception that no other row knows
+LOGGED = "logged_error"  # the row for any other line that a logger calls an error
+LAST_WORDS = 300  # lines before a launcher's report of an exit in which its reason is looked for
 
+# An exit code of the program's own choosing, which is below those that stand for a signal.
+_OWN_EXIT = re.compile(
+    r"(?:exit ?code:?|return code =) (?:[1-9]\d?|1[01]\d|12[0-7])\b|non-zero status", re.ASCII
+)
+_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL)\b")
 _INTERRUPTS = ("KeyboardInterrupt", "SystemExit", "GeneratorExit")
 # An abort follows an error that was already printed, and a process that is exiting has done its work.
 _AFTERMATH = re.compile(r"Aborted|finalizing|interpreter shutdown")
@@ -60,7 +67,26 @@ def _fault(known: Known, text: str, writer: Writer, details: dict[str, str], hea
 
 class Faults:
     def __init__(self, tables: Tables) -> None:
-        self._match, self._rows = tables.signatures.match, tables.signature
+        self._table, self._rows = tables.signatures, tables.signature
+        self.logged: Fault | None = None  # the latest logged error that no step has followed
+        self.explained_at = -LAST_WORDS  # the latest line that gave another reason for an exit
+
+    def _match(self, text: str) -> Known | None:
+        known = self._table.match(text)
+        return None if known and known[0].name == LOGGED else known
+
+    def _noted(self, fault: Fault) -> list[Event]:
+        if self._rows[fault.name].role != "hint":
+            self.explained_at = fault.line
+        return [fault]
+
+    def last_words(self, end: JobEnd) -> list[Event]:
+        """Returns the error that a process logged just before it exited, if nothing else says why it did."""
+        logged, self.logged = self.logged, None
+        if not logged or end.outcome != "failed" or not _OWN_EXIT.search(end.text):
+            return []
+        is_alone = self.explained_at < end.line - LAST_WORDS <= logged.line
+        return self._noted(logged) if is_alone else []
 
     def of_nccl(self, text: str, at: Origin, pid: int | None, location: str = "") -> list[Event]:
         """Returns the fault in one of NCCL's own messages."""
@@ -68,19 +94,25 @@ class Faults:
         known = self._match(f"{text} ({location})" if location else text)
         if not known or known[0].role == "harmless":
             return []
-        return [_fault(known, text, Writer(at, pid, None), {})]
+        return self._noted(_fault(known, text, Writer(at, pid, None), {}))
 
     def of_line(self, text: str, writer: Writer) -> list[Event]:
         """Returns the fault in a line that belongs to no traceback."""
-        known, named = self._match(text), mentioned(text)
-        if named and not known and error_level(text[: named.start()]):
-            known = self._match(text[named.start() :])
+        known, named = self._table.match(text), mentioned(text)
+        # A row for an exception expects its name at the start.
+        if named and (known[0].name == LOGGED if known else _LEVEL.search(text, 0, named.start())):
+            known = self._match(text[named.start() :]) or known
         if not known or known[0].role == "harmless":
             return []
         if not (named and named.start() == 0) and is_quoted(text, known[0].position(text)):
             return []
         details = {"type": named["type"], "message": text[named.end() :].strip()} if named else {}
-        return [_fault(known, text, writer, details)]
+        fault = _fault(known, text, writer, details)
+        if fault.name != LOGGED:
+            return self._noted(fault)
+        if not _OWN_EXIT.search(text):  # a launcher's report may be logged as an error too
+            self.logged = fault
+        return []
 
     def of_report(self, place: Place, writer: Writer) -> list[Event]:
         """Returns the fault in a line of a traceback, an abort or a fatal error."""
@@ -102,7 +134,7 @@ class Faults:
             fault = self._first(place, writer)
             report.fault, report.supersedes = fault, False
         report.fault = fault or report.fault
-        return [fault] if fault else []
+        return self._noted(fault) if fault else []
 
     def _first(self, place: Place, writer: Writer) -> Fault | None:
         """Reads the line that names the error."""

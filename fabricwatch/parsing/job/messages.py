@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable
 
-from fabricwatch.events import Collective, Event, Fault, Loss, NcclWarning, Setup, short_host
+from fabricwatch.events import Collective, Event, Fault, JobEnd, Loss, NcclWarning, Setup, short_host
 from fabricwatch.parsing.job import nccl, pytorch
 from fabricwatch.parsing.job.calls import PlainRecord
 from fabricwatch.parsing.job.faults import Faults, Writer, amended
@@ -18,7 +18,7 @@ from fabricwatch.parsing.job.trainers import progress_events
 from fabricwatch.parsing.lines.hosts import OPENING, HostNames, Sighting
 from fabricwatch.parsing.lines.labels import Labels, Tasks, split_labels
 from fabricwatch.parsing.lines.stamps import Stamp, Stamps, overhang
-from fabricwatch.parsing.tables import Tables
+from fabricwatch.parsing.tables import ProgressLine, Tables
 from fabricwatch.parsing.word_index import ZEROS
 
 MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as evidence
@@ -123,11 +123,11 @@ class Messages:
         if routine.labelled or routine.dated:
             self.unread_stamp = "" if routine.lends_year else self.unread_stamp
             self.catch_up()
-            at, _, rank = self._writer(labels or self._labels(line), number, outer(number), routine.dated)
+            writer = self._writer(labels or self._labels(line), number, outer(number), routine.dated)
         else:
             stamp = outer(number)
-            at, rank = Origin(stamp.time if stamp else None, None, self._source, number), None
-        return progress_events(found[0], found[1], text, at, rank), True
+            writer = Writer(Origin(stamp.time if stamp else None, None, self._source, number), None, None)
+        return self._progress(found[0], found[1], text, writer), True
 
     def remember_record(self, line: str, record: PlainRecord) -> None:
         """Learns whose records start as this line does."""
@@ -340,8 +340,16 @@ class Messages:
         if not place and not events:
             self.routine = labels, self._has_stamp
         if found := self._tables.progress.match(text):
-            return events + progress_events(*found, text, writer.at, writer.rank)
+            return events + self._progress(*found, text, writer)
         return events or None
+
+    def _progress(self, row: ProgressLine, groups: dict[str, str], text: str, writer: Writer) -> list[Event]:
+        events = progress_events(row, groups, text, writer.at, writer.rank)
+        if self._faults.logged and events:
+            if isinstance(events[0], JobEnd):
+                return self._faults.last_words(events[0]) + events
+            self._faults.logged = None
+        return events
 
     def _writer(self, labels: Labels, number: int, outer: Stamp | None, dated: bool = True) -> Writer:
         host, pid = self._writers.get(labels.writer, (None, None))
@@ -361,6 +369,7 @@ class Messages:
             self.held = labels._replace(rank=rank), at
             return []
         if (events := self._pytorch.parse(text, at, rank)) is not None:
+            self._faults.explained_at = at.line
             return events
         if (events := self._benchmarks.parse(text, at)) is not None:
             return events

@@ -116,9 +116,9 @@ class Routines:
             return None
         text, end = body.strip(), len(line.rstrip())
         signatures, progress = tables.signatures.plan(text), tables.progress.plan(text)
-        # A row that is sure to match gave nothing this time, and will give nothing next time.
-        if signatures and signatures[-1][1] is not None:
-            signatures.pop()
+        is_sure = signatures and signatures[-1][1] is not None
+        if is_sure and tables.signatures.rows[signatures.pop()[0]].role != "harmless":
+            return None
         checks_labels = may_be_labelled_otherwise(labels)
         is_known = any(
             spans is not None and tables.progress.rows[row].kind == "ignore" for row, spans in progress[:1]
