@@ -24,9 +24,9 @@ RANKS, CALLS_PER_STEP = 8, 25  # at ten steps a second, 2,000 lines a second
 LONGEST_LIFE = 0.6
 # Saves and verdicts come far more often than usual, so that kills land among them.
 EAGER = """
-from fabricwatch import engine
+from fabricwatch.alerting import pages
 from fabricwatch.daemon import service
-engine.SETTLE, service.TICK, service.SAVE_EVERY = 0, 0.05, 0.05
+pages.SETTLE, service.TICK, service.SAVE_EVERY = 0, 0.05, 0.05
 """
 
 

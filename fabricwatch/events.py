@@ -131,7 +131,7 @@ class GroupStatus(Event, tag="group_status"):
     enqueued: int | None  # None where the source has no count for this rank
     completed: int | None
     text: str
-    origin: Literal["pytorch", "dump", "ras", "stack"] = "pytorch"
+    origin: str = "pytorch"  # names the adapter that turns it into a position
     nranks: int | None = None
     pid: int | None = None
     calls: list[Call] | None = None

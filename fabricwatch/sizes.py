@@ -1,4 +1,4 @@
-"""A collective's size and bandwidth, as nccl-tests counts them."""
+"""Sizes in bytes: a collective's size and bandwidth as nccl-tests counts them, and a size in words."""
 
 
 def whole_bytes(op: str, nranks: int, size: int) -> int:
@@ -19,3 +19,8 @@ def bus_factor(op: str | None, nranks: int) -> float | None:
     if nranks and op in ("AllReduce", "AllGather", "ReduceScatter", "AlltoAll", "Gather", "Scatter"):
         return (2 if op == "AllReduce" else 1) * (nranks - 1) / nranks
     return None
+
+
+def in_words(size: float) -> str:
+    """Writes a queue's size in bytes for people."""
+    return f"{size / (1 << 20):.1f} MiB" if size >= 1 << 20 else f"{size / 1024:.0f} KiB"

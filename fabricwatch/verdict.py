@@ -2,23 +2,18 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
+from fabricwatch.causes import CAUSES, Action, Owner
 from fabricwatch.events import Alert, Severity
 
-Cause = Literal[
-    "rank_missing", "rank_crashed", "collective_mismatch", "link_fault", "transport_error",
-    "misconfiguration", "checkpoint", "unknown", "compute_straggler", "workload_imbalance",
-    "network_congestion", "pfc_storm", "checkpoint_contention",
-]  # fmt: skip
-Owner = Literal["job", "operator"]
-Action = Literal["drain", "requeue", "fix", "investigate"]
+Confidence = Literal["proved", "likely", "unproven"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 MAX_LAGGARDS = 16  # for each job
 
 
 def ranges(numbers: list[int], limit: int = 8) -> str:
-    """Such as ``0-3, 7``."""
+    """Writes numbers as ranges, such as ``0-3, 7``."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and number == runs[-1][1] + 1:
@@ -49,6 +44,20 @@ class Suspects(Struct):
         return ", ".join(filter(None, (text, *rest)))
 
 
+class Lead(Suspects):
+    """Whom the evidence suggests and does not prove."""
+
+    why: str = ""
+
+
+class Standing(Struct):
+    """Ranks that stood at the same place when the job stopped."""
+
+    ranks: list[int]
+    hosts: list[str]
+    where: str
+
+
 class Evidence(Struct):
     source: str
     line: int
@@ -63,15 +72,15 @@ class Harm(Struct):
 
 
 class Incident(Struct):
-    cause: Cause
-    confidence: Literal["proved", "likely", "unproven"]
+    cause: str  # a key of CAUSES
+    confidence: Confidence
     summary: str
     next_step: str
     evidence: list[Evidence]
     culprit: Suspects = field(default_factory=Suspects)
     victims: Suspects = field(default_factory=Suspects)
     severity: Severity = "critical"
-    owner: Literal["job", "operator"] = "job"
+    owner: Owner = "job"
     job_id: str = ""
     started_at: float | None = None
     resolved_at: float | None = None
@@ -79,6 +88,24 @@ class Incident(Struct):
     ranks_expected: int | None = None
     harm: Harm | None = None
     network: str | None = None  # why it isn't the network, where that can be shown
+    reason: str = ""
+    action: Action | None = None  # never None once it is made
+    leads: list[Lead] = []
+    positions: list[Standing] = []
+    message: str | None = None  # the job's own words, which the summary ends with
+
+    def __post_init__(self) -> None:
+        """Fills in the cause's defaults, also for an incident that an earlier release stored."""
+        self.reason = self.reason or self.cause
+        self.action = self.action or CAUSES[self.cause].action
+        if self.action == "drain" and not (self.confidence == "proved" and self.culprit.hosts):
+            self.action = "investigate"
+
+    def without_message(self) -> "Incident":
+        """Returns a copy for readers who may not see the job's output."""
+        if not self.message:
+            return self
+        return structs.replace(self, summary=self.summary.replace(f": {self.message}", ""), message=None)
 
 
 class Laggard(Struct):
@@ -103,6 +130,16 @@ class JobSummary(Struct):
     step_seconds: float | None
     last_progress: float | None
     laggards: list[Laggard] = []
+    workload: str | None = None
+    sources: list[str] = []
+    started_at: float | None = None
+    ended_at: float | None = None
+    end_reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        """What people call the job."""
+        return self.workload or self.job_id
 
 
 class Offender(Struct):
@@ -110,7 +147,7 @@ class Offender(Struct):
 
     host: str
     job_ids: list[str]
-    causes: list[Cause]
+    causes: list[str]
 
 
 class Report(Struct):

@@ -36,7 +36,7 @@ def judge(case):
         recording.write(Path(scratch, "job"))
         analysis = Analysis(Config(timezone=label["timezone"] or "UTC"))
         analysis.read([Path(scratch, "job")], lambda events: None)
-        report = analysis.engine.report()
+        report = analysis.report()
     causes = [label["cause"]] if isinstance(label["cause"], str) else label["cause"]
     said = report.incidents[0].cause if report.incidents else "none"
     miss = None if said in causes else f"said {said}"

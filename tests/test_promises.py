@@ -17,6 +17,7 @@ from fabricwatch import events as e
 from fabricwatch.baseline.compare import Comparison
 from fabricwatch.breakdown import metrics as breakdown
 from fabricwatch.breakdown.document import Breakdown
+from fabricwatch.causes import CAUSES
 from fabricwatch.cli import app
 from fabricwatch.config import Config, load_config
 from fabricwatch.daemon import snapshot
@@ -25,7 +26,7 @@ from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.resources import read_toml, shipped
-from fabricwatch.verdict import Cause, Report
+from fabricwatch.verdict import Report
 
 DATA = Path(__file__).parent / "data"
 
@@ -59,7 +60,7 @@ def surface():
         "settings": of(Config.model_json_schema()),
         "events": (f"{kind}.{key}" for kind, schema in events.items() for key in of(schema)),
         "diagnosis": of(msgspec.json.schema(Report)),
-        "causes": get_args(Cause),
+        "causes": CAUSES,
         "comparison": of(msgspec.json.schema(Comparison)),
         "breakdown": of(msgspec.json.schema(Breakdown)),
         "metrics": [*FAMILIES, *(f"breakdown_{name}" for name in breakdown.FAMILIES)],

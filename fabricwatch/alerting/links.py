@@ -7,13 +7,8 @@ from statistics import median
 from fabricwatch.config import Config
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
-from fabricwatch.state.ports import Meter, Port, Ports
+from fabricwatch.state.ports import LINK_ERRORS, Meter, Port, Ports
 
-ERRORS = {
-    "symbol_errors": "symbol errors",
-    "crc_errors": "CRC errors",
-    "fec_uncorrected": "uncorrectable FEC blocks",
-}
 RETRANSMISSIONS = ("retransmits", "ack_timeouts", "retries_exceeded")
 IN_USE = 1_000_000  # packets or bytes in a port's life: more than management traffic explains
 LEAST_WAIT = 1e6  # ticks a second, which is under 1% of the time at any link speed
@@ -86,9 +81,9 @@ def link_conditions(port: Port, around: Surroundings, now: float, config: Config
             )
         elif not rise:
             continue
-        elif name in ERRORS and around.in_use(port):
+        elif name in LINK_ERRORS and around.in_use(port):
             yield condition(
-                "LinkErrors", f"counted {rise:,.0f} {ERRORS[name]}", rise, meter.rose_at, counter=name
+                "LinkErrors", f"counted {rise:,.0f} {LINK_ERRORS[name]}", rise, meter.rose_at, counter=name
             )
         elif name in RETRANSMISSIONS and _is_frequent(port, meter, config) and around.in_use(port):
             summary = f"had to send again: {name} rose by {rise:,.0f}"

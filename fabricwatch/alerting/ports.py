@@ -3,33 +3,22 @@
 Each stays true until a sample says otherwise, so missing data resolves nothing.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from fabricwatch.alerting.links import Surroundings, link_conditions, storm_conditions
 from fabricwatch.config import Config
+from fabricwatch.sizes import in_words
 from fabricwatch.state.alerts import Condition
-from fabricwatch.state.job import Job
-from fabricwatch.state.ports import Port, Ports, buffer_limit, meter_key
+from fabricwatch.state.ports import Port, buffer_limit, meter_key
+
+NEARLY = 0.9
+UNDATED_SAMPLES = 3
 
 
-def size(count: float) -> str:
-    return f"{count / (1 << 20):.1f} MiB" if count >= 1 << 20 else f"{count / 1024:.0f} KiB"
-
-
-def fabric_conditions(ports: Ports, jobs: Iterable[Job], now: float, config: Config) -> Iterator[Condition]:
-    around = Surroundings(ports, jobs)
-    for key in sorted(ports.troubled):
-        port = ports.ports[key]
-        conditions = [*_pauses(port, config), *_marking(port, config), *_buffer(port, config)]
-        conditions += [*link_conditions(port, around, now, config), *storm_conditions(port, config)]
-        for meter in port.meters.values():
-            meter.unreported = 0
-        if any(condition.name == "TransmitWaitHigh" for condition in conditions):
-            port.waited_at = now
-            ports.heat(key, now)
-        yield from conditions
-        if not conditions and port.full_since is None:
-            ports.troubled.discard(key)
+def port_conditions(port: Port, around: Surroundings, now: float, config: Config) -> list[Condition]:
+    """Returns every condition that holds for one port."""
+    conditions = [*_pauses(port, config), *_marking(port, config), *_buffer(port, config)]
+    return [*conditions, *link_conditions(port, around, now, config), *storm_conditions(port, config)]
 
 
 def _pauses(port: Port, config: Config) -> Iterator[Condition]:
@@ -55,7 +44,7 @@ def _pauses(port: Port, config: Config) -> Iterator[Condition]:
 def _marking(port: Port, config: Config) -> Iterator[Condition]:
     if not (marking := port.marking):
         return
-    ratio, marking.unreported = max(marking.unreported, marking.ratio or 0), 0.0
+    ratio = max(marking.unreported, marking.ratio or 0)
     if ratio > config.ecn.ratio:
         summary = f"{port.name}: {ratio:.2%} of packets carry an ECN mark (limit {config.ecn.ratio:.2%})"
         since = marking.anchor.time if marking.anchor else None
@@ -73,11 +62,9 @@ def _buffer(port: Port, config: Config) -> Iterator[Condition]:
     if not port.buffer or port.full_since is None:
         return
     # Samples come a little early or late, and without times only their number is known.
-    lasted = port.buffer_seen - port.full_since >= 0.9 * config.buffer.for_
-    if lasted or (not port.buffer_seen and port.full_samples >= 3):
-        summary = (
-            f"{port.name} holds {size(port.buffer.value)} (limit {size(buffer_limit(port.buffer, config))})"
-        )
+    lasted = port.buffer_seen - port.full_since >= NEARLY * config.buffer.for_
+    if lasted or (not port.buffer_seen and port.full_samples >= UNDATED_SAMPLES):
+        summary = f"{port.name} holds {in_words(port.buffer.value)} (limit {in_words(buffer_limit(port.buffer, config))})"
         yield Condition(
             "SwitchBufferHigh", port.labels, summary, port.buffer.value,
             since=port.buffer_seen, keep_firing_for=config.buffer.keep_firing_for,

@@ -120,9 +120,9 @@ def compare(archive: Archive, measured: Measured, tolerance: float) -> Compariso
 
 def measure(paths: Sequence[Path], config: Config) -> Measured:
     """Reads files, folders or standard input. Raises FabricwatchError if they hold nothing to measure."""
-    analysis, collector = Analysis(config), Collector()
+    analysis, collector = Analysis(config, split=False), Collector()
     analysis.read(paths, collector.feed)
-    notes = [f"skipped {loss.source}: {loss.text}" for loss in analysis.engine.state.unusable]
+    notes = analysis.skipped
     notes += analysis.notes()[not analysis.recognised :]  # the first would tell what diagnose expects
     try:
         measured = collector.close()

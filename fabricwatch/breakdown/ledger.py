@@ -15,7 +15,7 @@ from fabricwatch.sizes import whole_bytes
 from fabricwatch.state.job import Group, Job, Process
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.latency import SYMMETRIC
-from fabricwatch.state.recorder import State
+from fabricwatch.state.state import State
 
 MAX_STREAMS = 200_000  # a rank's records of one operation in one communicator
 MAX_OPEN_CALLS = 4096  # of one series, waiting for their other ranks

@@ -9,7 +9,7 @@ from fabricwatch.breakdown.document import Breakdown, JobBreakdown
 from fabricwatch.breakdown.ledger import Ledger
 from fabricwatch.breakdown.summary import job_breakdown
 from fabricwatch.events import Benchmark, Event, Timing
-from fabricwatch.state.recorder import State
+from fabricwatch.state.state import State
 
 MAX_JOBS = 32
 MAX_OPERATIONS = 16

@@ -28,12 +28,12 @@ class Format(StrEnum):
     jsonl = "jsonl"
 
 
-def start(config: "Config", paths: list[Path] | None) -> "Analysis":
+def start(config: "Config", paths: list[Path] | None, split: bool = True) -> "Analysis":
     from fabricwatch.drivers.analysis import Analysis
 
     if not paths and sys.stdin and sys.stdin.isatty():
         complain("reading standard input; name a file or a folder, or end with Ctrl-D")
-    analysis = Analysis(config)
+    analysis = Analysis(config, split)
     # Events hold no cycles, so frequent collections would find nothing.
     gc.freeze()
     gc.set_threshold(100_000, 50, 100)
@@ -41,8 +41,7 @@ def start(config: "Config", paths: list[Path] | None) -> "Analysis":
 
 
 def _tell(analysis: "Analysis") -> None:
-    skipped = [f"skipped {loss.source}: {loss.text}" for loss in analysis.engine.state.unusable]
-    for note in (*skipped, *analysis.notes()):
+    for note in (*analysis.skipped, *analysis.notes()):
         complain(note)
 
 

@@ -51,7 +51,7 @@ def report(
         ):
             raise FabricwatchError(f"{output} is also an input: write to another file")
     archive = load_archive(baseline) if baseline and output else None
-    analysis = start(loaded, paths)
+    analysis = start(loaded, paths, split=False)
     reading = Reading(analysis, loaded, paths or [], archive, pictures=bool(output or redact))
     for note in reading.notes:
         complain(note)

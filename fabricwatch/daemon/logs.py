@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fabricwatch.alerting.pages import AFTERMATH
 from fabricwatch.config import Config
 from fabricwatch.daemon.mounts import Mount, by_mount
 from fabricwatch.daemon.workers import STUCK_AFTER, Shared, Worker
-from fabricwatch.engine import AFTERMATH
 from fabricwatch.events import Event, Loss, Timing
 from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from fabricwatch.alerting.pages import to_send
 from fabricwatch.breakdown.metrics import Windows
 from fabricwatch.config import Config
 from fabricwatch.daemon import liveness, snapshot
@@ -32,7 +33,6 @@ TICK = 0.5
 SAVE_EVERY = 10
 CLOCK_JUMP = 2
 SUSPENDED = 3  # seconds between two ticks
-RESEND_RESOLVED = 900
 
 
 class Service:
@@ -84,7 +84,7 @@ class Service:
         engine, now = self.engine, time.time()
         if now < engine.state.now - CLOCK_JUMP:
             self._shift(now - engine.state.now)  # set back while the daemon was down
-        engine.watching_since = engine.blind_until = now
+        engine.sight.watching_since = engine.sight.blind_until = now
         if self._store and self._store.damage:
             self.problems.tell([self._store.damage])
         self.sources.start()
@@ -159,18 +159,17 @@ class Service:
         engine, now = self.engine, self._follow_clock()
         waited, self._ticked = time.monotonic() - self._ticked, time.monotonic()
         if waited > SUSPENDED or self.sources.in_backlog():
-            engine.blind_until = now
+            engine.sight.blind_until = now
         processes = list(liveness.changes(engine.state.jobs.values(), self.host, now, self._pods))
         engine.feed(processes)
-        engine.read_until = self.sources.read_until(engine.state.jobs.values(), now)
+        engine.sight.read_until = self.sources.read_until(engine.state.jobs.values(), now)
         changes = engine.tick(now)
         self._emit([*processes, *changes])
         if alerts := [event for event in changes if isinstance(event, Alert)]:
             log_alerts(alerts)
             self._saved = min(self._saved, self._ticked - SAVE_EVERY + 1)
         if engine.config.run.alertmanager:
-            listed = engine.state.alerts.listed()
-            self._sender.publish([a for a in listed if (a.resolved_at or now) > now - RESEND_RESOLVED])
+            self._sender.publish(to_send(engine.state.alerts, now))
         self._evaluated, self.evaluated_at = self._ticked, now
         self.windows.tick(now)
 

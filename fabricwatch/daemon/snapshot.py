@@ -20,7 +20,7 @@ from fabricwatch.config import RunConfig
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.sinks.atomic import replace_file
 from fabricwatch.sources.logs.tail import Position
-from fabricwatch.state.recorder import State
+from fabricwatch.state.state import State
 
 VERSION = 1
 SLOW_AFTER = 30

@@ -1,1 +1,5 @@
-"""From a job's state to its verdict: the cause, the culprit and the proof. Pure, like the rules."""
+"""From evidence to incidents.
+
+``evidence`` puts what is known about a job into one form, whatever its source. The detectors in ``stopped``
+and ``slow`` each propose hypotheses, and ``judge`` chooses among them.
+"""

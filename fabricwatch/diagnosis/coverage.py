@@ -1,103 +1,149 @@
-"""What was seen, and what could not be."""
+"""What was seen of a job, and what could not be. Blind is not healthy, so every verdict lists its blind spots."""
 
 from collections.abc import Iterator
 
-from fabricwatch.diagnosis.case import Case, suspects
-from fabricwatch.diagnosis.waits import Waits
+from fabricwatch.diagnosis.evidence.adapters import SOURCES
+from fabricwatch.diagnosis.evidence.errors import is_outlived
+from fabricwatch.diagnosis.evidence.standings import named
+from fabricwatch.diagnosis.evidence.stored import StoredCase
+from fabricwatch.diagnosis.settings import SOCKETS
+from fabricwatch.events import GroupStatus
 from fabricwatch.state.job import Job
-from fabricwatch.state.recorder import State
+from fabricwatch.state.naming import pod_workload
+from fabricwatch.state.state import State
 from fabricwatch.verdict import JobSummary, listed
+
+NO_PROGRESS = "nothing shows progress, so a hang would go unseen: add the trainer's output or COLL lines"
+# The NCCL versions that brought these.
+WITH_RAS, WITH_STAMPS, WITH_INSPECTOR = (2, 24), (2, 26), (2, 28)
+
+
+def no_timing(can_load: bool = True) -> str:
+    need = "load" if can_load else "upgrade to NCCL 2.28 or later and load"
+    return f"no collective timing: {need} the Inspector plugin to see stragglers and slow transfers"
 
 
 def _values(job: Job, name: str) -> list[str]:
     return sorted({process.facts[name].value for process in job.processes.values() if name in process.facts})
 
 
+def _nccl_has(job: Job, since: tuple[int, int]) -> bool:
+    """A job that printed no version is taken to have a recent one."""
+    versions = [
+        tuple(int(n) for n in text.split(".")[:2] if n.isdecimal()) for text in _values(job, "version")
+    ]
+    return max(versions, default=since) >= since
+
+
 def signals(job: Job) -> list[str]:
+    """Names the kinds of evidence that the job has given."""
     calls = any(member.last for group in job.groups.values() for member in group.members.values())
-    origins = {getattr(noted.event, "origin", "") for noted in job.statuses.values()}
     present = {
         "steps": job.progress.last_step, "collectives": calls, "timing": job.latency.ranks,
-        "traffic": job.progress.traffic.until, "ras": "ras" in origins, "dumps": "dump" in origins,
+        "traffic": job.progress.traffic.until,
     }  # fmt: skip
-    return [name for name, seen in present.items() if seen]
+    origins = {line.event.origin for line in job.statuses.values() if isinstance(line.event, GroupStatus)}
+    reported = [
+        source.signal for origin, source in reversed(SOURCES.items()) if origin in origins and source.signal
+    ]
+    return [name for name, seen in present.items() if seen] + reported
 
 
-def summary(case: Case) -> JobSummary:
-    job, step = case.job, case.job.progress.last_step
+def state_of(case: StoredCase) -> str:
+    outcome = case.course.outcome
+    if outcome == "completed" and case.job.failure:
+        return "failed"
+    return outcome or ("stalled" if case.job.stalled_at else "running")
+
+
+def summary(case: StoredCase) -> JobSummary:
+    job, course, step = case.job, case.course, case.job.progress.last_step
     links = {entry.partition("/")[2] for devices in _values(job, "rdma_devices") for entry in devices.split()}
     networks = [
-        f"{n} ({'/'.join(sorted(links))})" if n != "Socket" and links - {n} else n
+        f"{n} ({'/'.join(sorted(links))})" if n != SOCKETS and links - {n} else n
         for n in _values(job, "network")
     ]
-    state = job.outcome or ("stalled" if job.stalled_at else "running")
+    state, end_reason = state_of(case), course.end_reason
+    if course.outcome == "completed" != state:
+        end_reason = "a failure, though its output says that it completed"
     return JobSummary(
-        job.id, state, sorted(job.hosts), case.ranks_seen(), case.ranks_expected(), _values(job, "version"),
-        networks, signals(job), step.step if step else None, job.progress.step_seconds, job.progress.last or None,
+        job.id, state, sorted(job.hosts), case.ranks_seen, case.ranks_expected, _values(job, "version"), networks,
+        signals(job), step.step if step else None, job.progress.step_seconds, job.progress.last or None,
+        workload=job.workload or next(filter(None, map(pod_workload, sorted(job.sources))), None),
+        sources=sorted(job.sources), started_at=job.first_seen or None,
+        ended_at=(course.ended_at or job.last_active or None) if job.end else None, end_reason=end_reason,
     )  # fmt: skip
 
 
-def job_blind_spots(case: Case, finished: bool) -> Iterator[str]:
-    job, seen, expected = case.job, case.ranks_seen(), case.ranks_expected()
-    present = signals(job)
-    version = tuple(
-        int(part) for part in max(_values(job, "version"), default="2.99").split(".")[:2] if part.isdecimal()
-    )
+def job_blind_spots(case: StoredCase, finished: bool) -> Iterator[str]:
+    job, seen, expected = case.job, case.ranks_seen, case.ranks_expected
     if expected and seen < expected:
         yield f"only {seen} of {expected} ranks are in view: give every rank's output"
     if not job.processes:
         yield "no NCCL output, so ranks are not tied to hosts or NICs: set NCCL_DEBUG=INFO"
-    if not job.progress.last and not job.progress.traffic.until:
-        if {"steps", "collectives"} & set(present):
-            stamps = "set NCCL_DEBUG_TIMESTAMP_LEVELS=ALL, or " if version >= (2, 26) else ""
-            yield f"progress lines have no times, so stalls cannot be timed: {stamps}read the log live"
-        else:
-            yield "nothing shows progress, so a hang would go unseen: add the trainer's output or COLL lines"
-    elif job.stalled_at and not job.is_alive and not job.end and not case.timeouts:
-        yield "nothing shows whether the job's processes are still there: a finished job is silent too"
-    if not {"collectives", "ras", "dumps"} & set(present) and not (job.failure and job.failure.culprit):
-        ras = ", or use --ras localhost:28028" if version >= (2, 24) else ""
+    yield from _missing_signals(case)
+    yield from _lost_lines(case, finished)
+    if finished and not job.end and not job.failure:
+        yield from _loose_ends(case)
+    for error in [error for error in case.every_error if error.signature.role == "link_down"][:1]:
+        if is_outlived(error, case.course):
+            fault = error.event
+            at = f"{fault.host} ({fault.source}:{fault.line})"
+            yield f"the job outlived a port error on {at}: that link's counters would say more"
+
+
+def _missing_signals(case: StoredCase) -> Iterator[str]:
+    job, present = case.job, set(signals(case.job))
+    if job.progress.last or job.progress.traffic.until:
+        if job.stalled_at and not job.is_alive and not job.end and not case.timeouts:
+            yield "nothing shows whether the job's processes are still there: a finished job is silent too"
+    elif present & {"steps", "collectives"}:
+        stamps = "set NCCL_DEBUG_TIMESTAMP_LEVELS=ALL, or " if _nccl_has(job, WITH_STAMPS) else ""
+        yield f"progress lines have no times, so stalls cannot be timed: {stamps}read the log live"
+    else:
+        yield NO_PROGRESS
+    has_positions = present & {"collectives", *(source.signal for source in SOURCES.values())}
+    if not has_positions and not (job.failure and job.failure.culprit):
+        ras = ", or use --ras localhost:28028" if _nccl_has(job, WITH_RAS) else ""
         yield f"no counts of collectives, so a hang's culprit cannot be named: set NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,COLL{ras}"
     if "timing" not in present:
-        need = "load" if version >= (2, 28) else "upgrade to NCCL 2.28 or later and load"
-        yield f"no collective timing: {need} the Inspector plugin to see stragglers and slow transfers"
+        yield no_timing(_nccl_has(job, WITH_INSPECTOR))
     elif job.latency.rounds and not any(series.baseline for series in job.latency.series.values()):
         yield "too few steps of timing for a baseline; records of different ranks must come in time order"
-    members = [member for group in job.groups.values() for member in group.members.values()]
-    if any(member.last and not member.opened for member in members):
+
+
+def _lost_lines(case: StoredCase, finished: bool) -> Iterator[str]:
+    job = case.job
+    if any(
+        member.last and not member.opened
+        for group in job.groups.values()
+        for member in group.members.values()
+    ):
         yield "some logs were not read from their start, so their counts of collectives don't compare"
-    if (finished or job.stalled_at) and (early := case.cut_short):
-        yield f"the log of {case.of_process(early)} ends while its peers go on, so counts of collectives don't compare"
+    if (finished or job.stalled_at) and (early := case.calls.cut_short):
+        yield f"the log of {early} ends while its peers go on, so counts of collectives don't compare"
     for name, source in job.sources.items():
         if source.loss and source.loss.reason == "folded":
             yield f"Ray folded repeated lines in {name}, so ranks are missing from it: set RAY_DEDUP_LOGS=0"
         elif source.loss:
             yield f"torn lines in {name} make its counts unreliable: set NCCL_DEBUG_FILE=nccl.%h.%p.log"
-    if finished and not job.end and not job.failure:
-        yield from _loose_ends(case)
-    for clue in case.all_named("port_error")[:1]:
-        if case.outlived(clue.noted):
-            at = f"{clue.fault.source}:{clue.fault.line}"
-            yield f"the job outlived a port error on {clue.fault.host} ({at}): that link's counters would say more"
 
 
-def _loose_ends(case: Case) -> Iterator[str]:
-    waits = Waits(case)
-    if behind := waits.roots()[0]:
-        who = suspects(waits.whom[key] for key in behind)
-        yield f"the input ends with {who} behind, which is normal in a running job: if it is hung, look there first"
-    for clue in case.with_role("exception", "link_down")[:1]:
-        yield f"no progress follows the error at {clue.fault.source}:{clue.fault.line}, but nothing shows a failure"
+def _loose_ends(case: StoredCase) -> Iterator[str]:
+    if behind := [lag.who for lag in case.waits.proved.values()]:
+        yield f"the input ends with {named(behind)} behind, which is normal in a running job: if it is hung, look there first"
+    for fault in [error.event for error in case.with_role("crash", "exception", "link_down")][:1]:
+        yield f"no progress follows the error at {fault.source}:{fault.line}, but nothing shows a failure"
 
 
 def fabric_blind_spots(state: State, live: bool) -> Iterator[str]:
     meters = [(port, meter) for port in state.ports.ports.values() for meter in port.meters.values()]
     compared = {meter.last.name for _, meter in meters if meter.samples > 1}
-    if meters and not compared:
-        yield "only one sample of each counter: increases need two"
-    elif not meters:
+    if not meters:
         advice = "" if live else ": use fabricwatch run on the nodes"
         yield f"no NIC or switch counters, so pause frames and ECN marks are unknown{advice}"
+    elif not compared:
+        yield "only one sample of each counter: increases need two"
     else:
         if "pause_frames" not in compared:
             yield "no pause counters: RoCE has them in ethtool's statistics; InfiniBand and EFA have none"

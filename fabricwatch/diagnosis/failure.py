@@ -1,140 +1,147 @@
-"""Whether a job has stopped or failed, and the first explanation that the evidence proves."""
+"""Decides whether a job has failed or stopped, and how severe that is. The judge decides why.
 
-from msgspec import structs
+A job has failed once it shows a symptom: something that a running job never shows. Silence is no symptom. A
+stall is an incident at once, but as a warning, until it is proved or has lasted while the job is known to be there.
+"""
 
-from fabricwatch.config import StallConfig
-from fabricwatch.diagnosis.case import Case, gpu_of, quote, suspects
-from fabricwatch.diagnosis.crash import crash, dead_processes, failed_gpus
-from fabricwatch.diagnosis.fabric import storm_over
-from fabricwatch.diagnosis.hang import missing_rank, unexplained
-from fabricwatch.diagnosis.links import link_fault, transport_error
-from fabricwatch.diagnosis.mismatch import mismatch
-from fabricwatch.diagnosis.setup import fatal_setup
-from fabricwatch.diagnosis.waits import Waits
-from fabricwatch.events import Gpu
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from fabricwatch.causes import CAUSES
+from fabricwatch.diagnosis.evidence.case import Case
+from fabricwatch.diagnosis.evidence.errors import Error
+from fabricwatch.diagnosis.evidence.moments import CLOCK_SKEW, earlier_by_time
+from fabricwatch.diagnosis.evidence.positions import Lockstep
+from fabricwatch.diagnosis.evidence.quotes import quote
+from fabricwatch.diagnosis.evidence.standings import standings
+from fabricwatch.diagnosis.hypothesis import Ground, Hypothesis, detectors
+from fabricwatch.diagnosis.judge import judge
+from fabricwatch.events import Gpu, Severity
 from fabricwatch.verdict import Incident, Suspects
 
-# These need no waiting to be sure of.
-PROOFS = (
-    "rank_crashed",
-    "link_fault",
-    "transport_error",
-    "collective_mismatch",
-    "misconfiguration",
-    "pfc_storm",
-)
+BUSY = 0.9  # a GPU's utilisation while it spins in a collective
+PATIENCE = 10  # the most seconds that a job gets to outlive a fatal error
 
 
-def timed_out(case: Case) -> bool:
-    """Whether the job itself has said that it hung."""
-    return case.job.outcome != "completed" and bool(case.timeouts or case.with_role("stuck"))
+class Symptom(Enum):
+    LAUNCHER_SAYS_SO = auto()
+    RANKS_GAVE_UP = auto()
+    RANKS_DISAGREE = auto()
+    POSITIONS_ARE_FROZEN = auto()
+    FATAL_ERROR = auto()
+    OUT_OF_TIME_WHILE_STUCK = auto()
 
 
-def _ras_is_frozen(case: Case, config: StallConfig) -> bool:
-    """The same unequal counts twice. Live JSON reports go by the stall timer instead."""
-    counted = [(n, s) for n, s in case.statuses("ras") if s.enqueued is not None]
-    for noted, status in counted:
-        young = (status.enqueued or 0) <= 100 or case.job.progress.pause
-        patience = config.allowance if young else config.critical_after
-        if status.observed and (len(status.counts or ()) > 1 or status.observed - noted.time < patience):
-            return False
-        if case.outlived(noted, by_steps=False):
-            return False
-    counts: dict[tuple[str, str], set[tuple[tuple[str, int], ...]]] = {}
-    for _, status in counted:
-        operations = status.counts or {}
-        counts.setdefault((status.group, "/".join(operations)), set()).add(tuple(operations.items()))
-    return all(noted.repeats for noted, _ in counted) and any(len(seen) > 1 for seen in counts.values())
+def symptom(case: Case, settled_before: float) -> Symptom | None:
+    """Returns what shows that the job has failed. Errors after ``settled_before`` may yet be outlived."""
+    course = case.course
+    if course.failure_report:
+        return Symptom.LAUNCHER_SAYS_SO
+    if case.giving_up:
+        return Symptom.RANKS_GAVE_UP
+    if case.with_role("mismatch", "absent"):
+        return Symptom.RANKS_DISAGREE
+    if any(_is_frozen(lockstep, bool(course.ends)) for lockstep in case.reported_positions):
+        return Symptom.POSITIONS_ARE_FROZEN
+    settled = (e for e in _fatal_errors(case) if course.ends or max(e.at.time, e.read_at) < settled_before)
+    if any(settled):
+        return Symptom.FATAL_ERROR
+    if course.hit_time_limit and (_never_formed(case) or (course.completion and course.open_save)):
+        return Symptom.OUT_OF_TIME_WHILE_STUCK
+    return None
 
 
-def _has_failed(case: Case, config: StallConfig, settled_before: float) -> bool:
-    job = case.job
-    if job.outcome == "failed" or timed_out(case) or case.with_role("mismatch", "absent"):
+def _is_frozen(lockstep: Lockstep, has_ended: bool) -> bool:
+    """Says whether ranks are shown to have stopped with a call unfinished. Ranks that leave go silent too."""
+    if not has_ended and any(position.health == "dead" for position in lockstep.positions):
         return True
-    if any(status.unfinished for _, status in case.statuses("dump")) or _ras_is_frozen(case, config):
+    still = [position for position in lockstep.positions if position.still]
+    if any(p.waiting or (p.health == "silent" and not has_ended) for p in still):
         return True
-    if not job.end and any(status.condition == "dead" for _, status in case.statuses("ras")):
-        return True
-    fatal = [
-        *case.clues,
-        *(clue for clue, _ in failed_gpus(case) if clue.noted.time or not job.progress.last),
+    return len({(p.queued, frozenset((p.tally or {}).items())) for p in still if p.queued is not None}) > 1
+
+
+def _fatal_errors(case: Case) -> list[Error]:
+    completed = case.course.completion
+    # A kernel's line with no time may be from any day, so it fails no job that is seen to run.
+    of_gpus = [
+        error
+        for error, _ in case.failed_gpus()
+        if error.at.time or not (case.course.moved or completed)
+        if not (completed and (case.course.reached_last_step or earlier_by_time(completed.at, error.at)))
     ]
-    # The job gets the time of a few steps to outlive an error.
-    return any(
-        (c.signature.fatal or c.detail("uncaught"))
-        and (job.end or max(c.noted.time, c.noted.read_at) < settled_before)
-        for c in fatal
-    )
+    return [error for error in (*case.errors, *of_gpus) if error.is_fatal]
 
 
-def _never_started(case: Case) -> bool:
-    members = [member for group in case.job.groups.values() for member in group.members.values()]
-    return bool(members) and all(member.state == "starting" for member in members)
-
-
-def _explain(case: Case, waits: Waits) -> Incident:
-    """In the order of proof."""
-    if incident := fatal_setup(case) or crash(case) or dead_processes(case):
-        return incident
-    storm = storm_over(case.job, case.state)
-    # A storm stops transfers as a dead link does, and so do its victims' retries run out.
-    if storm and storm.culprit and not case.with_role("link_down") and not mismatch(case):
-        return structs.replace(storm, summary=f"{storm.summary}; the job has stopped")
-    if incident := link_fault(case) or mismatch(case):
-        return incident
-    # After a network error ranks stop anywhere, so their counts prove nothing.
-    errors = case.with_role("unreachable", "network")
-    broken = any(clue.fault.name != "remote_error" for clue in errors)
-    incident = (transport_error(case) if broken else None) or missing_rank(case, waits)
-    return incident or transport_error(case) or unexplained(case, waits)
-
-
-def _name_the_crashed(case: Case, waits: Waits, incident: Incident) -> None:
-    """An unlabelled traceback is the rank's that then held everyone up."""
-    hung = case.timeouts or (case.job.stalled_at and not case.job.end)
-    behind = suspects(waits.whom[key] for key in waits.roots()[0])
-    all_in_view = case.ranks_seen() == case.ranks_expected()
-    if hung and all_in_view and len(behind.ranks) == 1 and set(incident.culprit.hosts) <= set(behind.hosts):
-        incident.culprit = behind
-        incident.summary += f"; {behind} is the one that stopped"
+def _never_formed(case: Case) -> bool:
+    callers = [caller for comm in case.communicators.values() for caller in comm.callers.values()]
+    return bool(callers) and all(caller.starting for caller in callers)
 
 
 def busy_gpus(case: Case) -> list[Gpu]:
-    """A GPU that waits in a collective spins, and shows as fully busy."""
-    gpus = [gpu_of(process, case.state) for process in case.job.processes.values()]
-    fresh = [gpu for gpu in gpus if gpu and (gpu.observed or gpu.time or 0) > case.job.progress.last + 2]
-    busy = [gpu for gpu in fresh if (gpu.utilisation or 0) >= 0.9]
+    """Returns the GPUs that have been fully busy since the last progress, if most of them have."""
+    gpus = filter(None, map(case.gpu_of, case.roster.processes.values()))
+    fresh = [gpu for gpu in gpus if (gpu.observed or gpu.time or 0) > case.course.moved + CLOCK_SKEW]
+    busy = [gpu for gpu in fresh if (gpu.utilisation or 0) >= BUSY]
     return busy if 2 * len(busy) >= len(fresh) else []
 
 
-def failure(case: Case, config: StallConfig, silent_for: float, settled_before: float) -> Incident | None:
-    job = case.job
-    if job.outcome == "completed":
-        return None
-    timed_out_starting = _never_started(case) and "TIME LIMIT" in job.last_words
-    failed = timed_out_starting or _has_failed(case, config, settled_before)
-    if not failed and not job.stalled_at:
-        return None
-    waits = Waits(case)
-    incident = _explain(case, waits)
-    if incident.cause == "rank_crashed" and not incident.culprit.ranks:
-        _name_the_crashed(case, waits, incident)
-    if busy := busy_gpus(case) if job.stalled_at and not job.end else []:
-        incident.summary += (
-            f"; {len(busy)} GPUs are {min(g.utilisation or 0 for g in busy):.0%} busy with no progress"
-        )
-        incident.evidence = [*incident.evidence, quote(busy[0], "busy waiting")]
-    if not failed and not (incident.cause in PROOFS and incident.confidence == "proved"):
-        polled = any(status.observed for _, status in case.statuses("ras"))
-        there = bool(waits.behind or job.is_alive or polled or busy)
-        long = job.progress.is_long(silent_for, config)
-        if job.end and not incident.culprit and not (long and job.outcome == "cancelled"):
-            # A job that is wrapping up is silent too.
-            return job.failure if job.failure and job.failure.severity == "critical" else None
-        incident.severity = "critical" if there and long else "warning"
-    if not incident.victims and incident.cause != "misconfiguration":
-        ranks = {case.who(noted.event).rank for noted in case.timeouts} | case.by_rank.keys()
-        ranks -= {None, *incident.culprit.ranks}
-        incident.victims = Suspects(sorted(rank or 0 for rank in ranks))
-    incident.started_at = case.began
+def failures(case: Case, settled_before: float, earlier: Sequence[Incident] = ()) -> list[Incident]:
+    """Returns the incidents that stopped the job, the main one first. ``earlier`` is the previous answer."""
+    course, shown = case.course, symptom(case, settled_before)
+    if not shown and not course.stalled_at and not _ends_with_a_known_error(case):
+        return []
+    if not shown and course.completion and (course.reached_last_step or not _ranks_differ(case)):
+        return []
+    proposed = (found for propose in detectors("fabricwatch.diagnosis.stopped") for found in propose(case))
+    winners = judge(case, proposed)
+    had_paged = any(incident.severity == "critical" for incident in earlier)
+    if not shown and _is_wrapping_up(case, winners[0]):
+        return list(earlier) if had_paged else []
+    busy = busy_gpus(case) if course.stalled_at and not course.ends else []
+    severity = "critical" if shown or had_paged else _severity_of_stall(case, winners[0], bool(busy))
+    incidents = [_incident(case, winner, severity) for winner in winners]
+    if busy:
+        least = min(gpu.utilisation or 0 for gpu in busy)
+        incidents[0].summary += f"; {len(busy)} GPUs are {least:.0%} busy with no progress"
+        incidents[0].evidence = [*incidents[0].evidence, quote(busy[0], "busy waiting")]
+    return incidents
+
+
+def _ends_with_a_known_error(case: Case) -> bool:
+    """Says whether a file stops at an error that a job might have survived, as a pasted excerpt does."""
+    known = (error for error in case.with_role("setup", "crash") if error.is_own)
+    return not case.course.ends and any(error.is_last and not error.steps_since for error in known)
+
+
+def _ranks_differ(case: Case) -> bool:
+    """A job that has truly completed leaves no rank in a call."""
+    return bool(case.waits.behind) or any(comm.dispute for comm in case.communicators.values())
+
+
+def _is_final(winner: Hypothesis) -> bool:
+    return CAUSES[winner.cause].is_final and winner.confidence == "proved"
+
+
+def _is_wrapping_up(case: Case, winner: Hypothesis) -> bool:
+    """A job is silent before it ends too, so silence with no culprit is an incident only if it was cancelled for it."""
+    course = case.course
+    was_left_hanging = course.outcome == "cancelled" and course.has_been_silent_long(case.config.stall)
+    return bool(course.ends) and not (winner.culprit or _is_final(winner) or was_left_hanging)
+
+
+def _severity_of_stall(case: Case, winner: Hypothesis, gpus_are_busy: bool) -> Severity:
+    is_still_there = case.course.is_alive or gpus_are_busy or bool(case.waits.behind)
+    has_lasted = case.course.has_been_silent_long(case.config.stall)
+    return "critical" if _is_final(winner) or (is_still_there and has_lasted) else "warning"
+
+
+def _incident(case: Case, winner: Hypothesis, severity: Severity) -> Incident:
+    incident = winner.incident()
+    incident.severity, incident.started_at = severity, case.began
+    if not incident.victims and winner.ground not in (Ground.SETUP_ERROR, Ground.SETTINGS):
+        ranks = {key for key in case.gave_up if isinstance(key, int)} | case.roster.by_rank.keys()
+        incident.victims = Suspects(sorted(ranks - set(incident.culprit.ranks)))
+    if not incident.culprit and winner.ground > Ground.SETTINGS:
+        incident.positions = standings(case.positions)
     return incident

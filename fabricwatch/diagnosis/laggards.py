@@ -2,30 +2,33 @@
 
 from collections.abc import Sequence
 
-from fabricwatch.alerting.latency import Late
-from fabricwatch.diagnosis.case import Case
-from fabricwatch.diagnosis.waits import Waits
+from fabricwatch.diagnosis.evidence.case import Case
+from fabricwatch.diagnosis.evidence.findings import Late
+from fabricwatch.diagnosis.evidence.standings import describe_lag
 from fabricwatch.verdict import MAX_LAGGARDS, Laggard
 
 
 def laggards(case: Case, late: Sequence[Late]) -> list[Laggard]:
-    job, found = case.job, []
-    if job.end:
+    if case.course.ends:
         return []
     # Ranks are read at different moments, so counts mean nothing until all have stopped.
-    if job.stalled_at or case.timeouts:
-        waits = Waits(case)
-        proved, doubtful = waits.roots()
-        for key, lag in (proved | doubtful).items():
-            doubt = "; it may wait for a rank out of view" * (key in doubtful)
-            who = waits.whom[key]
-            found.append(Laggard(who.rank, who.host, "behind", lag.description + doubt))
-        return found[:MAX_LAGGARDS]
+    if case.course.stalled_at or case.timeouts:
+        return _behind(case)[:MAX_LAGGARDS]
+    found = []
     for finding in sorted(late, key=lambda finding: -finding.share)[:MAX_LAGGARDS]:
-        if process := job.processes.get(finding.process.partition("/")[0]):
-            text = f"arrives {finding.seconds * 1000:,.1f} ms after its peers in {finding.series.first.op}"
-            text += (
-                f", costing {finding.share:.0%} of a step" if finding.proved else "; it may wait elsewhere"
-            )
-            found.append(Laggard(job.rank_of(process), process.host, "late", text))
+        who = case.roster.of_timed(finding.process).who
+        text = f"arrives {finding.seconds * 1000:,.1f} ms after its peers in {finding.series.op}"
+        text += f", costing {finding.share:.0%} of a step" if finding.proved else "; it may wait elsewhere"
+        found.append(Laggard(who.rank, who.host, "late", text))
     return found
+
+
+def _behind(case: Case) -> list[Laggard]:
+    waits = case.waits
+    return [
+        Laggard(
+            lag.who.rank, lag.who.host, "behind",
+            describe_lag(lag) + ("; it may wait for a rank out of view" if key in waits.doubtful else ""),
+        )
+        for key, lag in (waits.proved | waits.likely | waits.doubtful).items()
+    ]  # fmt: skip

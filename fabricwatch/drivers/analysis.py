@@ -3,46 +3,96 @@
 import os
 import stat
 import time
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fabricwatch.config import Config
+from fabricwatch.diagnosis.incidents import in_order
 from fabricwatch.drivers.assembly import build_engine
+from fabricwatch.drivers.grouping import bundles
 from fabricwatch.drivers.pipe import Stream, follow
+from fabricwatch.drivers.progress_bar import progress_bar
 from fabricwatch.drivers.quotes import requote
-from fabricwatch.drivers.replay import Replay
+from fabricwatch.drivers.replay import OF_HOSTS, STDIN, Replay
 from fabricwatch.drivers.timeline import Emit
 from fabricwatch.errors import FabricwatchError
+from fabricwatch.events import Loss
+from fabricwatch.parsing.content import EventReader
+from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.sources.logs.files import HEAD, FileReader, expand
+from fabricwatch.sources.logs.unpack import Input
+from fabricwatch.sources.node.saved_sysfs import saved_readers
 from fabricwatch.verdict import Report
 
 
 class Analysis:
-    def __init__(self, config: Config) -> None:
-        self._config, self._tables = config, Tables(config.parser_dirs)
+    """Unrelated jobs get an engine each. With ``split`` off, ``engine`` sees them all."""
+
+    def __init__(self, config: Config, split: bool = True) -> None:
+        self._config, self._tables, self._split = config, Tables(config.parser_dirs), split
         self.engine, self.tally = build_engine(config, self._tables), Tally()
-        self._replay = Replay(config, self._tables, self.engine, self.tally)
+        self._files: list[Input] = []
+        self._zone_warnings: list[str] = []
+        # Of the bundles before the one in ``engine``, whose engines are gone.
+        self._earlier: list[Report] = []
+        self._earlier_skipped: list[Loss] = []
 
     def read(self, paths: Sequence[Path], emit: Emit, stdin: int = 0) -> None:
-        """No path, or ``-``, is standard input."""
+        """Reads files and folders. No path, or ``-``, is standard input."""
         files = [path for path in paths if str(path) != "-"]
         try:
             streamed = not files and not stat.S_ISREG(os.fstat(stdin).st_mode)
         except OSError:
             raise FabricwatchError("standard input is closed: name a file or a folder") from None
         if streamed:
-            follow(Stream(self._config, self._tables, self.engine, self.tally, emit, time.time()), stdin)
+            stream = Stream(self._config, self._tables, self.engine, self.tally, emit, time.time())
+            follow(stream, stdin, self._config.zone, lambda piped: self._replay([], piped, emit))
         else:
-            self._replay.open(files, stdin=len(files) < len(paths) or not paths)
-            self._replay.run(emit)
+            self._replay(files, FileReader(STDIN, 0) if len(files) < len(paths) or not paths else None, emit)
+
+    def _replay(self, paths: Sequence[Path], piped: FileReader | None, emit: Emit) -> None:
+        config, given = self._config, Input(piped, STDIN, True) if piped else None
+        self._files = saved_readers(expand(paths), self._tables.counters, config.zone, given)
+        found = bundles(self._files, config.zone, self._is_telemetry)
+        found = found if self._split else [[file for bundle in found for file in bundle]]
+        with progress_bar([file.reader for bundle in found for file in bundle]) as advance:
+            for number, bundle in enumerate(found):
+                if number:
+                    self._earlier.append(self.engine.report(among_others=True))
+                    self._earlier_skipped += self.engine.state.unusable
+                    self.engine = self.engine.fresh()
+                replay = Replay(config, self._tables, self.engine, self.tally, bundle)
+                replay.run(emit, advance)
+                self._zone_warnings += replay.blind_spots()
+
+    def _is_telemetry(self, file: Input) -> bool:
+        """Says whether a file begins with counters or the like, in any of the forms that are read."""
+        events = []
+        with suppress(FabricwatchError):
+            head = reader.peek(2 * HEAD) if (reader := file.reader.reopen()) else b""
+            calendar = Calendar(self._config.zone, time.time())
+            events = EventReader(self._tables, calendar, file.name, Tally()).feed(head, final=True)
+        return any(isinstance(event, OF_HOSTS) for event in events)
 
     @property
     def recognised(self) -> bool:
-        return any(kind != "loss" for kind in self.engine.state.seen)
+        kinds = {*self.engine.state.seen, *(kind for report in self._earlier for kind in report.events)}
+        return bool(kinds - {"loss"})
+
+    @property
+    def skipped(self) -> list[str]:
+        """The files that could not be used, and why."""
+        return [
+            f"skipped {loss.source}: {loss.text}"
+            for loss in (*self._earlier_skipped, *self.engine.state.unusable)
+        ]
 
     def notes(self) -> list[str]:
-        """What went wrong with the input itself."""
+        """Says what went wrong with the input itself."""
         tally, notes = self.tally, []
         if not self.recognised:
             notes.append(
@@ -55,10 +105,30 @@ class Analysis:
             notes.append(f"cut {count:,} line{'s' * (count > 1)} at the limit of 1 MiB")
         if count := tally.problems.get("large_document"):
             notes.append(f"skipped {count:,} JSON document{'s' * (count > 1)} over the limit of 32 MiB")
-        return notes + self._replay.blind_spots()
+        return notes + self._zone_warnings
 
     def report(self) -> Report:
-        report = self.engine.report(self.notes())
-        paths = {source.name: source.reader.path for source in self._replay.inputs}
-        requote(report, {name: path for name, path in paths.items() if os.path.isfile(path)})
+        reports = [*self._earlier, self.engine.report(among_others=bool(self._earlier))]
+        report = _joined(reports) if self._earlier else reports[0]
+        report.blind_spots[:0] = self.notes()
+        requote(report, {file.name: file.reader for file in self._files})
         return report
+
+
+def _joined(reports: list[Report]) -> Report:
+    """Joins the diagnoses of unrelated jobs, the earliest job first."""
+    reports = sorted(reports, key=lambda report: min((job.started_at or 0 for job in report.jobs), default=0))
+    events: Counter[str] = Counter()
+    for report in reports:
+        events.update(report.events)
+    # A bundle in which nothing was recognised has no blind spots but for its skipped files.
+    spots = [s for r in reports for s in r.blind_spots if r.jobs or r.alerts or s.startswith("skipped ")]
+    return Report(
+        incidents=in_order(incident for report in reports for incident in report.incidents),
+        alerts=sorted(
+            (alert for report in reports for alert in report.alerts), key=lambda alert: alert.fired_at or 0
+        ),
+        blind_spots=list(dict.fromkeys(spots)),
+        jobs=[job for report in reports for job in report.jobs],
+        events=dict(sorted(events.items())),
+    )

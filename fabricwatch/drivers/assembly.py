@@ -4,13 +4,12 @@ from fabricwatch.config import Config
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch.wiring import read_wiring
-from fabricwatch.state.recorder import State
+from fabricwatch.state.state import State
 
 
 def build_engine(config: Config, tables: Tables, state: State | None = None) -> Engine:
     engine = Engine(config, tables, state)
-    for fact in read_wiring(config.wiring) if config.wiring else ():
-        engine.state.topology.add(fact)
+    engine.wire(list(read_wiring(config.wiring)) if config.wiring else ())
     if config.baseline.archive:
         from fabricwatch.archive.expected import load_expected
 

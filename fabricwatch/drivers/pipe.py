@@ -10,9 +10,11 @@ import math
 import os
 import select
 import time
+from collections.abc import Callable
+from datetime import tzinfo
 
 from fabricwatch.config import Config
-from fabricwatch.drivers.replay import STDIN, Replay
+from fabricwatch.drivers.replay import STDIN
 from fabricwatch.drivers.timeline import JUMP, Emit, Slicer, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError, reason
@@ -36,21 +38,8 @@ class Stream:
         self._engine, self._emit = engine, emit
         self._reader = EventReader(tables, Calendar(config.zone, wall), STDIN, tally, is_pipe=True)
         self._timeline, self._slicer = Timeline(engine, emit), Slicer()
-        self._zone, self._replay = config.zone, Replay(config, tables, engine, tally)
         self._waited: float | None = None
         self._now = self._tidied = 0.0  # 0 until the stream has shown itself to be live
-
-    def replay(self, head: bytes, descriptor: int) -> bool:
-        """Replays the whole pipe if its head shows that it cannot be read as it comes. Says whether it did."""
-        if not needs_unpacking(head, self._zone):
-            return False
-        os.set_blocking(descriptor, True)
-        self._replay.open([], FileReader(STDIN, descriptor, head))
-        self._replay.run(self._emit)
-        # Past a limit the rest is of no use, but its writer must not die of a closed pipe.
-        while _read(descriptor) != b"":
-            pass
-        return True
 
     def wait(self, seconds: float, wall: float) -> None:
         if self._waited is None:
@@ -68,9 +57,10 @@ class Stream:
             self._engine.tidy()
 
     def feed(self, data: bytes) -> None:
-        """Empty at the end."""
+        """Takes the next bytes, or none at the end."""
         self._play(self._reader.feed(data, final=not data))
         if not data:
+            self._engine.close(STDIN, self._reader.lines)
             self._timeline.finish(max(self._now, self._slicer.latest))
 
     def _play(self, events: list[Event]) -> None:
@@ -86,10 +76,22 @@ class Stream:
             self._timeline.play(run)
 
 
-def follow(stream: Stream, descriptor: int) -> None:
+def follow(
+    stream: Stream, descriptor: int, zone: tzinfo | None, replay: Callable[[FileReader], None]
+) -> None:
+    """Reads a pipe to its end. If its head shows that it cannot be read as it comes, ``replay`` gets all of it."""
     head, is_all = _head(descriptor)
-    if head and stream.replay(head, descriptor):
-        return
+    if head and needs_unpacking(head, zone):
+        os.set_blocking(descriptor, True)
+        replay(FileReader(STDIN, descriptor, head))
+        # Past a limit the rest is of no use, but its writer must not die of a closed pipe.
+        while _read(descriptor) != b"":
+            pass
+    else:
+        _follow_live(stream, descriptor, head, is_all)
+
+
+def _follow_live(stream: Stream, descriptor: int, head: bytes, is_all: bool) -> None:
     if head:
         stream.feed(head)
     if is_all:

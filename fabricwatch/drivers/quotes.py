@@ -14,14 +14,16 @@ from fabricwatch.verdict import Evidence, Report
 MAX_QUOTE = 1000
 
 
-def requote(report: Report, paths: Mapping[str, str]) -> None:
+def requote(report: Report, readers: Mapping[str, FileReader]) -> None:
     wanted: dict[str, list[Evidence]] = {}
     for incident in report.incidents[:20]:
         for evidence in incident.evidence:
-            if evidence.line and evidence.source in paths:
+            if evidence.line and evidence.source in readers:
                 wanted.setdefault(evidence.source, []).append(evidence)
     for source, items in wanted.items():
-        lines = _lines(paths[source], {evidence.line for evidence in items})
+        # A file that is read backwards has its lines in another order.
+        reader = None if readers[source].last_line else readers[source].reopen()
+        lines = {} if not reader else _lines(reader, {evidence.line for evidence in items})
         for evidence in items:
             line = lines.get(evidence.line, "").strip()
             whole = 40 < len(line) <= MAX_QUOTE and "\r" not in line and not line.endswith(",")
@@ -34,8 +36,8 @@ def requote(report: Report, paths: Mapping[str, str]) -> None:
                 evidence.text = line
 
 
-def _lines(path: str, numbers: set[int]) -> dict[int, str]:
-    reader, framer, first = FileReader(path), Framer(lambda _: None), 1
+def _lines(reader: FileReader, numbers: set[int]) -> dict[int, str]:
+    framer, first = Framer(lambda _: None), 1
     found: dict[int, str] = {}
     try:
         while first <= max(numbers):

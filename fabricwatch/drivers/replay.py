@@ -1,75 +1,78 @@
-"""Saved files, merged by event time in a stream."""
+"""One bundle of saved files, merged by event time in a stream."""
 
 import heapq
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from pathlib import Path
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
-from fabricwatch.drivers.progress_bar import progress_bar
 from fabricwatch.drivers.saved_input import SavedInput
 from fabricwatch.drivers.timeline import Emit, Run, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.lines.stamps import Calendar, first_full_stamp
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.files import HEAD, FileReader, expand
+from fabricwatch.sources.logs.files import HEAD, FileReader
 from fabricwatch.sources.logs.unpack import Input
-from fabricwatch.sources.node.saved_sysfs import saved_readers
+from fabricwatch.state.job import Job
 from fabricwatch.text import decode
 
 BUFFERED = 16 << 20  # over all files
 BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower
 UNSEEN_GAP = 60
 STDIN = "<stdin>"
+SAMPLED_FILES = 64  # in which a year is looked for
+HALF_A_YEAR = 180 * 86400
+# A trainer's log that is this many seconds from every other file is probably in another zone.
+NEAREST_ZONE, FURTHEST_ZONE = 600, 27 * 3600
+MAX_ZONE_WARNINGS = 8
+OF_HOSTS = (e.Counter, e.Statistic, e.Buffer, e.Histogram, e.Link, e.Neighbour, e.Gpu)
 _TIME = attrgetter("time")
 
 
 class Replay:
-    def __init__(self, config: Config, tables: Tables, engine: Engine, tally: Tally) -> None:
-        self._config, self._tables, self._engine, self._tally = config, tables, engine, tally
-        self.inputs: list[SavedInput] = []
-
-    def open(self, paths: Sequence[Path], stdin: bool | FileReader = False) -> None:
-        """``stdin`` says whether standard input is read too, or is a reader that has begun to read it."""
-        piped = FileReader(STDIN, 0) if stdin is True else stdin
-        given = Input(piped, STDIN, True) if piped else None
-        readers = saved_readers(expand(paths), self._tables.counters, self._config.zone, given)
-        calendar = Calendar(self._config.zone, self._reference([reader for reader, _, _ in readers]))
-        block = min(max(BUFFERED // max(len(readers), 1), HEAD), BLOCK)
-        for reader, name, _ in readers:
-            self.inputs.append(SavedInput(reader, name, self._tables, calendar, self._tally, block))
+    def __init__(
+        self, config: Config, tables: Tables, engine: Engine, tally: Tally, files: Sequence[Input]
+    ) -> None:
+        self._config, self._tables, self._engine = config, tables, engine
+        calendar = Calendar(config.zone, self._reference([file.reader for file in files]))
+        block = min(max(BUFFERED // max(len(files), 1), HEAD), BLOCK)
+        self.inputs = [SavedInput(file.reader, file.name, tables, calendar, tally, block) for file in files]
+        self._ended: dict[str, float] = {}  # the last time in each file that has been read to its end
+        self._witnesses: list[str] = []
+        if len(files) > 1:
+            engine.sight.horizon = self._horizon
 
     def _reference(self, readers: list[FileReader]) -> float:
-        """Stamps without a year take it from another file's, or else from when they were written."""
-        for reader in readers[:: max(1, len(readers) // 64)]:
+        """Picks the time from which stamps without a year take theirs: another file's, or when they were written."""
+        for reader in readers[:: max(1, len(readers) // SAMPLED_FILES)]:
             if found := first_full_stamp(decode(reader.peek(4 * HEAD)), self._config.zone):
-                return found + 180 * 86400
-        written = [os.path.getmtime(reader.path) for reader in readers[:64] if os.path.isfile(reader.path)]
+                return found + HALF_A_YEAR
+        written = [
+            os.path.getmtime(reader.path) for reader in readers[:SAMPLED_FILES] if os.path.isfile(reader.path)
+        ]
         return max(written, default=time.time())
+
+    def _horizon(self, job: Job) -> float:
+        """Returns until when the job is in view: through its own files, or through those that are no other job's."""
+        if not job.sources.keys() <= self._ended.keys():
+            return math.inf
+        self._witnesses = [name for name in self._witnesses if not self._engine.job_of(name)]
+        return max(self._ended.get(name, math.inf) for name in (*job.sources, *self._witnesses))
 
     def _is_outcome(self, event: e.Event) -> bool:
         if isinstance(event, e.Fault):
             return event.name in self._tables.signature and self._tables.signature[event.name].role != "hint"
         return isinstance(event, (e.Timeout, e.JobEnd, e.GroupStatus))
 
-    def run(self, emit: Emit) -> None:
-        with progress_bar([source.reader for source in self.inputs]) as advance:
-            for source in self.inputs:
-                source.on_block = advance
-            self._merge(emit)
-
-    def _merge(self, emit: Emit) -> None:
+    def run(self, emit: Emit, on_block: Callable[[], None]) -> None:
         timeline, clock = Timeline(self._engine, emit), 0.0
         # One stream is in the right order as it is.
         is_outcome = self._is_outcome if len(self.inputs) > 1 else lambda _: False
-        upcoming = ((source.upcoming(is_outcome), index) for index, source in enumerate(self.inputs))
-        heap = [(second, index) for second, index in upcoming if second is not None]
-        heapq.heapify(heap)
+        heap = self._open(is_outcome, on_block)
         while heap:
             second, index = heap[0]
             source = self.inputs[index]
@@ -86,24 +89,47 @@ class Replay:
             timeline.play(Run(second, events), bool(source.is_inspector) and all(map(_TIME, events)))
             if (following := source.upcoming(is_outcome)) is None:
                 heapq.heappop(heap)
+                self._engine.close(source.name, source.lines)
             else:
                 heapq.heapreplace(heap, (following, index))
+            if following in (None, math.inf):
+                self._ended[source.name] = source.slicer.latest
         timeline.finish(max((source.slicer.latest for source in self.inputs), default=0))
 
+    def _open(
+        self, is_outcome: Callable[[e.Event], bool], on_block: Callable[[], None]
+    ) -> list[tuple[float, int]]:
+        """Reads the start of each file. Returns a heap of the second at which each goes on, and its index."""
+        heap = []
+        for index, source in enumerate(self.inputs):
+            source.on_block = on_block
+            if (second := source.upcoming(is_outcome)) in (None, math.inf):
+                self._ended[source.name] = 0.0
+            elif any(
+                isinstance(event, OF_HOSTS) or self._is_outcome(event) for event in source.runs[0].events[:1]
+            ):
+                self._witnesses.append(source.name)
+            if second is not None:
+                heap.append((second, index))
+        heapq.heapify(heap)
+        return heap
+
     def blind_spots(self) -> list[str]:
-        """A trainer's log that overlaps nothing else is usually in another zone."""
+        """Names the trainers' logs that overlap nothing else, which are usually in another zone."""
         views = {name: view for job in self._engine.state.jobs.values() for name, view in job.sources.items()}
         timed = [source for source in self.inputs if source.slicer.first]
+        trainers = [
+            source
+            for source in timed
+            if (view := views.get(source.name)) and view.steps and not view.processes
+        ]
         spots = []
-        for source in [s for s in timed if (view := views.get(s.name)) and view.steps and not view.processes][
-            :8
-        ]:
-            own = source.slicer
-            others = (other.slicer for other in timed if other is not source)
+        for source in trainers[:MAX_ZONE_WARNINGS]:
+            own, others = source.slicer, (other.slicer for other in timed if other is not source)
             gap = min(
                 (max(other.first - own.latest, own.first - other.latest) for other in others), default=0
             )
-            if 600 < gap < 27 * 3600:
+            if NEAREST_ZONE < gap < FURTHEST_ZONE:
                 spots.append(
                     f"{source.name} is {gap / 3600:.1f} h away from every other file: check --timezone"
                 )

@@ -30,6 +30,10 @@ class SavedInput:
         self._postponed = False
         self.on_block: Callable[[], None] = lambda: None
 
+    @property
+    def lines(self) -> int:
+        return self._events.lines
+
     def _more(self) -> None:
         try:
             data = self.reader.read(self._block)

@@ -14,9 +14,9 @@ Emit = Callable[[Sequence[e.Event]], None]
 
 JUMP = 900  # the smallest difference between time zones
 MAX_HELD = 200_000
-_WITHIN_GAPS = (6, 10, 15, 20, 65, 70)  # seconds: just after the engine's timers
 # NCCL stamps its warnings in local time, even amid lines in UTC. A jump there is no time passing.
 _INCIDENTAL = (e.NcclWarning, e.Fault, e.Setup, e.Channel, e.Communicator)
+_PROGRESS = (e.Step, e.Collective, e.Pause)
 
 
 class Run(NamedTuple):
@@ -25,34 +25,53 @@ class Run(NamedTuple):
 
 
 class Slicer:
-    """Cuts one source's events into runs by second. Those with no time, or an earlier one, stay in place."""
+    """Cuts one source's events into runs by second. Those with no time, or an earlier one, stay in place.
+
+    One odd stamp proves nothing: a line can be in another zone than its neighbours. So a sign of progress that
+    jumps far ahead counts as happening now, until a later one shows that the clock has really moved.
+    """
 
     def __init__(self) -> None:
         self.first = self.second = self.latest = 0.0
+        self._unconfirmed = 0.0  # the time that such a line gave
+        self._far: float = JUMP
 
     def runs(self, events: list[e.Event]) -> list[Run]:
         runs, start, latest = [], 0, self.latest
         for at, event in enumerate(events):
             if (time := event.observed or event.time) and time > latest:
                 if time >= self.second + 1:
-                    if latest and time - latest > JUMP and isinstance(event, _INCIDENTAL):
+                    if latest and time - latest > JUMP and self._is_odd(event, time, latest):
                         continue
                     if at > start:
                         runs.append(Run(self.second, events[start:at]))
                     start, self.second, self.first = at, time // 1, self.first or time
+                    self._unconfirmed = 0.0
                 latest = time
         self.latest = latest
         return [*runs, Run(self.second, events[start:])] if events else []
+
+    def _is_odd(self, event: e.Event, time: float, latest: float) -> bool:
+        if isinstance(event, _INCIDENTAL):
+            return True
+        if not isinstance(event, _PROGRESS) or event.observed or time - latest <= self._far:
+            return False
+        if self._unconfirmed and time >= self._unconfirmed + 1:
+            # Lines can be this far apart in a job with very long steps.
+            self._far = max(JUMP, 3 * (time - self._unconfirmed))
+            return False
+        self._unconfirmed, event.observed = self._unconfirmed or time, latest
+        return True
 
 
 class Timeline:
     def __init__(self, engine: Engine, emit: Emit) -> None:
         self._engine, self._emit = engine, emit
-        self._second = 0.0
+        self._second, self._timers = 0.0, engine.timers()
         self._timings: list[e.Event] = []
 
     def play(self, run: Run, merged: bool = False) -> None:
-        """``merged`` says that the run is Inspector's, whose ranks must be seen side by side."""
+        """Feeds one run at its second. ``merged`` says that the run is Inspector's, whose ranks must be seen side by side."""
         self.advance(run.second)
         if not merged:
             self._feed(run.events)
@@ -70,7 +89,7 @@ class Timeline:
         if unseen:
             self._engine.lose_sight()
         # A live run would have paged within a gap, on a failure that is stale by its end.
-        for later in _WITHIN_GAPS if self._second else ():
+        for later in self._timers if self._second else ():
             if self._second + later < second:
                 self._emit(self._engine.tick(self._second + later))
         self._second = second

@@ -1,137 +1,159 @@
-"""Communicators out of their members' counts, and the first call on which nodes disagree.
+"""Communicators out of the sidecars' counts, and the first call on which nodes disagree.
 
 Each node gives signatures of its last calls only. So a disagreement counts only where the calls before
 it can be seen to agree, and a rank whose call at that position is out of sight gets no vote.
 """
 
 from collections import Counter
-from typing import Literal, cast
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from fabricwatch import events as e
+from fabricwatch.diagnosis.evidence.adapters.counts import Caller, Counted
+from fabricwatch.diagnosis.evidence.positions import Call
+from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.fleet.client import Row
+from fabricwatch.fleet.overview import Part
 from fabricwatch.metrics import call_signatures as signatures
 from fabricwatch.metrics.summaries import EVERY_PEER, UNKNOWN_COMM
-from fabricwatch.state.job import Dispute, Group, Job, Member
+from fabricwatch.state.call_order import COLLECTIVES, Line, received_from, sent_to
+from fabricwatch.verdict import Evidence
 
 MOST_LOST = 3  # lines, in the test for a log that is merely shifted
-_State = Literal["starting", "ready", "closed"]
+MAX_PEERS = 1 << 16
+
+Seat = tuple[str | None, str | None]  # a slot and a communicator, on one sidecar
 
 
+@dataclass(slots=True)
 class _Node:
     """One sidecar's members of one communicator."""
 
-    __slots__ = ("disputed", "ranks", "words")
-
-    def __init__(self) -> None:
-        self.ranks: list[int] = []
-        self.words: dict[int, int] = {}
-        self.disputed: dict[int, tuple[int, int]] = {}  # position and signature, by rank
+    source: str
+    ranks: list[int] = field(default_factory=list)
+    words: dict[int, int] = field(default_factory=dict)
+    disputed: dict[int, tuple[int, int]] = field(default_factory=dict)  # position and signature, by rank
 
 
 class Calls:
-    def __init__(self, job: Job, counts_compare: bool) -> None:
-        self._job, self._compare = job, counts_compare
+    def __init__(self, counts_compare: bool) -> None:
+        self._compare = counts_compare
+        self._communicators: dict[str, Counted] = {}
         self._nodes: dict[str, list[_Node]] = {}
 
-    def add(self, source: str, slots: dict[str, str], rows: dict[str, list[Row]], whole: bool) -> None:
+    def add(self, part: Part, slots: Mapping[str, Who]) -> None:
+        """Takes in one sidecar's counts."""
         nodes: dict[str, _Node] = {}
-        counted: dict[tuple[str | None, str | None], tuple[Group, int]] = {}
-        for row in rows.get("rank_calls", ()):
-            if (key := slots.get(row.get("slot") or "")) and (joined := self._join(source, key, row, whole)):
-                counted[row.get("slot"), row.get("comm")] = group, rank = joined
-                (nodes.get(group.key) or nodes.setdefault(group.key, _Node())).ranks.append(rank)
-        transfers = sorted(rows.get("rank_transfers", ()), key=lambda row: row.get("peer") != EVERY_PEER)
-        for row in (*transfers, *rows.get("rank_dispute", ())):
-            if not (found := counted.get((row.get("slot"), row.get("comm")))):
-                continue
-            (group, rank), value = found, round(row.value)
-            member = group.members[rank]
-            counts = member.sent if row.get("direction") == "send" else member.received
-            if row.name == "rank_dispute":
-                back, call = divmod(value, 1 << signatures.BITS)
-                nodes[group.key].disputed[rank] = member.calls - back, call
-            elif (peer := row.number("peer")) is not None:
-                counts[peer] = value
-            elif group.nranks <= 1 << 16:
-                counts.update({peer: value for peer in range(group.nranks) if peer != rank})
-            member.last = member.last or self._call(group, rank, "Send", "unknown size")
-        for row in rows.get("comm_signatures", ()):
+        counted: dict[Seat, tuple[Counted, int]] = {}
+        for row in part.rows("rank_calls"):
+            if (who := slots.get(row.get("slot") or "")) and (joined := self._join(part, who, row)):
+                counted[_seat(row)] = communicator, rank = joined
+                nodes.setdefault(communicator.name, _Node(part.sidecar.source)).ranks.append(rank)
+        _add_transfers(part, counted)
+        _add_order(part, counted)
+        for row in part.rows("rank_dispute"):
+            if _seat(row) in counted:
+                (communicator, rank), (back, call) = (
+                    counted[_seat(row)],
+                    divmod(round(row.value), 1 << signatures.BITS),
+                )
+                nodes[communicator.name].disputed[rank] = communicator.callers[rank].calls - back, call
+        for row in part.rows("comm_signatures"):
             if (node := nodes.get(row.get("comm") or "")) and (index := row.number("word")) is not None:
                 node.words[index] = round(row.value)
-        for key, node in nodes.items():
-            self._nodes.setdefault(key, []).append(node)
+        for name, node in nodes.items():
+            self._nodes.setdefault(name, []).append(node)
 
-    def _join(self, source: str, key: str, row: Row, whole: bool) -> tuple[Group, int] | None:
-        """Returns the place of a member whose count compares."""
-        job, name, rank = self._job, row.get("comm") or UNKNOWN_COMM, row.number("comm_rank") or 0
-        process, nranks = job.processes[key], row.number("nranks") or 0
-        if name == UNKNOWN_COMM:
-            name = f"{key}/{name}"
-        if (group := job.groups.get(name)) is None:
-            guessed = name.startswith("size-")
-            group = Group(name, nranks, "none" if "/" in name else "guessed" if guessed else "printed")
-            job.groups[name] = group
-        if rank in group.members:
+    def _join(self, part: Part, who: Who, row: Row) -> tuple[Counted, int] | None:
+        """Adds a member. Returns its place if its count compares."""
+        name, rank, calls = row.get("comm") or UNKNOWN_COMM, row.number("comm_rank") or 0, round(row.value)
+        name = f"{who.key}/{name}" if name == UNKNOWN_COMM else name
+        if (communicator := self._communicators.get(name)) is None:
+            communicator = self._communicators[name] = Counted(name, row.number("nranks") or 0)
+        if rank in communicator.callers:
             return None
-        state = row.get("state") if row.get("state") in ("starting", "closed") else "ready"
-        member = group.members[rank] = Member(key, None, cast(_State, state), round(row.value))
-        process.comms[name] = name, rank
-        counted = self._compare and whole and row.get("counted") == "all"
-        if counted or state == "starting":
-            at = None, process.host, source, 0, process.pid
-            member.opened = e.Communicator(
-                *at, "starting" if state == "starting" else "ready", name, rank, nranks
-            )
-        if member.calls or row.get("counted") == "some":
-            member.last = self._call(group, rank, "a call", "unknown size")
-        return (group, rank) if counted else None
-
-    def _call(self, group: Group, rank: int, op: str, size: str) -> e.Collective:
-        process = self._job.processes[group.members[rank].process]
-        return e.Collective(
-            None, process.host, process.source, 0, process.pid, op, -1, size, None, 0, group.key, group.nranks
+        proof = Evidence(part.sidecar.source, 0, f"{calls} collectives in communicator {name}")
+        caller = communicator.callers[rank] = Caller(
+            who, proof, calls, starting=row.get("state") == "starting"
         )
+        caller.has_called = bool(calls) or row.get("counted") == "some"
+        caller.counted = self._compare and "summary" not in part.blind and row.get("counted") == "all"
+        return (communicator, rank) if caller.counted else None
 
-    def settle(self, job_id: str) -> None:
-        job = self._job
-        known = [group for group in job.groups.values() if group.identity != "none"]
-        world = job.groups.get(job_id) or max(known, key=lambda group: group.nranks, default=None)
-        job.world = world.key if world else None
-        for key, nodes in self._nodes.items():
-            self._find_dispute(job.groups[key], nodes)
+    def settle(self, job_id: str) -> dict[str, Counted]:
+        """Returns the communicators, once every sidecar's counts are in."""
+        every = self._communicators
+        if world := every.get(job_id) or max(every.values(), key=lambda each: each.nranks, default=None):
+            world.is_world = True
+        for name, nodes in self._nodes.items():
+            _find_dispute(every[name], nodes)
+        return every
 
-    def _find_dispute(self, group: Group, nodes: list[_Node]) -> None:
-        members = group.members
-        seen = [signatures.unpack(n.words, max(members[rank].calls for rank in n.ranks)) for n in nodes]
-        local = min((position for node in nodes for position, _ in node.disputed.values()), default=None)
-        first: dict[int, int] = {}
-        differing = [p for calls in seen for p, call in calls.items() if first.setdefault(p, call) != call]
-        position = min(differing, default=None)
-        if position is not None and (local is None or position < local):
-            if not _is_real(position, seen):
-                for member in members.values():
-                    member.opened = None
-                return
-        elif (position := local) is None:
+
+def _seat(row: Row) -> Seat:
+    return row.get("slot"), row.get("comm")
+
+
+def _add_transfers(part: Part, counted: Mapping[Seat, tuple[Counted, int]]) -> None:
+    for row in sorted(part.rows("rank_transfers"), key=lambda row: row.get("peer") != EVERY_PEER):
+        if _seat(row) not in counted:
+            continue
+        communicator, rank = counted[_seat(row)]
+        caller, peer = communicator.callers[rank], row.number("peer")
+        peers = range(min(communicator.nranks, MAX_PEERS)) if peer is None else [peer]
+        counts = caller.sent if row.get("direction") == "send" else caller.received
+        counts.update({other: round(row.value) for other in peers if other != rank})
+        caller.has_called = True
+
+
+def _add_order(part: Part, counted: Mapping[Seat, tuple[Counted, int]]) -> None:
+    for row in sorted(part.rows("rank_call_order"), key=lambda row: row.number("word") or 0):
+        if _seat(row) in counted:
+            (communicator, rank), peer = counted[_seat(row)], row.number("peer") or 0
+            lines: dict[str | None, Line] = {"send": sent_to(peer), "recv": received_from(peer)}
+            order, line = communicator.callers[rank].order, lines.get(row.get("direction"), COLLECTIVES)
+            order[line] = order.get(line, ()) + signatures.unpack_order(
+                row.number("word") or 0, round(row.value)
+            )
+
+
+def _find_dispute(communicator: Counted, nodes: list[_Node]) -> None:
+    callers = communicator.callers
+    seen = [signatures.unpack(node.words, max(callers[rank].calls for rank in node.ranks)) for node in nodes]
+    first: dict[int, int] = {}
+    across = min(
+        (at for calls in seen for at, call in calls.items() if first.setdefault(at, call) != call),
+        default=None,
+    )
+    position = min((at for node in nodes for at, _ in node.disputed.values()), default=None)
+    if across is not None and (position is None or across < position):
+        if not _is_real(across, seen):
+            for caller in callers.values():
+                caller.counted = False
             return
-        votes = {}
+        position = across
+    if position is not None:
+        communicator.dispute = position + 1
         for node, calls in zip(nodes, seen, strict=True):
-            for rank in (rank for rank in node.ranks if members[rank].calls > position):
-                at, own = node.disputed.get(rank, (None, 0))
-                if call := own if at == position else calls.get(position):
-                    votes[rank] = call
-                else:
-                    members[rank].opened = None
-        if len(set(votes.values())) > 1:
-            usual = Counter(votes.values()).most_common(1)[0][0]
-            made = {rank: self._call(group, rank, *signatures.describe(call)) for rank, call in votes.items()}
-            example = next(rank for rank, call in votes.items() if call == usual)
-            others = {rank: call for rank, call in made.items() if votes[rank] != usual}
-            group.dispute = Dispute(position, made[example], others)
+            _vote(communicator, node, position, calls.get(position))
+
+
+def _vote(communicator: Counted, node: _Node, position: int, usual: int | None) -> None:
+    """Gives each of a node's ranks its call at the disputed position."""
+    for rank in node.ranks:
+        caller, (at, own) = communicator.callers[rank], node.disputed.get(rank, (None, 0))
+        if caller.calls <= position:
+            continue
+        if signature := own if at == position else usual:
+            what = " of ".join(signatures.describe(signature))
+            caller.disputed = Call(
+                what, Evidence(node.source, 0, f"{what} in communicator {communicator.name}")
+            )
+        else:
+            caller.counted = False
 
 
 def _is_real(position: int, seen: list[dict[int, int]]) -> bool:
-    """A log that lost a line long ago differs from its peers too: by a shift, or from the first call in sight."""
+    """Rules out a log that lost a line long ago, which differs by a shift or from the first call in sight."""
     having = [calls for calls in seen if position in calls]
     usual = Counter(calls[position] for calls in having).most_common(1)[0][0]
     sides = [max((c for c in having if (c[position] == usual) is same), key=len) for same in (True, False)]

@@ -6,7 +6,7 @@ from datetime import datetime, tzinfo
 from itertools import pairwise
 from typing import NamedTuple
 
-from fabricwatch.engine import page_labels
+from fabricwatch.alerting.pages import page_labels
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet import timing
 from fabricwatch.fleet.verdict import NO_SIDECARS, Fleet

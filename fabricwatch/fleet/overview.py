@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fabricwatch.config import Config, StallConfig
+from fabricwatch.diagnosis.coverage import NO_PROGRESS, no_timing
+from fabricwatch.diagnosis.evidence.course import OUTCOMES
 from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
 from fabricwatch.verdict import JobSummary, listed
 
@@ -35,8 +37,13 @@ class Sidecar:
     scraped: float
     offset: float = 0.0
 
+    @property
+    def source(self) -> str:
+        """Its name in evidence."""
+        return f"sidecar {self.host}"
+
     def time(self, own: float) -> float:
-        """One of its times, by Prometheus's clock."""
+        """Turns one of its times into Prometheus's."""
         return own + self.offset if own else 0.0
 
 
@@ -55,7 +62,13 @@ class Part:
     infos: list[dict[str, str]] = field(default_factory=list)
     verdicts: list[Row] = field(default_factory=list)
     culprits: list[Row] = field(default_factory=list)
-    details: list[Row] = field(default_factory=list)
+    details: dict[str, list[Row]] = field(default_factory=dict)  # by metric; fetched only where needed
+
+    def rows(self, name: str) -> list[Row]:
+        return self.details.get(name, [])
+
+    def add_detail(self, row: Row) -> None:
+        self.details.setdefault(row.name, []).append(row)
 
     def take(self, row: Row) -> None:
         time = self.sidecar.time(row.value)
@@ -126,7 +139,8 @@ class JobView:
     def end(self) -> tuple[float, str] | None:
         """One node's word ends a job. Its processes' going does not, while most nodes still have theirs."""
         ends = sorted(part.end for part in self.parts.values() if part.end)
-        said = [end for end in ends if end[1] != "exited"]
+        # A script can say "completed" on one node after a failure on another.
+        said = sorted((end for end in ends if end[1] != "exited"), key=lambda end: end[1] == "completed")
         return said[0] if said else ends[-1] if 2 * len(ends) > len(self.parts) else None
 
     def limit(self, config: StallConfig) -> float:
@@ -157,7 +171,9 @@ class JobView:
         return JobSummary(
             self.id, state, self.labelled("host"), self.ranks_seen, int(self.most("job_world_size")) or None,
             self.labelled("version"), self.labelled("network"), sorted(self.signals - {"p2p"}), None,
-            self.most("job_step_seconds") or None, self.moved or None,
+            self.most("job_step_seconds") or None, self.moved or None, workload=next(iter(self.labelled("workload")), None),
+            sources=[part.sidecar.source for part in self.parts.values()], started_at=min(self.times("start"), default=None),
+            ended_at=end[0] if end else None, end_reason=OUTCOMES.get(end[1], "its processes ended") if end else None,
         )  # fmt: skip
 
     def blind_spots(self) -> Iterator[str]:
@@ -170,14 +186,14 @@ class JobView:
         elif running and self.ranks_seen < size and not any(part.end for part in self.parts.values()):
             yield f"only {self.ranks_seen} of {size} ranks are in view: run a sidecar on each of its nodes"
         if running and not self.moved:
-            yield "nothing shows progress, so a hang would go unseen: add the trainer's output or COLL lines"
+            yield NO_PROGRESS
         if running and "ras" not in signals and (uncounted := hosts("counts")):
             yield (
                 f"no comparable counts of collectives on {uncounted}, so a hang's culprit may go unnamed: "
                 "they need COLL lines that were read from their start, or RAS"
             )
         if running and "timing" not in signals:
-            yield "no collective timing: load the Inspector plugin to see stragglers and slow transfers"
+            yield no_timing()
         if cut := hosts("summary"):
             yield f"the summary of {cut} is over its limit of series, so its counts are not compared"
         elif cut := hosts("evidence"):

@@ -9,18 +9,17 @@ least are judged, against a sample of their replicas.
 
 import zlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from statistics import median
 
-from fabricwatch import events as e
-from fabricwatch.alerting.latency import Findings, findings_of
 from fabricwatch.config import Config
-from fabricwatch.diagnosis import slowdown
+from fabricwatch.diagnosis.evidence.timings import Latest, Samples, Steps, Team, Timings
+from fabricwatch.fleet.case import FleetCase
 from fabricwatch.fleet.client import Line, Prometheus, Row, any_of, selector
-from fabricwatch.fleet.overview import HEARTBEAT, JobView
-from fabricwatch.state.job import Job
-from fabricwatch.state.latency import SYMMETRIC, Latency, RankTimes, Series, peers_median
-from fabricwatch.state.recorder import State
+from fabricwatch.fleet.overview import HEARTBEAT
+from fabricwatch.state.latency import SYMMETRIC, peers_median
+from fabricwatch.verdict import Evidence
 
 _SECONDS, _CALLS = "collective_duration_seconds_sum", "collective_duration_seconds_count"
 _TOTAL, _RATIO = "rank_communication_seconds_total", "collective_transfer_ratio"
@@ -31,7 +30,7 @@ Column = list[float | None]
 
 
 def scrape_interval(server: Prometheus, time: float) -> float:
-    """The heartbeat moves by about that much from one sample to the next."""
+    """Returns the time between scrapes. The heartbeat moves by about that much from one sample to the next."""
     rows = server.instant(f"quantile(0.5, idelta({HEARTBEAT}[5m]))", time)
     return round(rows[0].value) if rows else 0
 
@@ -41,7 +40,7 @@ def _share(config: Config, scrape: float, matcher: str = "") -> str:
 
 
 def _sample(shares: list[Row]) -> set[str]:
-    """Instances. The replicas are the same from one verdict to the next, and from anywhere in the job."""
+    """Picks the instances to judge. The replicas are the same from one verdict to the next, and from anywhere in the job."""
     by_comm: dict[str | None, list[tuple[str, float]]] = {}
     for row in shares:
         by_comm.setdefault(row.get("comm"), []).append((row.get("instance") or "", row.value))
@@ -56,7 +55,7 @@ def _sample(shares: list[Row]) -> set[str]:
 
 
 def suspected(server: Prometheus, config: Config, time: float, scrape: float) -> set[str]:
-    """The jobs in which replicas differ, or every node finds a collective slow. Loose: it only saves work."""
+    """Returns the jobs in which replicas differ, or every node finds a collective slow. It only saves work."""
     share = _share(config, scrape)
     query = f"""count by (job_id) (
         quantile by (job_id, comm) (0.75, {share}) - min by (job_id, comm) ({share})
@@ -77,7 +76,7 @@ class _Rounds:
 
 
 def _cut(seconds: dict[int, Column], calls: dict[int, Column], symmetric: bool) -> _Rounds:
-    """A round closes once every rank has made a call in it."""
+    """Cuts running totals into rounds. A round closes once every rank has made a call in it."""
     rounds = _Rounds([], [], [], calls)
     before: dict[int, tuple[float, float]] = {}
     for point in range(len(next(iter(calls.values())))):
@@ -102,15 +101,27 @@ def _cut(seconds: dict[int, Column], calls: dict[int, Column], symmetric: bool) 
     return rounds
 
 
-class Timings:
-    def __init__(
-        self, server: Prometheus, config: Config, view: JobView, job: Job, time: float, scrape: float
-    ) -> None:
-        self._job, self._config, self._view = job, config.latency, view
+@dataclass
+class _Load:
+    """How one rank spends its time, as far as its totals show."""
+
+    replicas: str | None
+    busy_share: float = 0.0
+    excess: list[float] = field(default_factory=list)
+    receiving: float = 0.0
+
+
+class Speeds:
+    """A job's recent past, on a grid of moments about a scrape or a step apart."""
+
+    def __init__(self, server: Prometheus, config: Config, case: FleetCase, scrape: float) -> None:
+        view, time = case.view, case.course.now
+        self._case, self._config, self._view = case, config.latency, view
         self._step = max(scrape or config.fleet.interval, view.most("job_step_seconds"))
         self._step = round(max(self._step, self._config.critical_after / MAX_POINTS), 3)
         self._points = 3 * self._config.persist_steps + int(self._config.critical_after / self._step) + 1
         self._start = time - (self._points - 1) * self._step
+        self._processes = {process.who: key for key, process in case.roster.processes.items()}
         wanted = any_of("job_id", view.ids)
 
         def fetch(query: str) -> list[Line]:
@@ -147,11 +158,11 @@ class Timings:
         columns: dict[tuple[str, str, str], dict[int, Column]] = {}
         for line in lines:
             comm, rank = line.labels.get("comm", ""), line.labels.get("rank", "")
-            group = self._job.groups.get(comm)
+            group = self._case.communicators.get(comm)
             if line.labels.get("instance", "") not in self._view.parts or not group or not rank.isdecimal():
                 continue
             column = self._column(line)
-            if int(rank) in group.members and any(value is not None for value in column[-2:]):
+            if int(rank) in group.callers and any(value is not None for value in column[-2:]):
                 if line.name == _TOTAL:
                     self._totals[comm, int(rank)] = column
                 elif (op := line.labels.get("op", "")) not in ("Send", "Recv"):
@@ -161,99 +172,132 @@ class Timings:
             if name == _CALLS and (calls := {rank: c for rank, c in calls.items() if rank in seconds}):
                 self._rounds[comm, op] = _cut(seconds, calls, op in SYMMETRIC)
 
-    def judge(self, state: State) -> None:
-        """Twice: a slowdown is critical only if it was as heavy a while ago."""
-        config, now, last = self._config, state.now, self._points - 1
+    def moments(self) -> Iterator[FleetCase]:
+        """Yields the case as it was a while ago, and as it is. A slowdown pages only if it is heavy in both."""
+        config, last = self._config, self._points - 1
         back = -int((config.persist_steps * self._step - config.critical_after) // self._step)
-        findings = Findings([], [], [])
         for point in [last - back] * (back > 0) + [last]:
-            state.now = now - (last - point) * self._step
-            self._job.latency = self._latency(point)
-            recent = self._steps[max(0, point + 1 - config.persist_steps) : point + 1]
-            if self._steps:
-                self._job.progress.history.recent = [(state.now, step) for step in recent if step]
-                self._job.latency.rounds = 1
-            findings = findings_of(self._job.latency, config, findings)
-            slowdown.track(self._job, state, findings, config)
-        self._job.slowdowns = {key: slow for key, slow in self._job.slowdowns.items() if slow.updated == now}
+            time = self._case.course.now - (last - point) * self._step
+            yield self._case.as_of(time, self._timings(point), self._step_lines(point, time))
 
-    def _latency(self, point: int) -> Latency:
-        job, time = self._job, self._start + point * self._step
-        # With a second elapsed, a series' calls are its rate.
-        latency = Latency(round_started=time, round_length=self._step, elapsed=1.0)
-        latency.pipelined = "p2p" in self._view.signals
-        spans: dict[str, list[tuple[Series, _Rounds, int, int]]] = {}
+    def _step_lines(self, point: int, time: float) -> Steps:
+        view, recent = self._view, self._steps[max(0, point + 1 - self._config.persist_steps) : point + 1]
+        part = max(view.parts.values(), key=lambda part: part.values.get("job_step_seconds", 0))
+        if not (seconds := part.values.get("job_step_seconds")):
+            return Steps()
+        proof = Evidence(part.sidecar.source, 0, f"a step takes {seconds:.3g} s")
+        baseline, learned_at = (
+            part.values.get("job_step_baseline_seconds"),
+            part.events.get("step_baseline", 0),
+        )
+        return Steps([(time, step) for step in recent if step], seconds, baseline, learned_at, proof)
+
+    def _timings(self, point: int) -> Timings:
+        series, loads = [], dict[str, _Load]()
+        busiest: dict[str, tuple[Samples, _Rounds, int, int]] = {}
         for (comm, op), rounds in self._rounds.items():
-            count = sum(end <= point for end in rounds.ends) - 1
-            if count > 0:
-                first, last = rounds.ends[max(0, count - self._config.persist_steps)], rounds.ends[count]
-                series = latency.series[f"{comm}/{op}"] = self._series(comm, op, rounds, count)
-                series.calls = median(_rise(c, first, last) for c in rounds.calls.values())
-                series.calls /= (last - first) * self._step
-                series.pace.learn((last - first) * self._step / min(count, self._config.persist_steps), time)
-                series.pace.gaps *= 3
-                if ratios := self._ratios.get((comm, op)):
-                    self._set_baseline(series, ratios, rounds.ends[: count + 1])
-                spans.setdefault(comm, []).append((series, rounds, first, last))
-                latency.shapes[comm] = job.groups[comm].nranks, series.first.nnodes
-                latency.rounds = max(latency.rounds, count)
-                latency.ranks |= {process: RankTimes(replicas=comm) for process in series.members.values()}
-        for comm, found in spans.items():
-            self._own_time(latency, comm, *max(found, key=lambda span: span[0].calls))
-        # The other timed communicators show who is whose partner. An untimed one hides who waits in it.
-        rows = (row for part in self._view.parts.values() for row in part.details)
-        timed = {row.get("comm") for row in rows if "timed" in row.labels}
-        for key, group in job.groups.items() if latency.series else ():
-            if key in timed and key not in spans and group.nranks > 1:
-                latency.shapes[key] = group.nranks, 0
-                members = {rank: member.process for rank, member in group.members.items()}
-                example = e.Timing(None, None, "", 0, 0, key, 0, group.nranks, 0, "", 0, 0, 0, "")
-                latency.series[key] = Series(example, members)
-        return latency
-
-    def _series(self, comm: str, op: str, rounds: _Rounds, count: int) -> Series:
-        group, kept = self._job.groups[comm], slice(max(0, count - 3 * self._config.persist_steps), count)
-        processes = {rank: self._job.processes[group.members[rank].process] for rank in rounds.calls}
-        nnodes = max(2, len({process.host for process in processes.values()}))
-        nranks = group.nranks - self._unfetched[comm]  # a sample stands for all that are in view
-        means, lateness = rounds.means[kept], rounds.lateness[kept]
-        latest = {
-            rank: e.Timing(
-                None, p.host, p.source, 0, p.pid or 0, comm, rank, nranks, nnodes, op,
-                int(rounds.calls[rank][rounds.ends[count]] or 0), 0, means[-1][rank], "",
+            if (count := sum(end <= point for end in rounds.ends) - 1) <= 0:
+                continue
+            first, last = rounds.ends[max(0, count - self._config.persist_steps)], rounds.ends[count]
+            series.append(samples := self._samples(comm, op, rounds, count))
+            samples.rate = median(_rise(c, first, last) for c in rounds.calls.values()) / (
+                (last - first) * self._step
             )
-            for rank, p in processes.items()
-        }  # fmt: skip
-        series = Series(next(iter(latest.values())), {r: group.members[r].process for r in processes}, latest)
-        series.samples = len(means)
-        series.times = [self._start + end * self._step for end in rounds.ends[1:][kept]]
-        series.transfer = [min(each.values()) for each in means]
-        series.typical = [median(each.values()) for each in means]
-        series.waiting = [sum(each.values()) / len(each) - min(each.values()) for each in means]
-        series.lateness = {rank: [each[rank] for each in lateness] for rank in lateness[-1]}
-        return series
+            loads |= {process: _Load(comm) for process in samples.members.values()}
+            if comm not in busiest or samples.rate > busiest[comm][0].rate:
+                busiest[comm] = samples, rounds, first, last
+        for comm, span in busiest.items():
+            self._own_time(loads, comm, *span)
+        return Timings(self._step, series, self._teams(series), loads, "p2p" in self._view.signals)
 
-    def _set_baseline(self, series: Series, ratios: Column, ends: list[int]) -> None:
-        """Each sidecar has learned its own. The node that waits least has the lowest ratio, and the truest.
+    def _members(self, comm: str) -> dict[int, str]:
+        return {
+            rank: self._processes[caller.who]
+            for rank, caller in self._case.communicators[comm].callers.items()
+        }
+
+    def _teams(self, series: list[Samples]) -> list[Team]:
+        """The other timed communicators show who is whose partner. An untimed one hides who waits in it."""
+        if not series:
+            return []
+        communicators, sampled = self._case.communicators, {samples.comm: samples for samples in series}
+        timed = {
+            row.get("comm")
+            for part in self._view.parts.values()
+            for row in part.rows("rank_calls")
+            if "timed" in row.labels
+        }
+        return [
+            Team(
+                name,
+                comm.nranks,
+                (sampled[name].members if name in sampled else self._members(name)).values(),
+            )
+            for name, comm in communicators.items()
+            if name in sampled or (name in timed and comm.nranks > 1)
+        ]
+
+    def _samples(self, comm: str, op: str, rounds: _Rounds, count: int) -> Samples:
+        communicator, kept = (
+            self._case.communicators[comm],
+            slice(max(0, count - 3 * self._config.persist_steps), count),
+        )
+        whom = {rank: communicator.callers[rank].who for rank in rounds.calls}
+        members = {rank: self._processes[who] for rank, who in whom.items()}
+        means, lateness, ends = rounds.means[kept], rounds.lateness[kept], rounds.ends[1:][kept]
+        transfer = [min(each.values()) for each in means]
+
+        def latest() -> dict[int, Latest]:
+            sources = {rank: self._case.roster.processes[key].source for rank, key in members.items()}
+            return {
+                rank: Latest(
+                    mean,
+                    Evidence(
+                        sources[rank], 0, f"{op} of {comm}, rank {rank}: {mean * 1e6:.0f} us on average"
+                    ),
+                )
+                for rank, mean in means[-1].items()
+            }
+
+        # A sample of the nodes stands for all that are in view. Sidecars export only communicators between nodes.
+        nranks, nnodes = (
+            communicator.nranks - self._unfetched[comm],
+            max(2, len({who.host for who in whom.values()})),
+        )
+        return Samples(
+            comm, op, 0, nranks, nnodes, members, len(means), [self._start + end * self._step for end in ends], transfer,
+            [median(each.values()) for each in means],
+            [sum(each.values()) / len(each) - min(each.values()) for each in means],
+            {rank: [each[rank] for each in lateness] for rank in lateness[-1]},
+            0.0, self._baseline(comm, op, transfer, ends), latest,
+        )  # fmt: skip
+
+    def _baseline(self, comm: str, op: str, transfer: list[float], ends: list[int]) -> float | None:
+        """Works the baseline out from the sidecars' ratios. The node that waits least has the lowest, and the truest.
 
         A ratio follows a change some steps late, so no single round gives the baseline.
         """
-        rounds = zip(series.transfer, ends[-len(series.transfer) :], strict=True)
-        guesses = [transfer / ratio for transfer, end in rounds if (ratio := ratios[end]) and ratio > 0]
-        series.baseline = median(guesses) if guesses else None
+        if not (ratios := self._ratios.get((comm, op))):
+            return None
+        guesses = [
+            time / ratio
+            for time, end in zip(transfer, ends, strict=True)
+            if (ratio := ratios[end]) and ratio > 0
+        ]
+        return median(guesses) if guesses else None
 
     def _own_time(
-        self, latency: Latency, comm: str, series: Series, rounds: _Rounds, first: int, last: int
+        self, loads: dict[str, _Load], comm: str, samples: Samples, rounds: _Rounds, first: int, last: int
     ) -> None:
-        """Per call and at one rate for all, so that where a scrape happens to fall favours nobody."""
+        """Compares the ranks per call and at one rate, so that where a scrape happens to fall favours nobody."""
         shares = {
-            rank: _rise(total, first, last) / _rise(calls, first, last) * series.calls
+            rank: _rise(total, first, last) / _rise(calls, first, last) * samples.rate
             for rank, calls in rounds.calls.items()
             if (total := self._totals.get((comm, rank))) and None not in (total[first], total[last])
         }
         for rank, peers in peers_median(shares).items() if len(shares) > 1 else ():
-            times = latency.ranks[series.members[rank]]
-            times.busy_share, times.excess = shares[rank], [peers - shares[rank]]
+            load = loads[samples.members[rank]]
+            load.busy_share, load.excess = shares[rank], [peers - shares[rank]]
 
 
 def _rise(column: Column, first: int, last: int) -> float:

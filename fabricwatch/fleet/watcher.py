@@ -10,26 +10,21 @@ from collections.abc import Callable
 import msgspec
 from prometheus_client import PROCESS_COLLECTOR
 
+from fabricwatch.alerting.pages import PAGE, RETENTION, has_settled, page_labels, to_send
 from fabricwatch.config import Config, RunConfig
 from fabricwatch.daemon.problems import Problems, log, log_alerts
-from fabricwatch.engine import RETENTION, SETTLE, page_labels
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.verdict import Fleet, Verdict
 from fabricwatch.metrics.exposition import CONTENT_TYPE, Exposition
 from fabricwatch.serving.access import Access
 from fabricwatch.serving.server import Response, Server, text
 from fabricwatch.sinks.alertmanager import AlertmanagerSender
-from fabricwatch.state.alerts import Alerts
+from fabricwatch.state.alerts import Alerts, alert_key
 from fabricwatch.verdict import Report
 from fabricwatch.version import __version__
 
-RESEND_RESOLVED = 900
 MAX_CULPRITS = 16  # hosts of one incident
 _OF_A_SIDECAR = ("logs", "scrape", "ras", "switches", "otlp", "nvml", "events")
-
-
-def _key(name: str, labels: dict[str, str]) -> str:
-    return f"{name} {sorted(labels.items())}"
 
 
 class Watcher:
@@ -88,19 +83,17 @@ class Watcher:
             self._trouble = verdict.report.blind_spots[0]
             return
         self._verdict, self._trouble, self._judged, now = verdict, None, time.monotonic(), verdict.time
-        keys = [_key(condition.name, condition.labels) for condition in verdict.conditions]
+        keys = [alert_key(condition.name, condition.labels) for condition in verdict.conditions]
         self._pending = {key: min(now, self._pending.get(key, now)) for key in keys}
         # Nodes report one by one, so a page waits until its cause and culprit have stood for a moment.
         settled = [
             condition._replace(keep_firing_for=2 * self._config.fleet.interval)
             for key, condition in zip(keys, verdict.conditions, strict=True)
-            if condition.name != "TrainingIncident" or now - self._pending[key] >= SETTLE
+            if condition.name != PAGE or has_settled(self._pending[key], now)
         ]
         log_alerts(self._alerts.update(settled, now))
         self._alerts.resolved = [a for a in self._alerts.resolved if (a.resolved_at or 0) > now - RETENTION]
-        self._sender.publish(
-            [a for a in self._alerts.listed() if (a.resolved_at or now) > now - RESEND_RESOLVED]
-        )
+        self._sender.publish(to_send(self._alerts, now))
 
     @property
     def _blind(self) -> str | None:
@@ -137,7 +130,7 @@ class Watcher:
                 out.add("fleet_sidecars", verdict.out_of_view, {"state": "blind"})
                 for incident in verdict.report.incidents if not self._blind else ():
                     labels = page_labels(incident, incident.job_id)
-                    pages = _key("TrainingIncident", labels) in self._alerts.firing
+                    pages = alert_key(PAGE, labels) in self._alerts.firing
                     severity = (
                         "warning" if incident.severity == "critical" and not pages else incident.severity
                     )

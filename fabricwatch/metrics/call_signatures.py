@@ -12,6 +12,8 @@ from fabricwatch.events import Collective
 BITS = 13
 PER_WORD = 3
 WORDS = 5
+ORDER_BITS = 39  # of one sample
+ORDER_WORDS = 2
 _SIZE_BITS = 10
 _OPS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AlltoAll")
 
@@ -46,3 +48,15 @@ def unpack(words: Mapping[int, int], calls: int) -> dict[int, int]:
             if value := (word >> BITS * at) % (1 << BITS):
                 found[calls - 1 - index * PER_WORD - at] = value
     return found
+
+
+def pack_order(ages: Sequence[int]) -> dict[int, int]:
+    """Packs which of a process's latest calls were of one kind, as one bit for each. Returns samples by word."""
+    words: dict[int, int] = {}
+    for word, bit in (divmod(age, ORDER_BITS) for age in ages if age < ORDER_WORDS * ORDER_BITS):
+        words[word] = words.get(word, 0) | 1 << bit
+    return words
+
+
+def unpack_order(word: int, bits: int) -> tuple[int, ...]:
+    return tuple(word * ORDER_BITS + bit for bit in range(ORDER_BITS) if bits >> bit & 1)

@@ -59,6 +59,10 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "rank_gone_timestamp_seconds": ("gauge", "When a rank's process was found gone."),
     "rank_calls": ("gauge", "Collectives that a rank has queued in a communicator."),
     "rank_transfers": ("gauge", "Sends or receives that a rank has queued for a peer."),
+    "rank_call_order": (
+        "gauge",
+        "Which of a stalled rank's latest calls were of this kind, one bit for each.",
+    ),
     "rank_dispute": ("gauge", "A rank's call where this node's ranks first disagreed, packed."),
     "comm_signatures": ("gauge", "Signatures of a communicator's latest calls, packed."),
     "fault_timestamp_seconds": ("gauge", "When an error that the job has not outlived was logged."),

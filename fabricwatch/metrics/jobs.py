@@ -2,9 +2,12 @@
 
 from msgspec import structs
 
-from fabricwatch.alerting.latency import host_of, transfer_ratio
+from fabricwatch.alerting.latency import host_of
+from fabricwatch.alerting.pages import AFTERMATH, page_labels
 from fabricwatch.breakdown.metrics import Windows, as_families
-from fabricwatch.engine import AFTERMATH, Engine, page_labels
+from fabricwatch.diagnosis.evidence.findings import transfer_ratio
+from fabricwatch.diagnosis.evidence.timings import samples_of
+from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
 from fabricwatch.metrics.placement import Placement
 from fabricwatch.metrics.ports import add_fabric
@@ -116,7 +119,9 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int, nodes: d
     for series in latency.series.values():
         comm_ranks |= {(process, series.first.comm_id): rank for rank, process in series.members.items()}
         key = series.first.comm_id, series.first.op
-        if (ratio := transfer_ratio(series, engine.config.latency)) is not None and not job.stalled_at:
+        if (
+            ratio := transfer_ratio(samples_of(series, latency.elapsed), engine.config.latency)
+        ) is not None and not job.stalled_at:
             ratios[key] = max(ratio, ratios.get(key, 0))
         if (share := series.tail.sure_share) is not None:
             tails[key] = max(share, tails.get(key, 0))

@@ -6,21 +6,10 @@ import socket
 from pathlib import Path
 
 from fabricwatch.events import short_host
+from fabricwatch.state import naming
 from fabricwatch.state.job import Job, Process
 
-_POD_LOGS = (
-    re.compile(r"/pods/(?P<namespace>[a-z0-9-]+)_(?P<pod>[a-z0-9.-]+)_[0-9a-f-]{32,36}/"),
-    re.compile(r"/containers/(?P<pod>[a-z0-9.-]+)_(?P<namespace>[a-z0-9-]+)_[^/]+-[0-9a-f]{64}\.log"),
-)
-# With an array task's index: tasks share the number before it.
-_SLURM_LOG = re.compile(r"(?:^|/)slurm[-_](\d{1,10}(?:_\d{1,10})?)(?!\d)")
 _SLURM_CGROUP = re.compile(r"slurm[^\n]*/job_(\d{1,10})(?!\d)")
-# Only a role says that pods work together: those of an indexed job may each train alone.
-_ROLE = re.compile(r"-(?:master|chief|launcher|worker)(?:-\d+)?$")
-
-
-def _pod(path: str) -> dict[str, str]:
-    return next((match.groupdict() for pattern in _POD_LOGS if (match := pattern.search(path))), {})
 
 
 class Placement:
@@ -40,20 +29,19 @@ class Placement:
             process.host: self._node
             for process in job.processes.values()
             if process.host and process.host != self._node
-            if alone or process.host == self._own_name or _pod(process.source)
+            if alone or process.host == self._own_name or naming.pod(process.source)
         }
 
     def names(self, job: Job, process: Process | None, is_pod: bool = False) -> dict[str, str]:
         """Labels: ``workload``, the scheduler's name for the job, and for a pod ``pod`` and ``namespace``."""
         paths = [process.source, *job.sources] if process else job.sources
         own = {"pod": process.host} if is_pod and process and process.host else None
-        if pod := next(filter(None, map(_pod, paths)), own):
-            return pod | {"workload": _ROLE.sub("", pod["pod"])}
+        if pod := next(filter(None, map(naming.pod, paths)), own):
+            return pod | {"workload": naming.without_role(pod["pod"])}
         # Its environment would say too, but reading that blocks while the process is stuck in the kernel.
-        match = _SLURM_CGROUP.search(self._cgroup(process)) or next(
-            filter(None, map(_SLURM_LOG.search, paths)), None
-        )
-        return {"workload": f"slurm-{match[1]}"} if match else {}
+        match = _SLURM_CGROUP.search(self._cgroup(process))
+        workload = f"slurm-{match[1]}" if match else job.workload
+        return {"workload": workload} if workload else {}
 
     def _cgroup(self, process: Process | None) -> str:
         if not (process and process.liveness and process.liveness.alive):

@@ -1,17 +1,18 @@
 """The fabric's and the GPUs' share of the metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import accumulate
 
-from fabricwatch.alerting.links import ERRORS, RETRANSMISSIONS, Surroundings
+from fabricwatch.alerting.links import RETRANSMISSIONS, Surroundings
+from fabricwatch.diagnosis.evidence.ports import CONGESTION, Sign, signs_of
 from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import Exposition
-from fabricwatch.state.ports import OCCUPANCY_BINS, Meter, Port
+from fabricwatch.state.ports import LINK_ERRORS, OCCUPANCY_BINS, Meter, Port
 
 FRESH = 300  # a vanished NIC has no value, which is not the same as its last one
 MISSED_SAMPLES, LEAST_FRESH = 5, 30  # a frozen counter would read as a rate of 0, so it goes sooner
 MAX_HISTOGRAMS = 4096
-HOT_FOR = 60
+HOT_FOR, DOWN_FOR = 60, 3600  # seconds for which a sign that has passed is still served
 
 _PLAIN = {
     "pause_frames": "pause_frames", "pause_seconds": "pause_seconds", "transmit_wait": "transmit_wait_ticks",
@@ -36,9 +37,9 @@ def add_fabric(out: Exposition, engine: Engine) -> bool:
             if _is_fresh(meter, state.now):
                 _add_meter(out, port, meter, around)
         _add_port(out, port, around, engine)
-        for sign, since, level in _signs(port, state.now):
-            out.add("port_sign_timestamp_seconds", since, port.labels | {"sign": sign})
-            out.add("port_sign_level", level, port.labels | {"sign": sign})
+        for sign in _current_signs(port, state.now):
+            out.add("port_sign_timestamp_seconds", sign.since, port.labels | {"sign": sign.kind})
+            out.add("port_sign_level", sign.level, port.labels | {"sign": sign.kind})
         # Most of a switch's queues never hold anything.
         if any(port.occupancy[1:]) and (histograms := histograms + 1) <= MAX_HISTOGRAMS:
             _add_occupancy(out, port)
@@ -80,9 +81,9 @@ def _add_meter(out: Exposition, port: Port, meter: Meter, around: Surroundings) 
     elif name in ("queue_drops", "priority_discards"):
         if (port.link, sample.priority or sample.queue) in around.lossless:
             out.add("lossless_drops", meter.total, {**port.labels, "priority": sample.priority})
-    elif (name in ERRORS or name in RETRANSMISSIONS) and around.in_use(port):
+    elif (name in LINK_ERRORS or name in RETRANSMISSIONS) and around.in_use(port):
         out.add(
-            "link_errors" if name in ERRORS else "rdma_retransmissions",
+            "link_errors" if name in LINK_ERRORS else "rdma_retransmissions",
             meter.total,
             port.labels | {"counter": name},
         )
@@ -105,22 +106,14 @@ def _add_port(out: Exposition, port: Port, around: Surroundings, engine: Engine)
             out.add("switch_queue_capacity_bytes", capacity, port.labels)
 
 
-def _signs(port: Port, now: float) -> Iterator[tuple[str, float, float]]:
-    """What the fleet verdict reads of a port: each sign's name, its start and its strength."""
-    for meter in port.meters.values():
-        if meter.storm_seconds:
-            yield f"storm_{meter.last.direction}", meter.storm_since, min(1.0, meter.rate or 0)
-    if port.watchdog_fired:
-        yield "watchdog", port.seen, 1
-    if port.down or (port.drops and now - port.drops[-1] < 3600):
-        yield "down", port.down_at if port.down else port.drops[-1], bool(port.down)
-    recent = now - HOT_FOR
-    if port.marking and port.marking.heavy and port.marking.heavy_at >= recent:
-        yield "marks", port.hot_since, port.marking.heavy
-    if port.full and port.full_at >= recent:
-        yield "queue", port.hot_since, port.full.value
-    if port.waited_at >= recent > 0:
-        yield "wait", port.hot_since, 1
+def _current_signs(port: Port, now: float) -> Iterable[Sign]:
+    """Returns the latest sign of each kind, for the fleet verdict to read back."""
+    signs = (
+        sign
+        for sign in signs_of(port)
+        if now - sign.until <= (HOT_FOR if sign.kind in CONGESTION else DOWN_FOR)
+    )
+    return {sign.kind: sign for sign in signs}.values()
 
 
 def _add_occupancy(out: Exposition, port: Port) -> None:

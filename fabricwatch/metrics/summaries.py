@@ -9,14 +9,16 @@ from collections.abc import Iterator, Mapping
 
 from fabricwatch import events as e
 from fabricwatch.diagnosis import coverage
-from fabricwatch.diagnosis.case import Clue
+from fabricwatch.diagnosis.evidence.errors import Error, Wait
+from fabricwatch.diagnosis.evidence.moments import CLOCK_SKEW
+from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.diagnosis.failure import busy_gpus
-from fabricwatch.diagnosis.mismatch import is_countable
 from fabricwatch.engine import Engine
 from fabricwatch.metrics import call_signatures as signatures
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
 from fabricwatch.metrics.placement import Placement
-from fabricwatch.state.job import Group, Job, Member, Noted, Process
+from fabricwatch.state.call_order import COLLECTIVES, received_from, sent_to
+from fabricwatch.state.job import Group, Job, Member, Process
 from fabricwatch.state.jobs import process_key
 
 Labels = Mapping[str, str | None]
@@ -26,7 +28,7 @@ FACTS = ("version", "network", "bootstrap", "out_of_band", "ring_gpudirect")
 # The parts of a message that the diagnosis reads. Each is a name, an address or a small number.
 DETAILS = (
     "device", "peer", "local", "remote", "type", "xid", "pci", "netdev", "first", "second", "ranks", "joined",
-    "expected",
+    "expected", "uncaught", "waiter",
 )  # fmt: skip
 EVERY_PEER = "all"
 UNKNOWN_COMM = "unknown"
@@ -34,6 +36,11 @@ MAX_FAULTS = 96
 MAX_SUSPECTS = 32
 MAX_HOSTS = 8
 SAVES = 4
+MAX_LOCATED = (
+    512  # ranks; the cost of finding their NICs grows with the square, and more would not fit anyway
+)
+MAX_KERNEL_FAULTS, KERNEL_FAULT_LIFE = 16, 3600
+NEXT_LINE = 0.02  # seconds
 
 
 def _text(value: object) -> str | None:
@@ -41,13 +48,13 @@ def _text(value: object) -> str | None:
 
 
 def _names(names: list[str]) -> str:
-    """A name cut short would be another device's."""
+    """Joins device names for a label, or gives none, since a name cut short would be another device's."""
     return joined if len(joined := " ".join(names)) <= MAX_LABEL else ""
 
 
 def _gpudirect(process: Process) -> str | None:
-    rdma = [channel for channel in process.channels.values() if channel.transport != "NET/Socket"]
-    return None if not rdma else "on" if any(channel.gpudirect for channel in rdma) else "off"
+    channel = process.rdma_channel
+    return None if not channel else "on" if channel.gpudirect else "off"
 
 
 class Summary:
@@ -75,10 +82,10 @@ class Summary:
         return True
 
     def add(self, limit: int) -> bool:
-        """False if the ranks' share of it did not fit."""
+        """Adds the job's series, up to a limit on all series. Returns false if some did not fit."""
         job = self._job
         self._add_course()
-        if job.end and not job.failure and job.outcome != "exited":
+        if job.end and not job.failure and job.outcomes != {"exited"}:
             return True
         self._add_info()
         self._add_verdicts()
@@ -99,7 +106,9 @@ class Summary:
         phase = "finishing" if progress.finishing else "running" if progress.started else "starting"
         if progress.pause and (not silence or silence.limit >= engine.config.stall.allowance):
             phase = str(progress.pause.__struct_config__.tag)
-        self._add("job_watched_timestamp_seconds", engine.watched_until(job), phase=phase)
+        self._add(
+            "job_watched_timestamp_seconds", engine.sight.watched_until(job, engine.state.now), phase=phase
+        )
         times = {
             "progress": silence.since if silence else progress.last,
             "stall": job.stalled_at,
@@ -114,13 +123,13 @@ class Summary:
             if time:
                 self._add("job_event_timestamp_seconds", time, event=event)
         if job.end:
-            self._add("job_end_timestamp_seconds", job.end.time or job.last_active, outcome=job.outcome)
+            outcome = coverage.state_of(self._case)
+            self._add("job_end_timestamp_seconds", job.end.time or job.last_active, outcome=outcome)
         if job.size:
             self._add("job_world_size", job.size)
         if progress.history.baseline and not job.end:
             self._add("job_step_baseline_seconds", progress.history.baseline)
-        polled = any(status.observed for _, status in self._case.statuses("ras"))
-        if not job.end and (job.is_alive or polled or (job.stalled_at and busy_gpus(self._case))):
+        if not job.end and (self._case.course.is_alive or (job.stalled_at and busy_gpus(self._case))):
             self._add("job_alive", 1)
 
     def _add_info(self) -> None:
@@ -142,13 +151,13 @@ class Summary:
             )  # fmt: skip
 
     def _add_verdicts(self) -> None:
-        """For what this sidecar can prove alone, as one with RAS can."""
+        """Adds what this sidecar can prove alone, as one with RAS can."""
         job, case = self._job, self._case
         slow = [s.incident for s in job.slowdowns.values() if s.incident.resolved_at is None and not job.end]
         if not job.failure and not slow:
             return
-        expected = case.ranks_expected()
-        seen = case.ranks_seen() if job.failure else len(job.processes)
+        expected = case.ranks_expected
+        seen = case.ranks_seen if job.failure else len(job.processes)
         whole = (expected and seen >= expected) or (job.failure and "ras" in coverage.signals(job))
         for incident in [job.failure] if job.failure else slow:
             self._add(
@@ -168,8 +177,7 @@ class Summary:
 
     def _ranks(self) -> Iterator[Sample]:
         job, devices = self._job, dict[str | None, str]()
-        # Its cost grows with the square of the ranks, and so many would not fit anyway.
-        located = len(job.processes) <= 512
+        located = len(job.processes) <= MAX_LOCATED
         for key, process in job.processes.items():
             first, host, slot = process.first, process.host, self._slots[key]
             if located and host not in devices:
@@ -195,8 +203,8 @@ class Summary:
             if process.liveness and not process.liveness.alive and not closed:
                 yield "rank_gone_timestamp_seconds", process.liveness.time or 0, {"slot": slot}
 
-    def _whose(self, event: e.Event) -> dict[str, str | None]:
-        job, who = self._job, self._case.who(event)
+    def _whose(self, event: e.Event, who: Who) -> dict[str, str | None]:
+        job = self._job
         source = job.sources.get(event.source)
         hosts = (
             {job.processes[key].host or "" for key in source.processes if key in job.processes}
@@ -211,32 +219,42 @@ class Summary:
         }
 
     def _evidence(self, limit: int) -> tuple[list[Sample], list[Sample] | None]:
-        """The faults, and what the watchdogs said unless that cannot fit."""
+        """Returns the errors, and what the watchdogs said unless that cannot fit."""
         case = self._case
-        faults = [clue for clue in case.clues if clue.signature.role != "harmless"]
-        faults += case.all_named("device_unopened")
+        standing = {id(error) for error in case.errors}
+        errors = [
+            error
+            for error in case.every_error
+            if id(error) in standing or error.signature.shows == "unusable_device"
+        ]
         # Of thousands of errors the first say most, and their consequences least.
-        faults.sort(key=lambda clue: clue.signature.role in ("consequence", "hint"))
-        kept = faults[:MAX_FAULTS]
-        times = _in_order([*(clue.noted for clue in kept), *case.timeouts])
-        errors = [_fault(clue, times[id(clue.noted)], self._whose(clue.fault)) for clue in kept]
+        errors = sorted(errors, key=lambda error: error.signature.role in ("consequence", "hint"))[
+            :MAX_FAULTS
+        ]
+        times = _in_order([*errors, *case.timeouts])
+        faults = [_fault(error, times[id(error)], self._whose(error.event, error.who)) for error in errors]
         if len(case.timeouts) >= limit:
-            return errors, None
+            return faults, None
         samples: list[Sample] = []
-        for noted in case.timeouts:
-            if isinstance(event := noted.event, e.Timeout):
-                labels = self._whose(event) | {"group_rank": _text(event.group_rank), "op": event.op}
-                values = {
-                    "timeout_timestamp_seconds": times[id(noted)], "timeout_waited_seconds": event.waited,
-                    "timeout_position": event.seq, "timeout_elements": event.numel_in,
-                }  # fmt: skip
-                samples += [(family, value, labels) for family, value in values.items() if value is not None]
-        for _, status in case.statuses("pytorch")[:limit]:
-            labels = self._whose(status) | {"group": status.group, "group_rank": _text(status.group_rank)}
-            labels["reason"] = "signal" if "dump signal" in status.text else "timeout"
+        for wait in case.timeouts:
+            event = wait.event
+            labels = self._whose(event, wait.who) | {
+                "group_rank": _text(event.group_rank),
+                "op": event.op,
+                "group": event.group,
+            }
+            values = {
+                "timeout_timestamp_seconds": times[id(wait)], "timeout_waited_seconds": event.waited,
+                "timeout_position": event.seq, "timeout_elements": event.numel_in,
+            }  # fmt: skip
+            samples += [(family, value, labels) for family, value in values.items() if value is not None]
+        for status in (report.status for report in case.reports["pytorch"][:limit]):
+            labels = self._whose(status, case.roster.writer_of(status))
+            labels |= {"group": status.group, "group_rank": _text(status.group_rank)}
+            labels["reason"] = "signal" if status.signalled else "timeout"
             counts = {"group_enqueued": status.enqueued, "group_completed": status.completed}
             samples += [(family, value, labels) for family, value in counts.items() if value is not None]
-        return errors, samples
+        return faults, samples
 
     def _add_calls(self, limit: int) -> bool:
         job, whole, unused = self._job, True, []
@@ -246,7 +264,7 @@ class Summary:
             members = group.members.values()
             if group.key != job.world and (group.nranks == 1 or all(m.state == "closed" for m in members)):
                 continue
-            countable = is_countable(self._case, group)
+            countable = self._case.calls.is_countable(group)
             samples = [
                 s for rank, m in group.members.items() for s in self._member(group, rank, m, countable)
             ]
@@ -262,13 +280,30 @@ class Summary:
             self._fits(
                 [("comm_signatures", w, {"comm": key, "word": str(index)}) for key, w in latest], limit
             )
+        if job.stalled_at or self._case.timeouts:
+            for process in job.processes.values():
+                self._fits(list(self._order(process)), limit)
         for samples in unused:
             self._fits(samples, limit)
         return whole
 
+    def _order(self, process: Process) -> Iterator[Sample]:
+        """Yields the order of a process's latest calls. Half an order would mislead, so it fits whole or not at all."""
+        for key, rank in process.comms.values():
+            member = self._job.groups[key].members[rank]
+            order = self._case.calls.order_of(member) if self._job.groups[key].identity != "none" else {}
+            lines: dict[int, Labels] = {COLLECTIVES: {}}
+            lines |= {sent_to(peer): {"direction": "send", "peer": str(peer)} for peer in member.sent}
+            lines |= {
+                received_from(peer): {"direction": "recv", "peer": str(peer)} for peer in member.received
+            }
+            for line, ages in order.items():
+                labels = {"slot": self._slots[member.process], "comm": key, **lines.get(line, {})}
+                for word, bits in signatures.pack_order(ages).items():
+                    yield "rank_call_order", bits, labels | {"word": str(word)}
+
     def _member(self, group: Group, rank: int, member: Member, countable: bool) -> Iterator[Sample]:
-        process = self._job.processes[member.process]
-        full = bool(countable and member.opened and self._case.prints_calls(process))
+        full = countable and self._case.calls.sees_all_of(member)
         self._counted |= full
         # An address in one process says nothing to another node, and its key here holds a pid.
         name = group.key if group.identity != "none" else UNKNOWN_COMM
@@ -293,26 +328,26 @@ class Summary:
             yield "rank_dispute", (member.calls - dispute.position) << signatures.BITS | call, labels
 
 
-def _in_order(evidence: list[Noted]) -> dict[int, float]:
-    """Lines that were read together have one time, so each gets a little more than the one before."""
+def _in_order(lines: list[Error | Wait]) -> dict[int, float]:
+    """Gives each line a time. Those that were read together have one, so each gets a little more than the last."""
     times, latest = {}, dict[str, float]()
-    for noted in sorted(evidence, key=lambda noted: noted.order):
-        time, before = noted.time or noted.read_at, latest.get(noted.event.source, 0)
-        times[id(noted)] = latest[noted.event.source] = (
-            before + 0.02 if before - 2 < time < before + 0.02 else time
-        )
+    for line in sorted(lines, key=lambda line: line.at.places[line.event.source]):
+        time, after = line.at.time or line.read_at, latest.get(line.event.source, 0) + NEXT_LINE
+        times[id(line)] = latest[line.event.source] = after if after - CLOCK_SKEW < time < after else time
     return times
 
 
-def _fault(clue: Clue, time: float, whose: Labels) -> Sample:
-    details = {name: clue.detail(name) for name in DETAILS}
-    return "fault_timestamp_seconds", time, {"signature": clue.fault.name, **details, **whose}
+def _fault(error: Error, time: float, whose: Labels) -> Sample:
+    details = {name: error.detail(name) for name in DETAILS} | {
+        "uncaught": "true" if error.uncaught else None
+    }
+    return "fault_timestamp_seconds", time, {"signature": error.event.name, **details, **whose}
 
 
 def add_kernel_faults(out: Exposition, engine: Engine, host: str | None) -> None:
-    """These belong to the host, and to whichever job is on it."""
-    for noted in list(engine.state.host_faults.values())[-16:]:
-        if isinstance(fault := noted.event, e.Fault) and noted.time > engine.state.now - 3600:
+    """Adds the kernel's latest errors, which belong to the host and to whichever job is on it."""
+    for line in list(engine.state.host_faults.values())[-MAX_KERNEL_FAULTS:]:
+        if isinstance(fault := line.event, e.Fault) and line.time > engine.state.now - KERNEL_FAULT_LIFE:
             details = {name: (fault.details or {}).get(name) for name in DETAILS}
             labels = {"signature": fault.name, "host": fault.host or host, **details}
-            out.add("kernel_fault_timestamp_seconds", noted.time, labels)
+            out.add("kernel_fault_timestamp_seconds", line.time, labels)

@@ -23,6 +23,7 @@ class EventReader:
         self.done = False  # whether further bytes would be ignored
         self._tally, self._is_pipe = tally, is_pipe
         self._tables = tables
+        self.lines = 0  # the number of the line that has been reached
         self._held = bytearray()
         self._parsed = 0  # how much of what is held the parser has had
 
@@ -76,6 +77,7 @@ class EventReader:
 
     def _parse(self, data: bytes, final: bool) -> list[Event]:
         events = self._parser.feed(data, final)
+        self.lines = self._parser.line
         if final:
             del self._parser
         return events

@@ -8,11 +8,11 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from fabricwatch.causes import Action, Owner
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.parsing.word_index import Table
 from fabricwatch.resources import load_rows
-from fabricwatch.verdict import Action, Owner
 
 # A shell reports a signal as 128 plus its number.
 _SIGNALS = {str(base + member.value): member.name for member in signal.Signals for base in (0, 128)}
@@ -69,6 +69,10 @@ class ProgressLine(_Row, kw_only=True):
 
 
 Row = TypeVar("Row", bound=_Row)
+
+
+def placeholders(words: str) -> list[str]:
+    return _PLACEHOLDER.findall(words)
 
 
 def fill(words: str, groups: Mapping[str, str]) -> str:

@@ -8,9 +8,17 @@ import re
 from dataclasses import replace
 
 from fabricwatch.config import Config
-from fabricwatch.promql.advice import BY_CAUSE
 from fabricwatch.promql.link_rules import link_group, storm
-from fabricwatch.promql.rule_parts import PORT, SIDECAR_PORT, Alert, Group, Record, bracketed, slow_interval
+from fabricwatch.promql.rule_parts import (
+    BY_CAUSE,
+    PORT,
+    SIDECAR_PORT,
+    Alert,
+    Group,
+    Record,
+    bracketed,
+    slow_interval,
+)
 from fabricwatch.state.latency import TAIL
 
 BASELINE_DAYS = 10  # a week, and time in the queue

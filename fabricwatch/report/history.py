@@ -11,7 +11,7 @@ from fabricwatch.config import Config
 from fabricwatch.report.bins import Bins
 from fabricwatch.report.network import Fabric
 from fabricwatch.state.job import Job
-from fabricwatch.state.recorder import State
+from fabricwatch.state.state import State
 
 MAX_PAUSES = 10_000
 MAX_NAMES = 200_000

@@ -38,7 +38,7 @@ class Reading:
 
         analysis.read(paths, take)
         self._report, self.breakdown = analysis.report(), summarise(ledger)
-        self.notes = [f"skipped {loss.source}: {loss.text}" for loss in state.unusable] + analysis.notes()
+        self.notes = analysis.skipped + analysis.notes()
         if ledger.dropped:
             self.notes.append(f"the breakdown leaves out {ledger.dropped:,} timing records, over its limits")
             self._report.blind_spots.append(self.notes[-1])

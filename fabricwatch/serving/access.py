@@ -68,7 +68,9 @@ def servable(report: Report, run: RunConfig) -> Report:
     if run.serve_evidence or is_loopback(split_address(run.listen)[0]):
         return report
     incidents = [
-        structs.replace(i, evidence=[structs.replace(item, text=WITHHELD) for item in i.evidence])
+        structs.replace(
+            i.without_message(), evidence=[structs.replace(item, text=WITHHELD) for item in i.evidence]
+        )
         for i in report.incidents
     ]
     spots = [spot.partition(": ")[0] if spot.startswith("skipped ") else spot for spot in report.blind_spots]

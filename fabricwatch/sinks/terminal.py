@@ -9,12 +9,15 @@ from rich.console import Console
 from rich.text import Text
 
 from fabricwatch import events as e
+from fabricwatch.diagnosis.evidence.course import OUTCOMES
 from fabricwatch.errors import plain
-from fabricwatch.verdict import Incident, JobSummary, Report, listed
+from fabricwatch.verdict import Incident, JobSummary, Lead, Report, Suspects, listed
 
 MAX_NOTABLE = 30
 MAX_ALERTS_OF_A_KIND = 20
-MAX_DETAILED = 5
+MAX_DETAILED, MAX_INCIDENTS = 5, 50
+MAX_LINES = 20  # of a section
+_OWNERS = {"job": "the job's owner", "operator": "the cluster's operator"}
 _STYLES = {"critical": "bold red", "warning": "yellow", "info": "cyan"}
 
 
@@ -97,8 +100,11 @@ class Terminal:
                 ("No incident", "bold green"),
                 f" in what could be seen ({spots} blind spot{'s' * (spots > 1)})" if spots else "",
             )
-        for number, incident in enumerate(report.incidents[:50]):
-            self._incident(incident, detailed=number < MAX_DETAILED)
+        names = {job.job_id: job.name for job in report.jobs}
+        for number, incident in enumerate(report.incidents[:MAX_INCIDENTS]):
+            self._incident(incident, names.get(incident.job_id, incident.job_id), number < MAX_DETAILED)
+        if more := report.incidents[MAX_INCIDENTS:]:
+            self._print(f"and {len(more):,} more incidents: --json lists all")
         repeated = [
             f"{o.host}: {len(o.job_ids)} jobs ({', '.join(o.causes)})" for o in report.repeat_offenders
         ]
@@ -111,38 +117,52 @@ class Terminal:
     def _section(self, title: str, lines: list[str]) -> None:
         if lines:
             self._print((f"{title}:", "bold"))
-        for line in lines[:20]:
+        for line in lines[:MAX_LINES]:
             self._print(f"  {line}")
-        if lines[20:]:
-            self._print(f"  and {len(lines) - 20} more: --json lists all")
+        if lines[MAX_LINES:]:
+            self._print(f"  and {len(lines) - MAX_LINES} more: --json lists all")
 
-    def _incident(self, incident: Incident, detailed: bool) -> None:
-        heading = f" ({incident.confidence})" + (f", job {incident.job_id}" if incident.job_id else "")
+    def _incident(self, incident: Incident, job: str, detailed: bool) -> None:
+        heading = f" ({incident.confidence})" + (f", job {job}" if job else "")
         heading += f", since {self._when(incident.started_at)}" if incident.started_at else ""
         heading += f", until {self._when(incident.resolved_at)}" if incident.resolved_at else ""
         self._print((f"{incident.severity.upper()} {incident.cause}", _STYLES[incident.severity]), heading)
-        self._print(("Culprit: ", "bold"), str(incident.culprit) or "none proved")
+        self._field("Culprit", str(incident.culprit) or "none proved")
+        self._field("Why", incident.summary if detailed else _cut(incident.summary, 200))
         if detailed:
-            self._print(("Why: ", "bold"), incident.summary)
-            if harm := incident.harm:
-                cost = f"{harm.step_share:.0%} of the step time; {harm.seconds:,.0f} s and {harm.gpu_hours:,.2f} GPU-hours so far"
-                self._print(("Harm: ", "bold"), cost)
-            self._print(("Next: ", "bold"), incident.next_step)
-            if incident.network:
-                self._print(("Network: ", "bold"), incident.network)
-            self._print(("Evidence:", "bold"))
-            for evidence in incident.evidence:
-                place = f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
-                self._print("  ", (place, "cyan"), f"  {evidence.note}".rstrip())
-                self._print(("    " + _cut(evidence.text, 400), "dim"))
-            if incident.victims:
-                self._print(("Victims: ", "bold"), str(incident.victims))
-        if detailed and incident.job_id:
-            self._print(
-                ("Ranks seen: ", "bold"),
-                f"{incident.ranks_seen} of {incident.ranks_expected or 'an unknown number'}",
-            )
+            self._details(incident)
         self._print("")
+
+    def _field(self, name: str, text: str | None) -> None:
+        if text:
+            self._print((f"{name}: ", "bold"), text)
+
+    def _details(self, incident: Incident) -> None:
+        if harm := incident.harm:
+            cost = f"{harm.seconds:,.0f} s and {harm.gpu_hours:,.2f} GPU-hours so far"
+            self._field("Harm", f"{harm.step_share:.0%} of the step time; {cost}")
+        self._field("Next", incident.next_step)
+        self._field("Action", f"{incident.action}, for {_OWNERS[incident.owner]}")
+        self._field("Network", incident.network)
+        self._section("Leads (not proved)", [_lead_line(lead) for lead in incident.leads])
+        stood = [
+            f"{Suspects(each.ranks, each.hosts) or 'a process'}: {each.where}" for each in incident.positions
+        ]
+        self._section("Where the ranks stood", stood)
+        self._print(("Evidence:", "bold"))
+        for evidence in incident.evidence:
+            place = f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
+            self._print("  ", (place, "cyan"), f"  {evidence.note}".rstrip())
+            self._print(("    " + _cut(evidence.text, 400), "dim"))
+        self._field("Victims", str(incident.victims))
+        if incident.job_id:
+            self._field(
+                "Ranks seen", f"{incident.ranks_seen} of {incident.ranks_expected or 'an unknown number'}"
+            )
+
+
+def _lead_line(lead: Lead) -> str:
+    return lead.why if str(lead) in lead.why else f"{lead}: {lead.why}"
 
 
 def _alert_lines(alerts: list[e.Alert]) -> Iterator[str]:
@@ -168,5 +188,6 @@ def _job_line(job: JobSummary) -> str:
         f"step {job.step:,}" if job.step is not None else "",
         f"{job.step_seconds:.3g} s a step" if job.step_seconds else "",
         "no end seen" if job.state == "running" else job.state,
+        f"ended by {job.end_reason}" if job.end_reason and job.end_reason != OUTCOMES.get(job.state) else "",
     ]
-    return f"{job.job_id}: {'; '.join(filter(None, parts))}"
+    return f"{job.name}: {'; '.join(filter(None, parts))}"

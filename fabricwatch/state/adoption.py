@@ -1,12 +1,15 @@
 """Finds the job of a source that names no process: a trainer's log, a rank's stderr, a dump.
 
-Nothing but circumstance ties them, so the nearest path wins among the jobs that it could be part of.
+Such a source is an orphan. It joins a job that shares its scheduler's id or its name but for the ending. Failing
+that, only circumstance ties them, so the nearest path wins among the jobs that nothing tells apart from it.
 """
 
 import os
-import re
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
-from fabricwatch.events import GroupStatus, Timeout
+from fabricwatch.events import Fault, GroupStatus, Timeout
+from fabricwatch.state import naming
 from fabricwatch.state.job import Job
 from fabricwatch.state.jobs import Jobs
 
@@ -14,41 +17,45 @@ NEIGHBOURS = 32  # jobs tried on each side, in the order of their paths
 APART = 60  # seconds between one job's end and another's start
 START = 120  # from NCCL's first line to a communicator's
 SILENT = 4 * 3600  # longer than any watchdog waits
+STEPS_APART = 20  # between two ranks' logs of one job
 
-Pair = tuple[int, bool, int, int, int]  # an orphan and a job, in an order that puts the likeliest first
 
-_ATTEMPT = re.compile(r"attempt[_-]?(\d+)")
+class Pair(NamedTuple):
+    """An orphan and a job near it. Pairs sort with the likeliest first."""
+
+    unrelated_names: bool
+    distance: int
+    to_orphan: bool
+    difference: int
+    newest_first: int
+    orphan: int
+
+    @property
+    def job(self) -> int:
+        return -self.newest_first
 
 
 def _is_orphan(job: Job) -> bool:
-    """A log that was not read from its start names processes, but no communicator that they share."""
+    """Says whether it has no communicator that others could share, as when a log was not read from its start."""
     return all(group.identity == "none" for group in job.groups.values())
 
 
 def _is_starting(job: Job, now: float) -> bool:
-    """Its first communicator is about to show where it belongs, which beats any guess."""
+    """Says whether its first communicator is about to show where it belongs, which beats any guess."""
     quiet = not (job.groups or job.faults or job.timeouts or job.end)
     return (
         quiet and now - job.last_seen < START and any("bootstrap" in p.facts for p in job.processes.values())
     )
 
 
-def adopt(jobs: Jobs, now: float) -> None:
+def adopt(jobs: Jobs, now: float, own_errors: Collection[str]) -> None:
+    """Merges each orphan into its job. ``own_errors`` names the signatures of what a rank fails of by itself."""
     if not jobs.unadopted:
         return
-    settled = [job for job in jobs.all.values() if not _is_starting(job, now)]
-    jobs.unadopted = len(settled) < len(jobs.all)
-    paths = sorted((source, job.key) for job in settled for source in job.sources)
-    orphans = {job.key for job in settled if _is_orphan(job)}
-    pairs: list[Pair] = []
-    for at, (path, key) in enumerate(paths):
-        if key in orphans:
-            for near, other_key in paths[max(0, at - NEIGHBOURS) : at + NEIGHBOURS + 1]:
-                if other_key != key and near != path:
-                    shared = os.path.commonprefix([path, near])  # noqa: RUF071 (similar names count too)
-                    if _ATTEMPT.findall(path) == _ATTEMPT.findall(near) or "attempt" not in path + near:
-                        newest = -other_key
-                        pairs.append((-shared.count("/"), other_key in orphans, -len(shared), newest, key))
+    settled = [job for job in jobs.active.values() if not _is_starting(job, now)]
+    pairs = sorted(_pairs(settled))
+    choices = _choices(jobs, pairs)
+    jobs.unadopted = len(settled) < len(jobs.active) or None in choices.values()
     merged_into: dict[int, int] = {}
     refused: set[tuple[int, int]] = set()
 
@@ -57,33 +64,53 @@ def adopt(jobs: Jobs, now: float) -> None:
             key = merged_into[key]
         return jobs.all[key]
 
-    pairs.sort()
-    choices = _choices(jobs, pairs)
-    jobs.unadopted |= None in choices.values()
-    for *_, other_key, key in pairs:
-        if choices.get(key, -other_key) != -other_key or -other_key in choices:
+    for pair in pairs:
+        if choices.get(pair.orphan, pair.job) != pair.job or pair.job in choices:
             continue
-        one, other = current(key), current(-other_key)
+        one, other = current(pair.orphan), current(pair.job)
         if one is other or (one.key, other.key) in refused:
             continue
-        if (_is_orphan(one) or _is_orphan(other)) and _could_be_one(one, other):
+        if (_is_orphan(one) or _is_orphan(other)) and _could_be_one(
+            one, other, not pair.unrelated_names, own_errors
+        ):
             kept = jobs.merge(one, other)
             merged_into[other.key if kept is one else one.key] = kept.key
         else:
             refused.add((one.key, other.key))
 
 
+def _pairs(jobs: list[Job]) -> Iterator[Pair]:
+    if not (orphans := {job.key for job in jobs if _is_orphan(job)}):
+        return
+    paths = sorted((source, job.key) for job in jobs for source in job.sources)
+    for at, (path, key) in enumerate(paths):
+        for near, other in paths[max(0, at - NEIGHBOURS) : at + NEIGHBOURS + 1] if key in orphans else ():
+            if other != key and near != path and (related := _relation(path, near)) is not False:
+                shared = os.path.commonprefix([path, near])  # noqa: RUF071 (similar names count too)
+                yield Pair(not related, -shared.count("/"), other in orphans, -len(shared), -other, key)
+
+
+def _relation(path: str, other: str) -> bool | None:
+    """Says whether two names are of one job, or of two. Returns None if they do not show."""
+    if naming.attempt(path) != naming.attempt(other):
+        return False
+    numbers = naming.job_number(path), naming.job_number(other)
+    if numbers[0] and numbers[1] and (numbers[0] != numbers[1] or naming.is_distinctive(numbers[0])):
+        return numbers[0] == numbers[1]
+    return naming.stem(path) == naming.stem(other) or None
+
+
 def _choices(jobs: Jobs, pairs: list[Pair]) -> dict[int, int | None]:
-    """For trainers' logs that are equally near to jobs running side by side, the one job that each can join.
+    """Picks the one job that a trainer's log can join, where it is equally near to jobs that run side by side.
 
     The wrong job's steps would hide a hang. So a log joins none until only one job has kept pace with it.
     """
     nearest: dict[int, tuple[tuple[int, int], dict[str, Job]]] = {}
-    for depth, to_orphan, length, other_key, key in pairs:
-        log, job = jobs.all[key], jobs.all[-other_key]
-        if not to_orphan and not log.processes and log.progress.last and job.spans_nodes:
-            distance, near = nearest.setdefault(key, ((depth, length), {}))
-            if distance == (depth, length):
+    for pair in pairs:
+        log, job = jobs.all[pair.orphan], jobs.all[pair.job]
+        if not pair.to_orphan and not log.processes and log.progress.last and job.spans_nodes:
+            distance, near = nearest.setdefault(log.key, ((pair.distance, pair.difference), {}))
+            if distance == (pair.distance, pair.difference):
                 near[job.id] = job
     choices: dict[int, int | None] = {}
     for key, (_, near) in nearest.items():
@@ -97,53 +124,92 @@ def _choices(jobs: Jobs, pairs: list[Pair]) -> dict[int, int | None]:
     return choices
 
 
-def _could_be_one(one: Job, other: Job) -> bool:
+def _could_be_one(one: Job, other: Job, has_related_name: bool, own_errors: Collection[str]) -> bool:
     if one.sources.keys() & other.sources.keys():
-        return False  # attempts in one stream
-    callers = [any(group.members for group in job.groups.values()) for job in (one, other)]
-    if all(callers) and _folders(one).isdisjoint(_folders(other)) and _sizes(one).isdisjoint(_sizes(other)):
+        return False  # they are attempts in one stream
+    if _run_apart(one, other, has_related_name) or _run_apart(other, one, has_related_name):
         return False
-    for early, late in ((one, other), (other, one)):
-        ended = early.end.time if early.end else 0
-        if late.first_seen and ended and late.first_seen > max(ended, early.last_active) + APART:
-            return False
-        if late.first_seen and early.last_active and late.first_seen > early.last_active + SILENT:
-            return False
-    if {one.outcome, other.outcome} == {"completed", "failed"}:
+    if has_related_name:
+        return True
+    if one.workload and other.workload and one.workload != other.workload:
         return False
-    for done, stuck in ((one, other), (other, one)):
-        if done.outcome == "completed" and stuck.timeouts and not _same_stem(done, stuck):
-            return False
-    steps = one.progress.last_step, other.progress.last_step
-    if steps[0] and steps[1]:
-        alike = (
-            steps[0].trainer == steps[1].trainer and abs((steps[0].step or 0) - (steps[1].step or 0)) <= 20
-        )
-        apart = abs(steps[0].time - steps[1].time) if steps[0].time and steps[1].time else 0
-        if not ((alike and apart <= one.few_steps / 2) or _same_stem(one, other)):
-            return False
+    differences: list[Callable[[Job, Job], bool]] = [
+        _have_other_shapes,
+        _have_other_steps,
+        _report_one_rank_twice,
+    ]
+    if any(differ(one, other) for differ in differences):
+        return False
+    return not (_is_orphan(one) and _is_orphan(other) and _tell_other_stories(one, other, own_errors))
+
+
+def _run_apart(early: Job, late: Job, has_related_name: bool) -> bool:
+    """A job's two streams can have stamps in different zones, and a script's "completed" may have a wrong one."""
+    if not late.first_seen:
+        return False
+    has_ended = early.end and early.end.time and not (has_related_name or late.timeouts)
+    if has_ended and early.end and late.first_seen > max(early.end.time, early.last_active) + APART:
+        return True
+    return bool(early.last_active) and late.first_seen > early.last_active + SILENT and not has_related_name
+
+
+def _have_other_shapes(one: Job, other: Job) -> bool:
+    """Says whether both make calls, in other folders and in communicators of other sizes."""
+    if not all(any(group.members for group in job.groups.values()) for job in (one, other)):
+        return False
+    folders = [{os.path.dirname(source) for source in job.sources} for job in (one, other)]
+    sizes = [{group.nranks for group in job.groups.values()} for job in (one, other)]
+    return folders[0].isdisjoint(folders[1]) and sizes[0].isdisjoint(sizes[1])
+
+
+def _have_other_steps(one: Job, other: Job) -> bool:
+    mine, theirs = one.progress.last_step, other.progress.last_step
+    if not mine or not theirs:
+        return False
+    apart = abs(mine.time - theirs.time) if mine.time and theirs.time else 0
+    is_level = abs((mine.step or 0) - (theirs.step or 0)) <= STEPS_APART and apart <= one.few_steps / 2
+    return mine.trainer != theirs.trainer or not is_level
+
+
+def _report_one_rank_twice(one: Job, other: Job) -> bool:
+    """A rank times out once and leaves one dump. The same line twice is only a copy."""
     small, large = sorted((one, other), key=lambda job: len(job.timeouts) + len(job.statuses))
-    for key, noted in small.timeouts.items():
-        if key in large.timeouts and isinstance(noted.event, Timeout) and noted.event.rank is not None:
-            return False
-    return not any(
-        key in large.statuses and isinstance(noted.event, GroupStatus) and noted.event.origin == "dump"
-        for key, noted in small.statuses.items()
+    for key, line in small.timeouts.items():
+        event, twin = line.event, large.timeouts.get(key, line).event
+        if (
+            isinstance(event, Timeout)
+            and isinstance(twin, Timeout)
+            and event.rank is not None
+            and event.text != twin.text
+        ):
+            return True
+    return any(
+        key in large.statuses and isinstance(line.event, GroupStatus) and line.event.calls is not None
+        for key, line in small.statuses.items()
     )
 
 
-def _folders(job: Job) -> set[str]:
-    return {os.path.dirname(source) for source in job.sources}
-
-
-def _sizes(job: Job) -> set[int]:
-    return {group.nranks for group in job.groups.values()}
-
-
-def _same_stem(one: Job, other: Job) -> bool:
-    """Such as job.out and job.err."""
-
-    def stems(job: Job) -> set[str]:
-        return {re.sub(r"(?:std)?(?:out|err)(?:\.\w+)*$", "", source) for source in job.sources}
-
-    return not stems(one).isdisjoint(stems(other))
+def _tell_other_stories(one: Job, other: Job, own_errors: Collection[str]) -> bool:
+    """Says whether two logs each tell of an end of their own, and are not named as the parts of one job."""
+    errors = [
+        {
+            (line.event.rank, line.event.text)
+            for line in job.faults.values()
+            if isinstance(line.event, Fault) and line.event.name in own_errors
+        }
+        for job in (one, other)
+    ]
+    ranks = [{rank for rank, _ in own} - {None} for own in errors]
+    if errors[0] & errors[1] and ranks[0] & ranks[1]:
+        return False  # one repeats the other
+    has_trouble = [
+        bool(own or job.timeouts or "failed" in job.outcomes)
+        for own, job in zip(errors, (one, other), strict=True)
+    ]
+    is_fine = [bool(job.end) and not trouble for job, trouble in zip((one, other), has_trouble, strict=True)]
+    if ranks[0] & ranks[1]:
+        return True
+    if naming.are_parts(min(one.sources), min(other.sources)):
+        return False
+    both_failed = all(errors) or all("failed" in job.outcomes for job in (one, other))
+    return both_failed or (any(is_fine) and any(has_trouble))

@@ -22,6 +22,10 @@ class Condition(NamedTuple):
     keep_firing_for: float = 0
 
 
+def alert_key(name: str, labels: dict[str, str]) -> str:
+    return f"{name} {sorted(labels.items())}"
+
+
 class Firing(Struct):
     alert: Alert
     true_at: float
@@ -36,7 +40,7 @@ class Alerts(Struct):
         """Returns the alerts that fired, rose in severity or resolved. ``now`` is 0 if unknown."""
         changes, time, true = [], now or None, set()
         for condition in conditions:
-            key = f"{condition.name} {sorted(condition.labels.items())}"
+            key = alert_key(condition.name, condition.labels)
             if key in true:
                 continue
             true.add(key)
@@ -59,6 +63,10 @@ class Alerts(Struct):
                 changes.append(ended)
         del self.resolved[:-MAX_RESOLVED]
         return changes
+
+    def shift(self, delta: float) -> None:
+        for firing in self.firing.values():
+            firing.true_at += delta
 
     def listed(self) -> list[Alert]:
         alerts = [*self.resolved, *(firing.alert for firing in self.firing.values())]

@@ -1,6 +1,7 @@
 """What is known about one job. Its size depends on ranks, never on the length of the log."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -24,6 +25,17 @@ from fabricwatch.state.progress import Progress
 from fabricwatch.verdict import Incident
 
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
+MAX_ENDS = 8
+FEW_STEPS, LEAST_FEW_SECONDS = 3, 10
+# The texts of the ends that no line states. They are stored, so they must not change.
+CLOSED = "every rank closed its communicator"
+GONE = "the job's processes are gone"
+RESTARTED = "a new attempt starts"
+
+
+def few_steps(step: float) -> float:
+    """Returns the seconds for which ranks with steps of this length can go on after one of them has stopped."""
+    return max(LEAST_FEW_SECONDS, FEW_STEPS * step)
 
 
 class Member(Struct, gc=False):
@@ -36,6 +48,7 @@ class Member(Struct, gc=False):
     sent: dict[int, int] = {}
     received: dict[int, int] = {}
     last: Collective | None = None
+    number: int = 0  # stands for it in its process's order of calls; 0 until it has called
 
 
 class Dispute(Struct):
@@ -83,10 +96,32 @@ class Process(Struct):
     channels: dict[str, Channel] = {}  # one for each kind of network leg
     comms: dict[str, tuple[str, int]] = {}  # group and rank in it, by address
     liveness: Liveness | None = None
+    log: str | None = None  # the source of its start-up lines
+    recent: list[int] = []  # its latest calls, as ``call_order`` numbers them
+    members_numbered: int = 0
+    copies: dict[str, int] = {}  # where several sources hold its calls: how many each has given
+
+    @property
+    def rdma_channel(self) -> Channel | None:
+        """One of its channels over RDMA: with GPUDirect, if any has it."""
+        legs = [channel for channel in self.channels.values() if channel.transport != "NET/Socket"]
+        return max(legs, key=lambda channel: bool(channel.gpudirect), default=None)
 
 
-class Noted(Struct):
-    """A piece of evidence, with how far the job had come."""
+def devices_of(on_host: Sequence[Process], pid: int | None = None, exact: bool = False) -> list[str]:
+    """Returns the RDMA devices that a process, or else its host, sends through. ``exact`` allows no fallback."""
+    listed = next((p.facts["rdma_devices"].value for p in on_host if "rdma_devices" in p.facts), "")
+    names = [entry.partition("/")[0] for entry in listed.split()]
+    own = [process for process in on_host if pid in (None, process.pid)]
+    for pool in (own,) if exact else (own, on_host):
+        indexes = {channel.device_index or 0 for process in pool for channel in process.channels.values()}
+        if indexes and max(indexes) < len(names):
+            return sorted({names[index] for index in indexes})
+    return [] if exact and len(names) > 1 else names
+
+
+class Recorded(Struct):
+    """A line that may matter to the verdict, with how far the job had come when it was read."""
 
     event: Fault | Timeout | GroupStatus | JobEnd | Liveness | NcclWarning
     order: int
@@ -94,15 +129,15 @@ class Noted(Struct):
     steps: int = 0  # step lines in its source so far
     calls: int = 0  # by its process so far
     read_at: float = 0.0  # the engine's time then, for evidence that has none
-    repeats: int = 0  # RAS: later reports with the same count
+    repeats: int = 0  # later reports or lines that said the same
 
-    def following(self, earlier: "Noted") -> "Noted":
+    def following(self, earlier: "Recorded") -> "Recorded":
         """Counts a repeat if this is a later report of the same status, and keeps the time it began."""
         one, other = self.event, earlier.event
-        if isinstance(one, GroupStatus) and isinstance(other, GroupStatus) and one.origin == "ras":
-            copy = one.time is not None and one.time == other.time
-            if one.enqueued is not None and one.enqueued == other.enqueued:
-                self.time, self.repeats = earlier.time, earlier.repeats + self.repeats + (not copy)
+        if isinstance(one, GroupStatus) and isinstance(other, GroupStatus):
+            is_copy = one.time is not None and one.time == other.time
+            if (one.text == other.text) if one.enqueued is None else (one.enqueued == other.enqueued):
+                self.time, self.repeats = earlier.time, earlier.repeats + self.repeats + (not is_copy)
         return self
 
 
@@ -110,6 +145,7 @@ class Source(Struct):
     steps: int = 0
     processes: set[str] = set()
     loss: Loss | None = None
+    lines: int = 0  # known once a saved file has been read to its end
 
 
 class Slowdown(Struct):
@@ -132,11 +168,11 @@ class Job(Struct):
     drift: Drift = field(default_factory=Drift)
     drift_trainer: str | None = None
     retries: int | None = None
-    faults: dict[str, Noted] = {}
-    timeouts: dict[str, Noted] = {}
-    statuses: dict[str, Noted] = {}
-    warning: Noted | None = None  # the first with no signature since the job last moved
-    end: Noted | None = None
+    faults: dict[str, Recorded] = {}
+    timeouts: dict[str, Recorded] = {}
+    statuses: dict[str, Recorded] = {}
+    warning: Recorded | None = None  # the first with no signature since the job last moved
+    end: Recorded | None = None  # what first said that it is over
     first_seen: float = 0.0
     last_seen: float = 0.0  # of anything but progress
     discovered: float = 0.0  # by a live watch
@@ -146,6 +182,9 @@ class Job(Struct):
     failure_since: float = 0.0  # when its cause or culprit last changed
     slowdowns: dict[str, Slowdown] = {}
     revision: int = 0  # goes up with any evidence that could change the verdict
+    later_ends: list[Recorded] = []  # those that said something else
+    other_failures: list[Incident] = []  # that are independent of the main one
+    workload: str | None = None  # its scheduler's id for it
 
     @property
     def size(self) -> int:
@@ -159,12 +198,44 @@ class Job(Struct):
         return f"log-{zlib.crc32(min(self.sources, default='').encode(errors='replace')):08x}"
 
     @property
-    def outcome(self) -> str | None:
-        return self.end.event.outcome if self.end and isinstance(self.end.event, JobEnd) else None
+    def every_end(self) -> list[Recorded]:
+        return [self.end, *self.later_ends] if self.end else []
 
     @property
-    def last_words(self) -> str:
-        return self.end.event.text if self.end and isinstance(self.end.event, JobEnd) else ""
+    def outcomes(self) -> set[str]:
+        """What its end markers claim. ``Course`` decides which of them holds."""
+        return {end.event.outcome for end in self.every_end if isinstance(end.event, JobEnd)}
+
+    @property
+    def has_only_closed(self) -> bool:
+        """Whether its ranks closed their communicators and no more, after which a next stage can open new ones."""
+        return self.outcomes == {"exited"} and getattr(self.end and self.end.event, "text", "") == CLOSED
+
+    @property
+    def failures(self) -> list[Incident]:
+        return [self.failure, *self.other_failures] if self.failure else []
+
+    def add_end(self, end: Recorded) -> None:
+        """Keeps the first marker of each kind. One that states an outcome replaces one that does not."""
+        ends = sorted((*self.every_end, end), key=lambda each: each.order)
+        kinds = {
+            (each.event.outcome, each.event.reason): each
+            for each in reversed(ends)
+            if isinstance(each.event, JobEnd)
+        }
+        stated = [each for (outcome, _), each in kinds.items() if outcome != "exited"] or ends[:1]
+        self.end, *self.later_ends = sorted(stated, key=lambda each: each.order)[:MAX_ENDS]
+
+    @property
+    def is_polled(self) -> bool:
+        """Whether a live RAS server has answered for it."""
+        return any(
+            isinstance(line.event, GroupStatus)
+            and line.event.pid
+            and line.event.observed
+            and line.event.enqueued is not None
+            for line in self.statuses.values()
+        )
 
     @property
     def is_alive(self) -> bool:
@@ -175,17 +246,22 @@ class Job(Struct):
         return max(self.last_seen, self.progress.last)
 
     @property
+    def normal_gap(self) -> float:
+        """The longest time that normally passes between two signs of progress. 0 if it is not known."""
+        return max(
+            [self.progress.step_seconds or 0, *(pace.normal or 0 for pace in self.progress.signals.values())]
+        )
+
+    @property
     def few_steps(self) -> float:
-        """For how long ranks can go on after one of them has stopped."""
-        gaps = (pace.normal or 0 for pace in self.progress.signals.values())
-        return max(10, 3 * (self.progress.step_seconds or max([self.latency.round_length, *gaps])))
+        return few_steps(self.progress.step_seconds or max(self.latency.round_length, self.normal_gap))
 
     @property
     def spans_nodes(self) -> bool:
         return self.nnodes > 1 or len(self.hosts) > 1
 
     def rank_of(self, process: Process) -> int | None:
-        """The global rank, unless the job's largest communicator is plainly not all of it."""
+        """Returns the global rank, unless the job's largest communicator is plainly not all of it."""
         if process.several_ranks:
             return None
         if process.rank_is_stated:
@@ -203,17 +279,15 @@ class Job(Struct):
     def calls_by(self, process: Process) -> int:
         return sum(self.groups[key].members[rank].calls for key, rank in process.comms.values())
 
+    def lines_by(self, process: Process) -> int:
+        """Counts a process's COLL lines, Send and Recv included."""
+        members = (self.groups[key].members[rank] for key, rank in process.comms.values())
+        return sum(m.calls + sum(m.sent.values()) + sum(m.received.values()) for m in members)
+
     def devices(self, host: str | None, pid: int | None = None, exact: bool = False) -> list[str]:
-        """The RDMA devices that a process, or else its host, sends through. ``exact`` allows no fallback."""
-        processes = [p for p in self.processes.values() if p.host == host]
-        listed = next((p.facts["rdma_devices"].value for p in processes if "rdma_devices" in p.facts), "")
-        names = [entry.partition("/")[0] for entry in listed.split()]
-        own = [p for p in processes if pid in (None, p.pid)]
-        for pool in (own,) if exact else (own, processes):
-            indexes = {channel.device_index or 0 for p in pool for channel in p.channels.values()}
-            if indexes and max(indexes) < len(names):
-                return sorted({names[index] for index in indexes})
-        return [] if exact and len(names) > 1 else names
+        return devices_of(
+            [process for process in self.processes.values() if process.host == host], pid, exact
+        )
 
     def add_group(self, group: Group) -> None:
         self.groups[group.key] = group
@@ -224,7 +298,22 @@ class Job(Struct):
         ):
             self.world = group.key
 
+    def shift(self, delta: float) -> None:
+        """Follows a jump of the clock. A time of 0 is unknown, and stays so."""
+        self.progress.shift(delta)
+        self.last_seen += delta
+        self.discovered += delta
+        self.failure_since += delta
+        for line in (
+            *self.faults.values(),
+            *self.timeouts.values(),
+            *self.statuses.values(),
+            *self.every_end,
+        ):
+            line.time += delta if line.time else 0
+
     def absorb(self, other: "Job") -> None:
+        """Takes in what is known of another job, which has turned out to be the same one."""
         for name, source in other.sources.items():
             mine = self.sources.setdefault(name, source)
             mine.processes |= source.processes
@@ -246,8 +335,9 @@ class Job(Struct):
         for key, noted in other.statuses.items():
             both = sorted(filter(None, (self.statuses.get(key), noted)), key=lambda n: (n.time, n.order))
             self.statuses[key] = both[-1].following(both[0]) if both[1:] else noted
-        ends = [end for end in (self.end, other.end) if end]
-        self.end = min(ends, key=lambda end: end.order, default=None)
+        for end in other.every_end:
+            self.add_end(end)
+        self.workload = self.workload or other.workload
         self.first_seen = min(filter(None, (self.first_seen, other.first_seen)), default=0.0)
         self.last_seen = max(self.last_seen, other.last_seen)
         self.revision += 1

@@ -1,8 +1,13 @@
-"""Sorts processes and sources into jobs, and keeps restart attempts apart.
+"""Sorts processes and sources into jobs, and keeps restart attempts and namesakes apart.
 
-Processes belong together if they share a communicator or an output stream. A stream outlives a job, so
-a new process that takes a place already taken starts the next attempt. Sources that name no process
-(a trainer's log, a dump) begin as jobs of their own, and ``adoption`` finds them their real one.
+Processes belong together if they share a communicator or an output stream. A stream outlives a job, so a new
+process that takes a place already taken starts the next attempt.
+
+A process writes its start-up lines to one stream. So the same host and pid starting up in another stream is
+either a namesake, as in two containers, or a copy of the log, which the same Init line then shows.
+
+Sources that name no process (a trainer's log, a dump) begin as jobs of their own, and ``adoption`` finds them
+their real one.
 """
 
 from dataclasses import dataclass
@@ -10,15 +15,19 @@ from hashlib import blake2b
 from typing import Literal
 
 from fabricwatch.events import Collective, Communicator, Event, JobEnd, Timing
-from fabricwatch.state.job import Group, Job, Member, Noted, Process, Source
-from fabricwatch.state.latency import Lane
+from fabricwatch.state import naming
+from fabricwatch.state.call_order import MAX_MEMBER
+from fabricwatch.state.job import RESTARTED, Group, Job, Member, Process, Recorded, Source
+from fabricwatch.state.latency import Destination
 
 MAX_JOBS = 20_000
 MAX_COMMS = 1024  # of one process; closed ones make room
 
 
 @dataclass(slots=True)
-class Slot:
+class Membership:
+    """One process's place in one communicator."""
+
     job: Job
     process: Process
     group: Group
@@ -35,8 +44,9 @@ class Jobs:
 
     def __init__(self, jobs: dict[int, Job]) -> None:
         self.all = jobs
-        self.slots: dict[tuple[str, str | None, int | None, str], Slot] = {}
-        self.lanes: dict[tuple[object, ...], tuple[Job, Process, Lane]] = {}
+        self.active = dict(jobs)  # all but those that are long over, and of which nothing new was heard
+        self.memberships: dict[tuple[str, str | None, int | None, str], Membership] = {}
+        self.destinations: dict[tuple[object, ...], tuple[Job, Process, Destination]] = {}
         self.unadopted = True
         self._devices: dict[tuple[int, str], tuple[int, set[str]]] = {}
         self._by_source: dict[str, Job] = {}
@@ -46,14 +56,15 @@ class Jobs:
         self._next = max(jobs, default=0) + 1
         for job in jobs.values():
             self._index(job, job)
+            job.workload = job.workload or next(filter(None, map(naming.slurm_workload, job.sources)), None)
 
     def _forget(self) -> None:
-        self.slots.clear()
-        self.lanes.clear()
+        self.memberships.clear()
+        self.destinations.clear()
         self._devices.clear()
 
     def devices(self, job: Job, host: str) -> set[str]:
-        """The RDMA devices that the job chose on a host. Asked for with every sample of traffic."""
+        """Returns the RDMA devices that the job chose on a host. Cached, since every sample of traffic asks."""
         revision, names = self._devices.get((job.key, host), (-1, set()))
         if revision != job.revision:
             names = {name for merged in job.devices(host) for name in merged.split("+")}
@@ -78,12 +89,14 @@ class Jobs:
         if len(self.all) >= MAX_JOBS:
             self.remove(next(iter(self.all.values())))
         job = self.all[self._next] = self._by_source[source] = Job(self._next, {source: Source()})
+        self.active[job.key], job.workload = job, naming.slurm_workload(source)
         self._next += 1
         self.unadopted = True
         return job
 
     def remove(self, job: Job) -> None:
         del self.all[job.key]
+        self.active.pop(job.key, None)
         self._places.pop(job.key, None)
         for index, keys in (
             (self._by_source, job.sources),
@@ -100,6 +113,7 @@ class Jobs:
             return one
         kept, gone = sorted((one, other), key=lambda job: (-len(job.processes), job.key))
         kept.absorb(gone)
+        self.active[kept.key] = kept
         self._index(gone, kept)
         self.remove(gone)
         return kept
@@ -118,25 +132,40 @@ class Jobs:
         return self._by_group.get(key)
 
     def of_event(self, event: Event, pid: int | None) -> tuple[Job, Process | None]:
-        """For evidence: it names a process only if one is known already."""
+        """Returns the job of an error's line, and its process if that is known already."""
         job = self.of_source(event.source)
         return job, job.processes.get(process_key(event.host, pid))
 
-    def process(self, event: Event, pid: int | None) -> tuple[Job, Process]:
+    def process(self, event: Event, pid: int | None, is_afterword: bool = False) -> tuple[Job, Process]:
+        """Finds or adds the process that wrote a line. An afterword names the ranks of a job that has failed."""
         key, source = process_key(event.host, pid), event.source
         own = self._by_source.get(source)
         job = own if own and key in own.processes else self._by_process.get(key)
-        # torchrun names its ranks' hosts and pids only after it has reported the failure.
-        afterword = own is not None and own.outcome == "failed" and getattr(event, "name", "") == "rank"
-        if job is None or event.host is None:
-            job = own if own and (not own.end or afterword or event.host is None) else self.start(source)
+        is_open = own is not None and (not own.end or (is_afterword and "failed" in own.outcomes))
+        if job is None or event.host is None or (job is not own and _are_other_workloads(job, own, source)):
+            job = own if own and (is_open or event.host is None) else self.start(source)
             if key not in job.processes:
                 self._add(job, key, Process(event.host, pid, source))
-        elif own and own is not job and not own.processes and (not own.end or afterword):
+        elif own and own is not job and not own.processes and is_open:
             job = self.merge(job, own)
         self._by_source.setdefault(source, job)
         job.sources.setdefault(source, Source()).processes.add(key)
         return job, job.processes[key]
+
+    def starting(self, event: Event, pid: int | None) -> tuple[Job, Process]:
+        """Finds or adds the process that wrote one of NCCL's start-up lines."""
+        key, source = process_key(event.host, pid), event.source
+        own, other = self._by_source.get(source), self._by_process.get(key)
+        log = other.processes[key].log if other and not (own and key in own.processes) else None
+        if other and log and event.host and other is not own and naming.stem(log) != naming.stem(source):
+            if naming.is_restart(log, source):
+                self._end_attempt(other, event)
+            self._add(
+                own if own and not own.end else self.start(source), key, Process(event.host, pid, source)
+            )
+        job, process = self.process(event, pid)
+        process.log = process.log or source
+        return job, process
 
     def _add(self, job: Job, key: str, process: Process) -> None:
         job.processes[key] = process
@@ -147,21 +176,23 @@ class Jobs:
             job.hosts.add(process.host)
 
     def restart(self, old: Job, process: Process, event: Event) -> tuple[Job, Process]:
-        """The same host and pid again, as in a container. Returns the new process."""
+        """Starts the next attempt with the same host and pid again, as in a container."""
         job = self._next_attempt(old, event)
-        fresh = Process(process.host, process.pid, event.source)
+        fresh = Process(process.host, process.pid, event.source, log=event.source)
         self._add(job, process_key(process.host, process.pid), fresh)
         self._forget()
         return job, fresh
 
-    def _next_attempt(self, old: Job, event: Event) -> Job:
-        time = event.observed or event.time or 0.0
-        if not old.end and (time or event.source in old.sources):
-            ending = JobEnd(
-                event.time, event.host, event.source, event.line, "exited", "a new attempt starts"
-            )
-            old.end = Noted(ending, 1 << 62, time)
+    def _end_attempt(self, old: Job, event: Event) -> None:
+        if not old.end:
+            ending = JobEnd(event.time, event.host, event.source, event.line, "exited", RESTARTED)
+            last = max((line.order for line in (*old.faults.values(), *old.timeouts.values())), default=0)
+            old.end = Recorded(ending, last + 1, event.observed or event.time or 0.0)
             old.revision += 1
+
+    def _next_attempt(self, old: Job, event: Event) -> Job:
+        if event.observed or event.time or event.source in old.sources:
+            self._end_attempt(old, event)
         current = self._by_source.get(event.source)
         return current if current and current is not old and not current.end else self.start(event.source)
 
@@ -174,25 +205,50 @@ class Jobs:
         self._add(new, key, process)
         return new
 
-    def communicator(self, event: Communicator) -> Slot | None:
-        job, process = self.process(event, event.pid)
-        slot = self._slot(job, process, event.comm)
-        if event.state not in ("starting", "ready"):
-            return slot
-        if slot and event.state == "ready" and slot.member.state == "starting":
-            return slot
+    def communicator(self, event: Communicator) -> Membership | None:
+        """Records an Init, Destroy or Abort line. Returns None if it says nothing new."""
+        opens = event.state in ("starting", "ready")
+        if opens:
+            self._notice_copy(event)
+        job, process = self.starting(event, event.pid) if opens else self.process(event, event.pid)
+        found = self._membership(job, process, event.comm)
+        if not opens or (found and event.state == "ready" and found.member.state == "starting"):
+            return found
+        if found and process.copies and _is_same_line(found.member.opened, event, exactly=False):
+            return None
         key, identity = self._group_key(job, process, event)
         if not process.comms and process.first is None:
             process.first = event
             job = self._settle(job, process, key, event)
             self._places.setdefault(job.key, {}).setdefault((event.comm_rank, event.nranks), process)
-        slot = self._join(job, process, event.comm, key, identity, event.comm_rank, event.nranks)
-        slot.member.opened = event
-        self.slots.pop((event.source, event.host, event.pid, event.comm), None)
-        return slot
+        found = self._join(job, process, event.comm, key, identity, event.comm_rank, event.nranks)
+        found.member.opened = event
+        self.memberships.pop((event.source, event.host, event.pid, event.comm), None)
+        return found
+
+    def _notice_copy(self, event: Communicator) -> None:
+        """Joins a source to a job if it repeats one of that job's Init lines, so that its calls count once."""
+        job = self._by_group.get(event.comm_id or f"size-{event.nranks}")
+        group = job.groups.get(event.comm_id or f"size-{event.nranks}") if job else None
+        member = group.members.get(event.comm_rank) if group else None
+        if not (job and member and member.opened and member.opened.source != event.source):
+            return
+        own, process = self._by_source.get(event.source), job.processes[member.process]
+        if not _is_same_line(member.opened, event, exactly=True) or _are_other_workloads(
+            job, own, event.source
+        ):
+            return
+        if own and own is not job and not own.end:
+            for key in own.processes.keys() & job.processes.keys():
+                del own.processes[key]
+                self._by_process[key] = job
+            job = self.merge(job, own)
+        self.assign(event.source, job)
+        process.copies.setdefault(member.opened.source, job.lines_by(process))
+        process.copies.setdefault(event.source, 0)
 
     def _settle(self, job: Job, process: Process, key: str, event: Communicator) -> Job:
-        """A process's first communicator shows whether it belongs to the attempt that it was put in."""
+        """Moves a process to the next attempt if its first communicator shows that it belongs there."""
         current = self._by_source.get(event.source, job)
         if current is not job and current.key > job.key and key not in job.groups:
             return self._move(process, job, current)
@@ -224,7 +280,7 @@ class Jobs:
     def _join(
         self, job: Job, process: Process, address: str, key: str,
         identity: Literal["printed", "guessed", "none"], rank: int, nranks: int,
-    ) -> Slot:  # fmt: skip
+    ) -> Membership:  # fmt: skip
         name = process_key(process.host, process.pid)
         self._make_room(job, process)
         base, ordinal = key, 1
@@ -233,13 +289,16 @@ class Jobs:
             member = job.groups[key].members.get(rank)
             if member and member.process == name and (member.opened is None or address == base):
                 process.comms[address] = key, rank
-                return Slot(job, process, job.groups[key], rank, member)
+                return Membership(job, process, job.groups[key], rank, member)
             ordinal += 1
             key = f"{base}-{ordinal}"
         owner = self._by_group.get(key) if key not in job.groups else job
         theirs = owner.groups[key] if owner else None
         free = theirs is not None and theirs.nranks == nranks and rank not in theirs.members
-        if owner and free and (owner is job or name not in owner.processes):
+        is_related = owner is job or (
+            owner and name not in owner.processes and not _are_other_workloads(owner, job)
+        )
+        if owner and free and is_related:
             job = self.merge(job, owner)
         elif key not in job.groups:
             job.add_group(Group(key, nranks, identity))
@@ -252,7 +311,7 @@ class Jobs:
         if nranks > process.world and not process.rank_is_stated:
             process.rank, process.world = rank, nranks
         job.revision += 1
-        return Slot(job, process, group, rank, member)
+        return Membership(job, process, group, rank, member)
 
     def _make_room(self, job: Job, process: Process) -> None:
         if len(process.comms) < MAX_COMMS:
@@ -266,28 +325,50 @@ class Jobs:
                     self._by_group.pop(key, None)
         self._forget()
 
-    def _slot(self, job: Job, process: Process, address: str) -> Slot | None:
+    def _membership(self, job: Job, process: Process, address: str) -> Membership | None:
         key, rank = process.comms.get(address, ("", 0))
         group = job.groups.get(key)
         return (
-            Slot(job, process, group, rank, group.members[rank]) if group and rank in group.members else None
+            Membership(job, process, group, rank, group.members[rank])
+            if group and rank in group.members
+            else None
         )
 
-    def caller(self, event: Collective | Timing) -> Slot:
-        """Also where the reader missed the Init line."""
+    def caller(self, event: Collective | Timing) -> Membership:
+        """Returns the place of the rank that made a call, also where the reader missed its Init line."""
         address = event.comm_id if isinstance(event, Timing) else event.comm
+        # Among namesakes, the communicator says whose Inspector file this is.
+        owner = self._by_group.get(address) if event.source not in self._by_source else None
+        if owner and process_key(event.host, event.pid) in owner.processes:
+            self.assign(event.source, owner)
         job, process = self.process(event, event.pid)
-        if (slot := self._slot(job, process, address)) is None:
+        if (found := self._membership(job, process, address)) is None:
             if isinstance(event, Timing):
-                slot = self._join(job, process, address, address, "printed", event.comm_rank, event.nranks)
-                slot.group.nnodes = event.nnodes
-                slot.job.nnodes = max(slot.job.nnodes, event.nnodes)
+                found = self._join(job, process, address, address, "printed", event.comm_rank, event.nranks)
+                found.group.nnodes = event.nnodes
+                found.job.nnodes = max(found.job.nnodes, event.nnodes)
             else:
                 self._make_room(job, process)
                 key = f"{process_key(event.host, event.pid)}/{address}"
                 group = job.groups[key] = Group(key, event.nranks or 0, "none")
                 member = group.members[0] = Member(process_key(event.host, event.pid))
                 process.comms[address] = key, 0
-                slot = Slot(job, process, group, 0, member)
-        self.slots[event.source, event.host, event.pid, address] = slot
-        return slot
+                found = Membership(job, process, group, 0, member)
+        if not found.member.number:
+            found.member.number = process.members_numbered = process.members_numbered % MAX_MEMBER + 1
+        self.memberships[event.source, event.host, event.pid, address] = found
+        return found
+
+
+def _is_same_line(opened: Communicator | None, event: Communicator, exactly: bool) -> bool:
+    """Says whether two Init lines are of one member, and ``exactly`` whether they have one stamp too."""
+    if not opened or (exactly and opened.time and event.time and opened.time != event.time):
+        return False
+    return all(
+        getattr(opened, name) == getattr(event, name) for name in ("host", "pid", "comm", "comm_id", "split")
+    )
+
+
+def _are_other_workloads(job: Job, other: Job | None, source: str = "") -> bool:
+    workload = other.workload if other else naming.slurm_workload(source)
+    return bool(job.workload and workload and job.workload != workload)

@@ -137,9 +137,16 @@ class RankTimes(Struct, gc=False):
     def communication(self) -> float:
         return sum(op.seconds for ops in self.totals.values() for op in ops.values())
 
+    @property
+    def receiving(self) -> float:
+        """The part of its communication that it spends in Recv."""
+        return sum(ops["Recv"].seconds for ops in self.totals.values() if "Recv" in ops) / (
+            self.communication or 1
+        )
+
 
 @dataclass(slots=True)
-class Lane:
+class Destination:
     """Where one rank's records of one kind go. Worked out once, since there are many."""
 
     process: str
@@ -170,7 +177,7 @@ class Latency(Struct):
     pipelined: bool = False
     slow: int = 0
 
-    def lane(self, event: Timing, process: str, time: float, lookup: Lookup | None) -> Lane:
+    def destination(self, event: Timing, process: str, time: float, lookup: Lookup | None) -> Destination:
         side = 0 if event.peer is None else 1 if event.peer > event.comm_rank else -1
         kind = f"{event.op}/{event.nranks}/{event.nnodes > 1}/{side}/{event.bytes.bit_length()}"
         rank = self.ranks.setdefault(process, RankTimes())
@@ -186,10 +193,12 @@ class Latency(Struct):
                 if lookup:
                     series.refer_to(lookup)
         self.pipelined |= event.peer is not None
-        return Lane(process, rank.spent.setdefault(kind, Spent()), totals, series)
+        return Destination(process, rank.spent.setdefault(kind, Spent()), totals, series)
 
-    def add(self, event: Timing, lane: Lane, time: float, config: LatencyConfig) -> SlowCollective | None:
-        spent, totals, series = lane.spent, lane.totals, lane.series
+    def add(
+        self, event: Timing, destination: Destination, time: float, config: LatencyConfig
+    ) -> SlowCollective | None:
+        spent, totals, series = destination.spent, destination.totals, destination.series
         duration, calls = event.duration, 1
         if series:
             # A gap in the sequence is calls that were not recorded, and probably took as long.
@@ -205,7 +214,7 @@ class Latency(Struct):
         if not series:
             return None
         rank, seq = event.comm_rank, event.seq
-        series.members[rank], series.latest[rank] = lane.process, event
+        series.members[rank], series.latest[rank] = destination.process, event
         if time - series.pace.last >= SHORTEST_ROUND:
             series.pace.beat(time)
         if sums := series.sums.get(rank):

@@ -14,6 +14,11 @@ from fabricwatch.events import Buffer, Counter, Histogram, Link
 MAX_PORTS = 100_000
 MAX_METERS = 128
 EXPIRY = 3600
+LINK_ERRORS = {
+    "symbol_errors": "symbol errors",
+    "crc_errors": "CRC errors",
+    "fec_uncorrected": "uncorrectable FEC blocks",
+}
 HEAVY_MARKING = 0.01  # ten times the alert's default: enough to point at a port
 OCCUPANCY_BINS = 16  # doublings from 4 KiB
 # Below these rates a port carries keep-alives, not a job.
@@ -193,11 +198,12 @@ class Port(Struct, omit_defaults=True):
 
     @property
     def name(self) -> str:
-        labels = self.labels
-        queue = f" queue {labels['queue']}" if "queue" in labels else ""
-        return (
-            labels.get("switch_port") or f"{labels.get('host', '')} {labels.get('device', '')}".strip()
-        ) + queue
+        return port_name(self.labels)
+
+
+def port_name(labels: dict[str, str]) -> str:
+    name = labels.get("switch_port") or f"{labels.get('host', '')} {labels.get('device', '')}".strip()
+    return f"{name} queue {labels['queue']}" if "queue" in labels else name
 
 
 class Carried(NamedTuple):
@@ -348,6 +354,24 @@ class Ports(Struct):
         port.full, port.full_at = sample, time
         self.heat(key, time)
         self.troubled.add(key)
+
+    def reported(self, key: str, now: float, alerts: bool, waits_for_credit: bool) -> None:
+        """Notes that the rules have looked at a port, so that one increase alerts once."""
+        port = self.ports[key]
+        for meter in port.meters.values():
+            meter.unreported = 0
+        if port.marking:
+            port.marking.unreported = 0.0
+        if waits_for_credit:
+            port.waited_at = now
+            self.heat(key, now)
+        if not alerts and port.full_since is None:
+            self.troubled.discard(key)
+
+    def shift(self, delta: float) -> None:
+        for port in self.ports.values():
+            port.seen, port.full_since = port.seen + delta, None
+            port.drops = [time + delta for time in port.drops]
 
     def expire(self, now: float) -> None:
         self.ports = {key: port for key, port in self.ports.items() if not 0 < port.seen < now - EXPIRY}

@@ -7,7 +7,7 @@ the signals that were still beating then. So a signal that has gone quiet for go
 
 import math
 from statistics import median
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -17,6 +17,19 @@ from fabricwatch.events import Checkpoint, Evaluation, Step
 RESOLUTION = 0.05  # beats closer than this are one beat
 RECURRENCES = 3  # a gap is normal once it has happened this often
 MAX_TRAINERS = 16
+MAX_GAPS = 60
+GAP_LIFE, GAP_LIFE_MULTIPLE = (
+    120,
+    20,
+)  # a gap is forgotten after this many seconds, and this many times its length
+START_UP_CALLS = 100  # by RAS's count, broadcasts aside
+MAX_RECURRING = 256
+KEPT_STEPS, LEARNING_STEPS, BASELINE_STEPS, LATEST_STEPS = 40, 15, 12, 9
+CLEARLY_FASTER = 0.9
+KEPT_SAVES = 8
+LONGEST_RAS_GAP = 2.0
+SAMPLE_JITTER = 0.5
+UNDATED_MULTIPLE, UNDATED_SPARE = 3, 10
 
 
 class Gap(Struct, array_like=True, gc=False):
@@ -39,8 +52,12 @@ class Pace(Struct):
     def learn(self, length: float, time: float) -> None:
         for gap in self.gaps:
             gap.outdone += gap.length <= length
-        kept = [g for g in self.gaps if g.outdone < RECURRENCES and time - g.at < max(120, 20 * g.length)]
-        if len(kept) > 60:
+        kept = [
+            g
+            for g in self.gaps
+            if g.outdone < RECURRENCES and time - g.at < max(GAP_LIFE, GAP_LIFE_MULTIPLE * g.length)
+        ]
+        if len(kept) > MAX_GAPS:
             kept.remove(min(kept, key=lambda gap: gap.length))
         self.gaps = [*kept, Gap(length, time)]
 
@@ -73,12 +90,12 @@ class StepHistory(Struct):
     learned_at: float = 0.0
 
     def add(self, time: float, duration: float) -> None:
-        self.recent = [*self.recent[-39:], (time, duration)]
+        self.recent = [*self.recent[1 - KEPT_STEPS :], (time, duration)]
         self.count += 1
         # Only ever lowered, so that it cannot learn from a fault.
-        if self.count >= 15:
-            usual = median(duration for _, duration in self.recent[-12:])
-            if self.baseline is None or usual < 0.9 * self.baseline:
+        if self.count >= LEARNING_STEPS:
+            usual = median(duration for _, duration in self.recent[-BASELINE_STEPS:])
+            if self.baseline is None or usual < CLEARLY_FASTER * self.baseline:
                 self.baseline, self.learned_at = usual, time
 
 
@@ -86,6 +103,9 @@ class Save(Struct):
     event: Checkpoint
     began: float
     ended: float | None = None
+
+
+Excuse = Literal["starting", "paused", "finishing"]
 
 
 class Silence(NamedTuple):
@@ -118,7 +138,11 @@ class Progress(Struct):
 
     @property
     def step_seconds(self) -> float | None:
-        return median(seconds for _, seconds in self.history.recent[-9:]) if self.history.recent else None
+        return (
+            median(seconds for _, seconds in self.history.recent[-LATEST_STEPS:])
+            if self.history.recent
+            else None
+        )
 
     def beat(self, signal: str, time: float) -> None:
         if not time:
@@ -134,8 +158,8 @@ class Progress(Struct):
         pace.beat(time, learn=self.paused_at < pace.last - 1)
 
     def recur(self, what: str, time: float, config: StallConfig) -> None:
-        """Without step lines, start-up is over once the same operation keeps coming back."""
-        if len(self.recurring) > 256:
+        """Ends start-up once the same operation keeps coming back. A job may print no step lines."""
+        if len(self.recurring) > MAX_RECURRING:
             self.recurring.clear()
         count, first = self.recurring.get(what, (0, time))
         self.recurring[what] = count + 1, first
@@ -144,7 +168,7 @@ class Progress(Struct):
             self.started, self.recurring = True, {}
 
     def step(self, event: Step, time: float, config: StallConfig) -> float | None:
-        """Returns the step's duration, if it is known and says something about the job's speed."""
+        """Records a step line. Returns the step's duration, if that says something about the job's speed."""
         if event.trainer not in self.trainers and len(self.trainers) >= MAX_TRAINERS:
             return None
         trainer = self.trainers.setdefault(event.trainer, Trainer())
@@ -163,7 +187,7 @@ class Progress(Struct):
         self.beat("step", time)
         self.steps_since_pause += 1
         # The line of the step before a save can come just after the save's own.
-        if self.pause and (self.steps_since_pause > 1 or (event.step or 0) > (self.pause.step or 1e18)):
+        if self.pause and (self.steps_since_pause > 1 or (event.step or 0) > (self.pause.step or math.inf)):
             self.pause = None
         if not duration or self.steps_since_pause <= 1:
             return None
@@ -171,10 +195,11 @@ class Progress(Struct):
         return duration
 
     def announce(self, event: Checkpoint | Evaluation, time: float) -> None:
+        """Records the beginning or the end of a save or an evaluation."""
         self.end_is_undated = event.state == "end" and not (event.time or event.observed)
         if isinstance(event, Checkpoint) and time:
             if event.state == "begin":
-                self.saves = [*self.saves[-7:], Save(event, time)]
+                self.saves = [*self.saves[1 - KEPT_SAVES :], Save(event, time)]
             elif self.saves:
                 self.saves[-1].ended = time
         if event.state == "begin":
@@ -184,6 +209,7 @@ class Progress(Struct):
         self.paused_at, self.steps_since_pause = max(self.paused_at, time), 0
 
     def carried(self, start: float, end: float, moving: bool, own: bool, config: StallConfig) -> None:
+        """Records whether a NIC carried traffic in one interval. ``own`` says that the job chose that NIC."""
         traffic = self.traffic
         if traffic.own and not own:
             return
@@ -191,7 +217,7 @@ class Progress(Struct):
         traffic.watched_until = max(traffic.watched_until, end)
         if not moving or end < traffic.until + RESOLUTION:
             return
-        if traffic.until and start >= traffic.until - 0.5:
+        if traffic.until and start >= traffic.until - SAMPLE_JITTER:
             traffic.idle.beats += 1
             if self.paused_at < traffic.until - 1:
                 traffic.idle.learn(max(0.0, start - traffic.until), end)
@@ -199,58 +225,69 @@ class Progress(Struct):
         if not self.signals and traffic.idle.beats >= 2 * config.startup_steps:
             self.started = True
 
-    def silence(self, now: float, config: StallConfig, blind_until: float = 0) -> Silence | None:
-        """None while nothing would show a stall."""
-        if not self.last and not self.traffic.since:
-            return None
-        step = self.step_seconds or 0
+    def _limit(self, gap: float, config: StallConfig) -> float:
+        return max(config.floor, config.gap_multiple * max(gap, self.step_seconds or 0))
 
-        def limit_for(gap: float) -> float:
-            return max(config.floor, config.gap_multiple * max(gap, step))
+    def _latest_sign(self, config: StallConfig) -> float:
+        """Returns the time of the latest progress, counting traffic where it can stand in for the logs.
 
-        # CUDA graphs silence NCCL, and a buffer a trainer. If both stop, or RAS does, the traffic is another's.
-        stopped = {name for name, pace in self.signals.items() if self.last - pace.last <= limit_for(0)}
-        may_run_on = stopped <= {"step"} or stopped <= {"collective", "timing"}
-        # Even then the logs may only lag behind the counters.
-        excusable = math.inf if may_run_on else 0 if "ras" in stopped else config.critical_after
-        latest = (
-            max(self.last, self.traffic.since) if self.traffic.since <= self.last + excusable else self.last
-        )
+        NCCL prints nothing under CUDA graphs, and a trainer's output may be buffered. So one silent signal is no
+        stall while the NICs carry traffic. If both stop, the logs may still lag behind the counters for a while.
+        If RAS's counts stop, the traffic is another job's.
+        """
+        last, together = self.last, self._limit(0, config)
+        stopped = {name for name, pace in self.signals.items() if last - pace.last <= together}
+        if stopped <= {"step"} or stopped <= {"collective", "timing"}:
+            excusable = math.inf
+        else:
+            excusable = 0 if "ras" in stopped else config.critical_after
+        return max(last, self.traffic.since) if self.traffic.since <= last + excusable else last
+
+    def _limits(self, latest: float, config: StallConfig) -> dict[str, float]:
+        """Returns the limit of each signal that was still beating at the latest progress."""
         # These two can be judged before they have shown their own gaps.
-        expected = {"step": step * self.steps_per_line or None, "ras": 2.0}
-        limits = {
+        expected = {"step": (self.step_seconds or 0) * self.steps_per_line, "ras": LONGEST_RAS_GAP}
+        return {
             name: limit
             for name, pace in self.signals.items()
-            if (gap := pace.normal or expected.get(name)) and latest - pace.last <= (limit := limit_for(gap))
+            if (gap := pace.normal or expected.get(name))
+            and latest - pace.last <= (limit := self._limit(gap, config))
         }
-        gaps = [gap.length for pace in self.signals.values() for gap in pace.gaps]
-        allowance = max(config.allowance, limit_for(max(gaps, default=0)))
-        since = max(latest, self.paused_at)
+
+    def _excuse(self, latest: float, allowance: float) -> Excuse | None:
+        """Returns why the job may be silent for the whole allowance."""
         paused = self.pause is not None or (self.end_is_undated and not self.steps_since_pause)
-        excused = not self.started or (paused and latest - self.paused_at < allowance)
-        limit = allowance if excused or self.finishing else min(limits.values(), default=allowance)
+        if paused and latest - self.paused_at < allowance:
+            return "paused"
+        return "finishing" if self.finishing else None if self.started else "starting"
+
+    def silence(self, now: float, config: StallConfig, blind_until: float = 0) -> Silence | None:
+        """Measures the present silence against its limit. Returns None while nothing would show a stall."""
+        if not self.last and not self.traffic.since:
+            return None
+        latest = self._latest_sign(config)
+        limits, since = self._limits(latest, config), max(latest, self.paused_at)
+        longest = max((gap.length for pace in self.signals.values() for gap in pace.gaps), default=0)
+        allowance = max(config.allowance, self._limit(longest, config))
+        excuse = self._excuse(latest, allowance)
+        limit = allowance if excuse else min(limits.values(), default=allowance)
         deadlines = []
         # Undated progress that goes on beyond its usual amount may be going on still.
-        if self.last >= latest - limit and self.undated <= 3 * self.usual_undated + 10:
+        if (
+            self.last >= latest - limit
+            and self.undated <= UNDATED_MULTIPLE * self.usual_undated + UNDATED_SPARE
+        ):
             deadlines.append(max(since, blind_until) + limit)
         if self.traffic.until and limits.keys() <= {"step"}:
-            quiet = limit if excused or self.finishing else limit_for(self.traffic.idle.normal or 0)
+            quiet = limit if excuse else self._limit(self.traffic.idle.normal or 0, config)
             deadline = max(since, self.traffic.until, blind_until) + quiet
             # Missing samples are no silence.
             if self.traffic.watched_until >= deadline - RESOLUTION:
                 deadlines.append(deadline)
             limit = min(limit, quiet)
-        deadline = min(deadlines, default=now + 1)
-        return Silence(since, limit, deadline if deadline <= now else None)
-
-    def is_long(self, silent_for: float, config: StallConfig) -> bool:
-        """Traffic that goes on through the silence may be a save that nobody announced."""
-        traffic = self.traffic
-        in_latest_sample = traffic.watched_until - traffic.until < config.floor
-        # Counters that are no longer read show no traffic.
-        within_silence = traffic.until > self.last + min(silent_for, config.critical_after) / 2
-        carrying = traffic.until and in_latest_sample and within_silence
-        return silent_for >= (config.allowance if carrying else config.critical_after)
+        return Silence(
+            since, limit, min((deadline for deadline in deadlines if deadline <= now), default=None)
+        )
 
     def absorb(self, other: "Progress") -> None:
         for name, pace in other.signals.items():

@@ -32,6 +32,7 @@ class Topology(Struct):
     neighbours: dict[str, Neighbour] = {}  # by switch port
     gpus: dict[str, dict[str, Gpu]] = {}  # by host, then index
     dropped: int = 0
+    gpus_since: dict[str, float] = {}  # when each source first told of each GPU
 
     def add(self, event: Gpu | Link | Neighbour) -> None:
         if isinstance(event, Neighbour):

@@ -1,5 +1,6 @@
 """The real command, as a user runs it."""
 
+import contextlib
 import json
 import os
 import pty
@@ -80,10 +81,15 @@ def test_control_characters_from_a_log_never_reach_the_terminal(arguments, tmp_p
     path = tmp_path / "a\x1b]0;b\x07.log"
     path.write_text(f"[rank1]: {OOM} \x1b]0;title\x07 \x9b2J \x08\x7f [bold]x[/bold]\n")
     ours, theirs = pty.openpty()
-    subprocess.run([*COMMAND, *arguments, path], stdout=theirs, stderr=theirs, env=environment(TERM="dumb"))
-    shown = os.read(ours, 1 << 16).decode()
+    shown = ""
+    with subprocess.Popen(
+        [*COMMAND, *arguments, path], stdout=theirs, stderr=theirs, env=environment(TERM="dumb")
+    ):
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # a terminal ends with an error once its last writer has gone
+            while data := os.read(ours, 1 << 16):
+                shown += data.decode(errors="replace")
     os.close(ours)
-    os.close(theirs)
     assert "[bold]x" in shown
     assert not set(shown) & set("\x1b\x07\x9b\x08\x7f")
 

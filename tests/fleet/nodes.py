@@ -8,7 +8,7 @@ from collections import deque
 from itertools import product
 from pathlib import Path
 
-from fabricwatch.alerting.links import ERRORS, RETRANSMISSIONS
+from fabricwatch.alerting.links import RETRANSMISSIONS
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.engine import Engine
@@ -18,6 +18,7 @@ from fabricwatch.metrics.jobs import add_engine
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.state.ports import LINK_ERRORS
 
 TABLES = Tables()
 CONFIG = Config(timezone="UTC")
@@ -51,7 +52,7 @@ def by_host(recording, folder="job"):
 def every_counter(host, times, busy_until=math.inf, nics=8):
     """Lines with each counter that a RoCE NIC can have. All carry traffic, and are paused now and then."""
     plain = ("rx_packets", "rx_bytes", "tx_bytes", "link_downs", "transmit_wait", "ecn_marked_packets", "cnp_sent",
-        "cnp_received", *ERRORS, *RETRANSMISSIONS)  # fmt: skip
+        "cnp_received", *LINK_ERRORS, *RETRANSMISSIONS)  # fmt: skip
     priorities = [*map(str, range(8)), "link"]
     kinds = [
         *({"name": name} for name in plain),
@@ -96,7 +97,7 @@ class Node:
             events += self._parsers[path].feed("".join(texts).encode())
         for event in events:
             event.observed = now
-        self.engine.watching_since = self.engine.watching_since or now
+        self.engine.sight.watching_since = self.engine.sight.watching_since or now
         self.engine.feed(sorted(events, key=lambda event: event.time if isinstance(event, Timing) else 0))
 
     def series(self):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenes import Job, only, stamp, steps, timeout, verdict
+from tests.scenes import Job, only, stamp, steps, time_passes, timeout, verdict
 
 
 def under(folder, files):
@@ -88,5 +88,7 @@ def test_jobs_that_start_side_by_side_in_one_folder_stay_apart(tmp_path):
 
     one = slow_start(Job(start=5).run(20, start=6).hang(1, 26), "x")
     other = slow_start(Job(seed=2, pid=200, start=5).run(90, start=6), "y")
-    report = verdict(tmp_path, one, other, train_x=steps(20, start=6), train_y=steps(90, start=6))
+    report = verdict(
+        tmp_path, one, other, train_x=steps(20, start=6), train_y=steps(90, start=6), clock=time_passes(96)
+    )
     assert [(i.job_id, i.culprit.ranks) for i in report.incidents if i.culprit] == [("0x1000", [1])]

@@ -19,6 +19,7 @@ def laggards(folder, ranks, steps=0, late=None, behind=(), silence=0):
         job.write(rank, job.call_line(rank))
     analysis = Analysis(Config())
     analysis.read([folder], lambda events: None)
+    analysis.engine.sight.horizon = None  # time goes on, as it does for a sidecar
     analysis.engine.tick(now[0] + silence)
     return analysis.report().jobs[0].laggards
 

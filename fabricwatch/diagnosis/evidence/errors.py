@@ -1,0 +1,168 @@
+"""A job's error messages and timeouts, and which of them still stand.
+
+Healthy jobs print errors too. One stands unless the job made progress after it, it followed a cancellation,
+or it is the noise of shutting down after the job completed.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fabricwatch import events as e
+from fabricwatch.diagnosis.evidence.course import Course
+from fabricwatch.diagnosis.evidence.moments import Moment, precedes
+from fabricwatch.diagnosis.evidence.quotes import quote
+from fabricwatch.diagnosis.evidence.roster import Who
+from fabricwatch.parsing.tables import Signature, fill
+from fabricwatch.verdict import Evidence
+
+OUTLIVING_STEPS = 2
+# A dying process flushes its output, so this many earlier steps can be printed after its error.
+BUFFERED_STEPS = 300
+OWN_ROLES = ("setup", "crash", "exception")
+
+
+@dataclass(slots=True)
+class Error:
+    """A line that matched a signature."""
+
+    event: e.Fault
+    signature: Signature
+    who: Who
+    at: Moment
+    steps_since: int = 0  # step lines that followed it in its stream
+    ran_on: bool = False  # its process made many more calls
+    read_at: float = 0.0  # for a line with no time of its own
+    uncaught: bool = False
+    copies: int = 0  # further lines that say the same, as other ranks with no label print
+    is_last: bool = False  # its file ends with it
+
+    def detail(self, name: str) -> str | None:
+        return (self.event.details or {}).get(name)
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.signature.fatal or self.uncaught
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is of the rank's own making, and no reaction to a peer or to being shut down."""
+        row = self.signature
+        return row.role in OWN_ROLES and not (row.secondhand or row.exit_status)
+
+    @property
+    def meaning(self) -> str:
+        return fill(self.signature.meaning, self.event.details or {}) or self.signature.name
+
+    @property
+    def next_step(self) -> str:
+        return fill(self.signature.next_step, self.event.details or {})
+
+    @property
+    def message(self) -> str | None:
+        """The job's own words for it."""
+        return self.detail("message")
+
+    @property
+    def particulars(self) -> str:
+        """What follows its meaning in a summary: the exception's type, its place in the user's code, its words."""
+        place = " at ".join(filter(None, (self.detail("type"), self.detail("frame"))))
+        return (f" ({place})" if place else "") + (f": {self.message}" if self.message else "")
+
+
+@dataclass(slots=True)
+class Wait:
+    """A rank's report that it gave up on a collective."""
+
+    event: e.Timeout
+    who: Who
+    at: Moment
+    steps_since: int = 0
+    read_at: float = 0.0
+
+    @property
+    def began(self) -> float:
+        return self.at.time - (self.event.waited or 0) if self.at.time else 0.0
+
+
+def quote_errors(errors: Iterable[Error], limit: int = 3, note: str = "") -> list[Evidence]:
+    """Quotes the first few that differ. PyTorch repeats NCCL's last warning, and a copy proves nothing more."""
+    firsts: dict[tuple[str, str | None], e.Fault] = {}
+    for fault in (error.event for error in errors):
+        if len(firsts) == limit:
+            break
+        if fault.pid is not None or all(text != fault.text for text, _ in firsts):
+            firsts.setdefault((fault.text, fault.host), fault)
+    return [quote(fault, ": ".join(filter(None, (fault.host, note)))) for fault in firsts.values()]
+
+
+def last_links(errors: list[Error]) -> list[Error]:
+    """Keeps one error of each chain of exceptions: the last, unless an earlier one says more."""
+    by_line = {(error.event.source, str(error.event.line)): error for error in errors}
+    dropped = set()
+    for error in errors:
+        earlier = by_line.get((error.event.source, error.detail("replaces") or ""))
+        if not earlier or earlier is error or "hint" in (earlier.signature.role, error.signature.role):
+            continue
+        kept, gone = (earlier, error) if _says_more(earlier, error) else (error, earlier)
+        kept.uncaught |= gone.uncaught or (gone.signature.fatal and gone.signature.role == "consequence")
+        by_line[error.event.source, str(error.event.line)] = kept
+        dropped.add(id(gone))
+    return [error for error in errors if id(error) not in dropped]
+
+
+def _says_more(earlier: Error, later: Error) -> bool:
+    """A handler often wraps a known error in a vague one, or fails in turn because the peers have gone."""
+    row = earlier.signature
+    if later.signature.role == "exception" and not later.signature.fatal:
+        return row.secondhand or (row.fatal and row.role != "consequence")
+    return earlier.is_own and later.signature.secondhand
+
+
+def is_outlived(error: Error, course: Course) -> bool:
+    return error.ran_on or error.steps_since >= OUTLIVING_STEPS or course.moved_after(error.at.time)
+
+
+def standing_errors(errors: list[Error], course: Course) -> list[Error]:
+    """Returns those that neither later progress nor the job's end explains."""
+    unexcused = [error for error in errors if not _is_excused(error, course)]
+    standing = [error for error in unexcused if not is_outlived(error, course)]
+    if not course.failure_report or any(error.is_own and error.is_fatal for error in standing):
+        return standing
+    # The job died, and nothing after its last steps says why. So those steps may have come out of a buffer.
+    return [
+        error for error in unexcused if _may_precede_a_flush(error, course) or not is_outlived(error, course)
+    ]
+
+
+def _may_precede_a_flush(error: Error, course: Course) -> bool:
+    in_time = not error.ran_on and not course.moved_after(error.at.time)
+    deadly = error.is_fatal and error.signature.role in OWN_ROLES
+    return deadly and in_time and error.steps_since <= BUFFERED_STEPS
+
+
+def _is_excused(error: Error, course: Course) -> bool:
+    if (cancelled := course.cancellation) and not precedes(error.at, cancelled.at):
+        # In another file, with no times, only what a cancellation cannot cause still counts.
+        survives = error.signature.hardware or (error.is_own and error.is_fatal)
+        if precedes(cancelled.at, error.at) or not survives:
+            return True
+    if (completed := course.completion) and not precedes(error.at, completed.at):
+        follows = precedes(completed.at, error.at) or course.reached_last_step
+        return _is_shutdown_noise(error) and (follows or not course.failure_report)
+    return False
+
+
+def _is_shutdown_noise(error: Error) -> bool:
+    """Closed connections, aborts and a lost store are noise. What a rank dies of by itself is not."""
+    return error.signature.role not in ("stuck", "absent") and not (error.is_own and error.uncaught)
+
+
+def standing_waits(waits: Iterable[Wait], course: Course) -> list[Wait]:
+    """Returns the timeouts that the job did not outlive, and that no cancellation caused."""
+    cancelled = course.cancellation
+    return [
+        wait
+        for wait in waits
+        if wait.steps_since < OUTLIVING_STEPS and not course.moved_after(wait.at.time)
+        if not (cancelled and precedes(cancelled.at, wait.at))
+    ]
