@@ -11,6 +11,9 @@ from fabricwatch.state.ports import LINK_ERRORS, Meter, Port, Ports
 
 RETRANSMISSIONS = ("retransmits", "ack_timeouts", "retries_exceeded")
 IN_USE = 1_000_000  # packets or bytes in a port's life: more than management traffic explains
+SEEN_IN_USE = 1000  # or this many since the watch began
+LEAST_STORM = 2  # seconds
+HIGH_RATES = 2  # in a row
 LEAST_WAIT = 1e6  # ticks a second, which is under 1% of the time at any link speed
 LEAST_PEERS = 3
 
@@ -27,7 +30,7 @@ class Surroundings:
         carried: dict[str, bool] = {}
         for port in self._ports.ports.values():
             for meter in port.traffic:
-                busy = meter.last.value > IN_USE or meter.total > 1000 or port.usual_rate > 0
+                busy = meter.last.value > IN_USE or meter.total > SEEN_IN_USE or port.usual_rate > 0
                 carried[port.link] = carried.get(port.link, False) or busy
         return carried
 
@@ -103,8 +106,10 @@ def _is_frequent(port: Port, meter: Meter, config: Config) -> bool:
 
 
 def waiting_rate(port: Port, meter: Meter, around: Surroundings, config: Config) -> float | None:
-    """The tick's length is the vendor's own, so the rate means something only against peers or its own past."""
-    if (rate := min(meter.rates[-2:], default=0)) < LEAST_WAIT or len(meter.rates) < 2:
+    """Returns a port's transmit wait if it is high.
+
+    The tick's length is the vendor's own, so the rate means something only against peers or its own past."""
+    if (rate := min(meter.rates[-HIGH_RATES:], default=0)) < LEAST_WAIT or len(meter.rates) < HIGH_RATES:
         return None
     usual = around.usual_waits["switch_port" in port.labels]
     usual = meter.usual if usual is None else usual
@@ -114,7 +119,7 @@ def waiting_rate(port: Port, meter: Meter, around: Surroundings, config: Config)
 def storm_conditions(port: Port, config: Config) -> Iterator[Condition]:
     for meter in port.meters.values():
         sample = meter.last
-        if sample.name == "pause_seconds" and meter.storm_seconds >= 2:
+        if sample.name == "pause_seconds" and meter.storm_seconds >= LEAST_STORM:
             share = min(1.0, meter.rate or 0)
             verb = "pauses its neighbour" if sample.direction == "tx" else "is paused"
             labels = {"direction": sample.direction, "priority": sample.priority}

@@ -28,7 +28,10 @@ def _values(job: Job, name: str) -> list[str]:
 
 
 def _nccl_has(job: Job, since: tuple[int, int]) -> bool:
-    """A job that printed no version is taken to have a recent one."""
+    """Says whether the job's NCCL is at least that version.
+
+    A job that printed no version is taken to have a recent one.
+    """
     versions = [
         tuple(int(n) for n in text.split(".")[:2] if n.isdecimal()) for text in _values(job, "version")
     ]

@@ -115,7 +115,10 @@ def _ends_with_a_known_error(case: Case) -> bool:
 
 
 def _ranks_differ(case: Case) -> bool:
-    """A job that has truly completed leaves no rank in a call."""
+    """Says whether a rank is behind, or ranks disagree.
+
+    A job that has truly completed leaves no rank in a call.
+    """
     return bool(case.waits.behind) or any(comm.dispute for comm in case.communicators.values())
 
 
@@ -124,7 +127,10 @@ def _is_final(winner: Hypothesis) -> bool:
 
 
 def _is_wrapping_up(case: Case, winner: Hypothesis) -> bool:
-    """A job is silent before it ends too, so silence with no culprit is an incident only if it was cancelled for it."""
+    """Says whether a silence was only the job's ending.
+
+    A job is silent before it ends too, so silence with no culprit is an incident only if it was cancelled for it.
+    """
     course = case.course
     was_left_hanging = course.outcome == "cancelled" and course.has_been_silent_long(case.config.stall)
     return bool(course.ends) and not (winner.culprit or _is_final(winner) or was_left_hanging)

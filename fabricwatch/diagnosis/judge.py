@@ -94,7 +94,10 @@ class _Aftermath:
         return precedes(case.stop, error.at) and key in case.waits.waiting
 
     def _was_shut_down(self, error: Error) -> bool:
-        """After the first timeout the job is going down. Only the rank that held it up has anything to add."""
+        """Says whether an error came while the job was being shut down.
+
+        After the first timeout the job is going down. Only the rank that held it up has anything to add.
+        """
         if not precedes(self._first_timeout, error.at):
             return False
         case, key = self._case, error.who.key
@@ -102,7 +105,7 @@ class _Aftermath:
         return not (error.is_own and held_it_up)
 
     def _repeats_the_news(self, error: Error) -> bool:
-        """An error that says little of its own, once ranks have begun to report a lost peer."""
+        """Says whether a vague error only follows the ranks' reports of a lost peer."""
         row = error.signature
         is_vague = row.secondhand or (row.role == "exception" and not error.uncaught)
         if is_vague and precedes(self._first_hearsay, error.at):
@@ -169,7 +172,10 @@ def _merge(case: Case, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
 
 
 def _death_explains(death: Hypothesis, transfer: Hypothesis) -> bool:
-    """A launcher or a scheduler reports a death late, often after the peers have given up on that host."""
+    """Says whether transfers failed because a rank or its node died.
+
+    A launcher or a scheduler reports a death late, often after the peers have given up on that host.
+    """
     if transfer.unanswered is None or not death.errors or not (delay := death.errors[0].signature.delay):
         return False
     hosts = set(death.culprit.hosts)
@@ -180,7 +186,10 @@ def _death_explains(death: Hypothesis, transfer: Hypothesis) -> bool:
 
 
 def _merge_on_one_gpu(hypotheses: list[Hypothesis]) -> list[Hypothesis]:
-    """A failed GPU explains its rank's own error, which the kernel's line may follow."""
+    """Merges each failed GPU with the errors of its rank.
+
+    A failed GPU explains its rank's own error, which the kernel's line may follow.
+    """
     for failed in [
         h for h in hypotheses if h.errors and h.errors[0].signature.role == "gpu" and h.independent
     ]:
@@ -267,7 +276,10 @@ def _are_independent(one: Hypothesis, other: Hypothesis) -> bool:
 
 
 def _leads(winner: Hypothesis, losers: list[Hypothesis]) -> list[Lead]:
-    """Failed hardware is always worth a look. Other errors are, where nothing is proved."""
+    """Turns the hypotheses that lost into leads.
+
+    Failed hardware is always worth a look. Other errors are, where nothing is proved.
+    """
     found = list(winner.leads)
     for loser in losers:
         error = loser.errors[0] if loser.errors else None

@@ -93,7 +93,10 @@ class _Links:
         return self._clusters(everything)
 
     def _link_by_communicator(self) -> None:
-        """An id can repeat between jobs, so it does not link files that have other scheduler's ids."""
+        """Links the files that name one communicator.
+
+        An id can repeat between jobs, so it does not link files that have other scheduler's ids.
+        """
         owner: dict[str, str] = {}
         for found in self._prints:
             for name in found.ids if found.number else ():
@@ -103,7 +106,10 @@ class _Links:
         )
 
     def _link_by_process(self) -> None:
-        """Pids repeat in containers, so a process links only files with no Init line, to the nearest that has one."""
+        """Links the files that name one process.
+
+        Pids repeat in containers, so a process links only files with no Init line, to the nearest that has one.
+        """
         logs: dict[str | None, list[int]] = {}
         for at, found in enumerate(self._prints):
             if found.process and self._has_communicators(at):
@@ -223,7 +229,7 @@ def _shorter_if_alike(one: Input, other: Input) -> Input | None:
 
 
 def _oldest_first(files: list[Input]) -> list[Input]:
-    """Lines with no time are read in the order of their files, so a log's rotated parts go before it."""
+    """Puts a log's rotated parts before it. Lines with no time are read in the order of their files."""
     places: dict[str, int] = {}
     for file in files:
         places.setdefault(naming.unrotated(file.name), len(places))

@@ -126,7 +126,7 @@ def _head(descriptor: int) -> tuple[bytes, bool]:
 
 
 def _read(descriptor: int) -> bytes | None:
-    """None if nothing came within a tick."""
+    """Returns the next bytes, or None if nothing came within a tick."""
     try:
         return os.read(descriptor, BLOCK) if select.select([descriptor], [], [], TICK)[0] else None
     except BlockingIOError:

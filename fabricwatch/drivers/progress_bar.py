@@ -65,7 +65,7 @@ def _new_progress(total: int | None) -> "Progress":
 
 
 def _size(readers: Sequence[FileReader]) -> int | None:
-    """Packed bytes, as offsets are. None if a pipe is among the inputs."""
+    """Adds up the inputs' packed sizes. Returns None if a pipe is among them."""
     sizes = [reader.size() for reader in readers]
     return None if None in sizes else sum(filter(None, sizes))
 
@@ -77,7 +77,10 @@ def _columns() -> int:
 
 
 def _in_foreground() -> bool:
-    """Behind a shell's prompt the bar would overwrite what is being typed."""
+    """Says whether this process has the terminal.
+
+    Behind a shell's prompt the bar would overwrite what is being typed.
+    """
     with suppress(OSError):
         return os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
     return True
@@ -90,7 +93,10 @@ def _write(text: str) -> None:
 
 @contextmanager
 def _before_writes(stream: TextIO, action: Callable[[], None]) -> Iterator[None]:
-    """Text and bytes both pass through the buffer, whoever holds the stream."""
+    """Runs an action before each write to a stream.
+
+    Text and bytes both pass through the buffer, whoever holds the stream.
+    """
     buffer: Any = stream.buffer
     write = buffer.write
 

@@ -11,12 +11,13 @@ from fabricwatch.sources.logs.files import FileReader
 from fabricwatch.sources.logs.inflate import Damaged
 from fabricwatch.verdict import Evidence, Report
 
-MAX_QUOTE = 1000
+LEAST_QUOTE, MAX_QUOTE = 40, 1000
+MAX_INCIDENTS = 20
 
 
 def requote(report: Report, readers: Mapping[str, FileReader]) -> None:
     wanted: dict[str, list[Evidence]] = {}
-    for incident in report.incidents[:20]:
+    for incident in report.incidents[:MAX_INCIDENTS]:
         for evidence in incident.evidence:
             if evidence.line and evidence.source in readers:
                 wanted.setdefault(evidence.source, []).append(evidence)
@@ -26,14 +27,16 @@ def requote(report: Report, readers: Mapping[str, FileReader]) -> None:
         lines = {} if not reader else _lines(reader, {evidence.line for evidence in items})
         for evidence in items:
             line = lines.get(evidence.line, "").strip()
-            whole = 40 < len(line) <= MAX_QUOTE and "\r" not in line and not line.endswith(",")
-            if (
-                whole
-                and evidence.text not in line
-                and line[-20:] not in evidence.text
-                and line[:7] != '{"log":'
-            ):
+            if _says_more(line, evidence.text):
                 evidence.text = line
+
+
+def _says_more(line: str, words: str) -> bool:
+    """Says whether a line is better evidence than the words: whole, not JSON, and not what they already quote."""
+    is_whole = LEAST_QUOTE < len(line) <= MAX_QUOTE and "\r" not in line and not line.endswith(",")
+    return (
+        is_whole and not line.startswith("{") and words not in line and line[-LEAST_QUOTE // 2 :] not in words
+    )
 
 
 def _lines(reader: FileReader, numbers: set[int]) -> dict[int, str]:

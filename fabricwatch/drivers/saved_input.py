@@ -71,7 +71,7 @@ class SavedInput:
                     event.host = event.host or host
 
     def upcoming(self, is_outcome: Callable[[e.Event], bool]) -> float | None:
-        """The second of the next run."""
+        """Returns the second of the next run, or None at the end."""
         while not self.runs and not self._events.done:
             self._more()
         if not self.runs:

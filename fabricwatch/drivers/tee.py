@@ -18,6 +18,7 @@ from fabricwatch.errors import FabricwatchError
 
 BLOCK = 1 << 20
 MAX_BEHIND = 32 << 20
+USAGE_ERROR = 2
 PATIENCE = 30.0  # seconds for which a stuck analysis may hold up the end of the pipeline
 _DROPPED = (
     b'\n{"kind":"loss","time":null,"host":null,"source":"<stdin>","line":0,"reason":"torn",'
@@ -26,7 +27,10 @@ _DROPPED = (
 
 
 def tee(analyse: Callable[[int], int]) -> int:
-    """``analyse`` reads the descriptor it is given, and returns the exit status."""
+    """Passes the input on, while a child analyses it.
+
+    ``analyse`` reads the descriptor it is given, and returns the exit status.
+    """
     if sys.stdin is None:
         raise FabricwatchError("standard input is closed")
     reader, writer = os.pipe()
@@ -64,18 +68,18 @@ def _reap(child: int, patience: float) -> int:
         return 0
     if (status := os.waitstatus_to_exitcode(ended[1])) < 0:
         _say(f"the analysis was ended by signal {-status}, and the rest was passed on unread")
-    return 2 if status == 2 else 0
+    return USAGE_ERROR if status == USAGE_ERROR else 0
 
 
 def _say(message: str) -> None:
-    """Never waits: standard error may be what is stuck."""
+    """Writes a message to standard error, if that takes no waiting. Standard error may be what is stuck."""
     with contextlib.suppress(OSError):
         if select.select([], [2], [], 0)[1]:
             os.write(2, f"fabricwatch: {message}\n".encode())
 
 
 def _hand_over(*_: object) -> None:
-    """This process ends, as asked. A copy keeps the pipe drained until the job closes it."""
+    """Ends this process, as a signal asked. A copy keeps the pipe drained until the job closes it."""
     if os.fork():
         os._exit(0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -151,7 +155,7 @@ def _forward(analysis: int) -> bool:
 
 
 def _read() -> bytes | None:
-    """The next block of input: empty at its end, and None if there is none yet."""
+    """Returns the next block of input: empty at its end, and None if there is none yet."""
     try:
         return os.read(0, BLOCK)
     except BlockingIOError:
@@ -161,7 +165,10 @@ def _read() -> bytes | None:
 
 
 def _write(data: bytes) -> bool:
-    """False once nothing more can be written. The input is then drained all the same."""
+    """Passes data on.
+
+    Returns false once nothing more can be written. The input is then drained all the same.
+    """
     view = memoryview(data)
     while view:
         try:

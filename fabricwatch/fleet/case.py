@@ -49,7 +49,10 @@ def _saves(part: Part) -> list[Save]:
 
 
 def _ends(view: JobView) -> list[End]:
-    """One node's word ends a job, and its processes' going does not, so only an ended job has any."""
+    """Returns the nodes' end markers.
+
+    One node's word ends a job, and its processes' going does not, so only an ended job has any.
+    """
     ends = []
     for part in view.parts.values() if view.end else ():
         if part.end and (part.end[1] != "exited" or part.end == view.end):
@@ -82,7 +85,10 @@ def course_of(view: JobView, config: Config, now: float) -> Course:
 
 
 def _moment(time: float, source: str) -> Moment:
-    """A sidecar gives the lines of one stream rising times, so those are their order too."""
+    """Returns when a sample's line was read.
+
+    A sidecar gives the lines of one stream rising times, so those are their order too.
+    """
     return Moment(time, {source: round(time * 1000)})
 
 

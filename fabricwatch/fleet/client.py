@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import Iterable
 from contextlib import suppress
+from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
@@ -17,6 +18,7 @@ from fabricwatch.serving.access import load_certificate, read_token
 from fabricwatch.serving.client import Endpoint, Reply, RequestFailed, TooSlow
 
 MAX_BYTES = 1 << 30  # the details of a job of 100,000 ranks are about a quarter of it
+MAX_DIGITS = 9
 LAG = 1  # a scrape is stored a moment after its timestamp
 
 _EVERY_STATUS = range(1000)  # the body of a refusal says why
@@ -33,7 +35,7 @@ class Row(NamedTuple):
 
     def number(self, label: str) -> int | None:
         text = self.labels.get(label, "")
-        return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
+        return int(text) if text.isascii() and text.isdigit() and len(text) <= MAX_DIGITS else None
 
 
 class Line(NamedTuple):
@@ -61,7 +63,7 @@ class _Answer(msgspec.Struct, rename="camel"):
 
 
 def any_of(label: str, values: Iterable[str]) -> str:
-    """A matcher for exactly these values, whatever they hold."""
+    """Returns a matcher for exactly these values, whatever they hold."""
     escaped = (re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", value) for value in sorted(set(values)))
     return f"{label}=~{json.dumps('|'.join(escaped), ensure_ascii=False)}"
 
@@ -71,7 +73,10 @@ def selector(families: Iterable[str], *matchers: str) -> str:
 
 
 def _own_labels(labels: dict[str, str]) -> tuple[str, dict[str, str]]:
-    """Without honor_labels, a target's label pushes ours of the same name aside."""
+    """Returns a series' name, and its labels as the sidecar gave them.
+
+    Without honor_labels, a target's label pushes ours of the same name aside.
+    """
     for name in ("host", "pod", "namespace", "device", "port", "gpu", "name", "version"):
         if (key := f"exported_{name}") in labels:
             labels[name] = labels[key]
@@ -105,7 +110,7 @@ class Prometheus:
         return headers
 
     def now(self) -> float:
-        """The latest moment that the server can answer for, by its own clock."""
+        """Returns the latest moment that the server can answer for, by its own clock."""
         rows = self.instant("vector(time())", None)
         if not rows:
             raise self._error("it does not tell its time")
@@ -131,10 +136,10 @@ class Prometheus:
         try:
             answer = msgspec.json.decode(reply.body, type=_Answer)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            if reply.status == 200:
+            if reply.status == HTTPStatus.OK:
                 raise self._error("not the query API's JSON") from None
             raise self._error(reply.status_in_words() + _HINTS.get(reply.status, "")) from None
-        if reply.status != 200 or answer.status != "success" or answer.data is None:
+        if reply.status != HTTPStatus.OK or answer.status != "success" or answer.data is None:
             raise self._error(f"HTTP {reply.status}: {answer.error[:200] or 'no result'}")
         if answer.is_partial or answer.warnings:
             raise self._error(f"it answered in part ({(answer.warnings or ['a store is missing'])[0][:200]})")

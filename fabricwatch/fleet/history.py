@@ -15,6 +15,7 @@ from fabricwatch.verdict import SEVERITIES, Incident, Offender, Report
 MAX_POINTS = 5000
 MAX_PROBES = 100
 MAX_EPISODES = 200
+NEARLY_ALL = 0.97  # of a range, since its ends seldom fall on a sample
 MAX_SPAN = 90 * 86400
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -25,7 +26,7 @@ class Episode(NamedTuple):
 
 
 def parse_time(text: str, flag: str, zone: tzinfo | None) -> float:
-    """Unix seconds, or for a time ago, such as ``6h``, that many negative seconds."""
+    """Reads a time as Unix seconds, or for a time ago, such as ``6h``, that many negative seconds."""
     text = text.strip()
     if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhdw])", text):
         return -float(match[1]) * _UNITS[match[2]]
@@ -43,7 +44,7 @@ def parse_time(text: str, flag: str, zone: tzinfo | None) -> float:
 
 
 def diagnose(fleet: Fleet, since: float | None, until: float | None) -> Report:
-    """Times are as ``parse_time`` gives them."""
+    """Returns the verdict over a range, whose times are as ``parse_time`` gives them."""
     now = fleet.server.now()
     end = now if until is None else min(now, until if until > 0 else now + until)
     start = end if since is None else since if since > 0 else now + since
@@ -59,7 +60,7 @@ def diagnose(fleet: Fleet, since: float | None, until: float | None) -> Report:
 
 
 def _episodes(fleet: Fleet, start: float, end: float) -> list[Episode]:
-    """The latest first."""
+    """Finds the spells in which something was wrong with a job, the latest first."""
     step = max(fleet.config.fleet.interval, (end - start) / MAX_POINTS)
     query = "count by (job_id) (fabricwatch_incident or fabricwatch_fleet_incident)"
     lines = fleet.server.over(query, start, end, step)
@@ -143,12 +144,12 @@ def _add_gaps(report: Report, fleet: Fleet, start: float, end: float) -> None:
     if share:
         report.blind_spots = [spot for spot in report.blind_spots if spot != NO_SIDECARS]
         report.events = report.events or {"sidecars": max(int(float(value)) for _, value in lines[0].points)}
-    if 0 < share < 0.97:
+    if 0 < share < NEARLY_ALL:
         report.blind_spots.insert(0, f"Prometheus has no sidecar's metrics for {1 - share:.0%} of the range")
 
 
 def offenders(incidents: list[Incident]) -> list[Offender]:
-    """The hosts named in more than one job, the most often first."""
+    """Returns the hosts named in more than one job, the most often first."""
     by_host: dict[str, list[Incident]] = {}
     for incident in incidents:
         for host in incident.culprit.hosts if incident.job_id else ():

@@ -20,7 +20,10 @@ class _Candidate:
         self.workload = (*names, *view.labelled("namespace")) if len(names) == 1 else ()
 
     def has_room_for(self, share: "_Candidate") -> bool:
-        """A scheduler's name outlives an attempt, and one sidecar keeps its own jobs apart."""
+        """Says whether a share can be this job's.
+
+        A scheduler's name outlives an attempt, and one sidecar keeps its own jobs apart.
+        """
         return (
             max(self.start, share.start) <= min(self.end, share.end)
             and self.ranks + share.ranks <= self.size
@@ -55,7 +58,10 @@ def join_nameless(server: Prometheus, overview: Overview) -> None:
 def _earlier_jobs(
     server: Prometheus, time: float, jobs: list[_Candidate], shares: list[_Candidate]
 ) -> dict[str, list[_Candidate]]:
-    """By host. A sidecar that comes back after its logs were rotated no longer knows its job."""
+    """Returns the jobs that each host ran lately.
+
+    A sidecar that comes back after its logs were rotated no longer knows its job.
+    """
     short = {job.view.id: job for job in jobs if job.ranks < job.size and not job.view.end}
     hosts = {host for share in shares for host in share.view.labelled("host")}
     found: dict[str, list[_Candidate]] = {}

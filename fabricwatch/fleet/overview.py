@@ -11,6 +11,7 @@ from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
 from fabricwatch.verdict import JobSummary, listed
 
 HEARTBEAT = "fabricwatch_last_evaluation_timestamp_seconds"
+MAX_NAMED = 4  # sidecars whose hosts are looked up for a message
 SKEW = 3  # a sidecar's clock that is further off than this is corrected
 _OF_JOBS = (
     "job_info", "job_world_size", "job_watched_timestamp_seconds", "job_event_timestamp_seconds",
@@ -130,21 +131,24 @@ class JobView:
 
     @property
     def watched(self) -> float:
-        """Every node has been seen up to this time. Nodes are scraped at different moments."""
+        """The time up to which every node has been seen. Nodes are scraped at different moments."""
         return min(
             [p.watched for p in self.parts.values() if not p.end] or [p.watched for p in self.parts.values()]
         )
 
     @property
     def end(self) -> tuple[float, str] | None:
-        """One node's word ends a job. Its processes' going does not, while most nodes still have theirs."""
+        """The time and outcome of its end.
+
+        One node's word ends a job. Its processes' going does not, while most nodes still have theirs.
+        """
         ends = sorted(part.end for part in self.parts.values() if part.end)
         # A script can say "completed" on one node after a failure on another.
         said = sorted((end for end in ends if end[1] != "exited"), key=lambda end: end[1] == "completed")
         return said[0] if said else ends[-1] if 2 * len(ends) > len(self.parts) else None
 
     def limit(self, config: StallConfig) -> float:
-        """The tightest, unless a node knows of a pause: often only one has the trainer's output."""
+        """Returns the tightest limit on silence, unless a node knows of a pause: often only one has the trainer's output."""
         limits = [p.values.get("job_stall_limit_seconds") for p in self.parts.values()]
         known = [limit for limit in limits if limit] or [config.allowance]
         if self.phases & {*PAUSES, "finishing"}:
@@ -243,15 +247,15 @@ def read_overview(server: Prometheus, config: Config, time: float) -> Overview:
         (stuck - old, "has stopped evaluating"),
     ):
         if instances:
-            names = listed(sorted(hosts_of(server, sorted(instances)[:4], time)), 4)
-            more = f" and {len(instances) - 4} more" if len(instances) > 4 else ""
+            names = listed(sorted(hosts_of(server, sorted(instances)[:MAX_NAMED], time)), MAX_NAMED)
+            more = f" and {len(instances) - MAX_NAMED} more" if len(instances) > MAX_NAMED else ""
             overview.blind_spots.append(f"the sidecar of {names}{more} {what}: blind there, and not accused")
     overview.blind_spots += _missing_signals(server, overview)
     return overview
 
 
 def hosts_of(server: Prometheus, instances: list[str], time: float) -> list[str]:
-    """Of sidecars that no longer say it themselves."""
+    """Looks up the hosts of sidecars that no longer say it themselves."""
     query = f"last_over_time(fabricwatch_build_info{{{any_of('instance', instances)}}}[1h])"
     hosts = {row.get("instance"): row.get("host") for row in server.instant(query, time)}
     return [f"{hosts[instance]} ({instance})" if hosts.get(instance) else instance for instance in instances]

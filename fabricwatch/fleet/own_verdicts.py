@@ -28,7 +28,10 @@ def _is_final(row: Row) -> bool:
 
 
 def _is_more_than_silence(part: Part, row: Row) -> bool:
-    """One node's silence proves nothing, since another node may know the reason for it."""
+    """Says whether a sidecar's verdict rests on more than its own stall.
+
+    One node's silence proves nothing, since another node may know the reason for it.
+    """
     return "stall" not in part.events or _is_final(row)
 
 

@@ -217,7 +217,10 @@ class Speeds:
         }
 
     def _teams(self, series: list[Samples]) -> list[Team]:
-        """The other timed communicators show who is whose partner. An untimed one hides who waits in it."""
+        """Lists who shares which timed communicator.
+
+        The other timed communicators show who is whose partner. An untimed one hides who waits in it.
+        """
         if not series:
             return []
         communicators, sampled = self._case.communicators, {samples.comm: samples for samples in series}

@@ -17,13 +17,12 @@ from fabricwatch.fleet import own_verdicts, timing
 from fabricwatch.fleet.case import EVIDENCE, MEMBERS, RANKS, FleetCase
 from fabricwatch.fleet.client import Prometheus, any_of, selector
 from fabricwatch.fleet.joining import join_nameless
-from fabricwatch.fleet.overview import JobView, Overview, Part, Sidecar, hosts_of, read_overview
+from fabricwatch.fleet.overview import MAX_NAMED, JobView, Overview, Part, Sidecar, hosts_of, read_overview
 from fabricwatch.fleet.ports import ReportedFabric
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.state.alerts import Alerts, Condition
 from fabricwatch.verdict import Incident, Report, Suspects, listed
 
-MAX_NAMED = 4  # lost sidecars whose hosts are looked up
 MAX_RECALLED = 8
 NO_SIDECARS = "no sidecar's metrics are in Prometheus at that time, so nothing is known about any job"
 # What is fetched of a job's ranks, by what is wrong with it.
@@ -161,7 +160,10 @@ class Fleet:
         return [main, *found[1:]]
 
     def _spare_the_unseen(self, incident: Incident, case: FleetCase) -> None:
-        """A node whose sidecar is down looks just like one that has failed, so it is not accused."""
+        """Takes the culprit out of an incident if it is out of view.
+
+        A node whose sidecar is down looks just like one that has failed, so it is not accused.
+        """
         view, time = case.view, case.course.now
         query = f"last_over_time(fabricwatch_job_world_size{{{any_of('job_id', [view.id])}}}[1h])"
         known = {row.get("instance") or "" for row in self.server.instant(query, time)}

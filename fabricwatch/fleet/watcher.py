@@ -107,7 +107,7 @@ class Watcher:
         return [*filter(None, [self._blind]), *failing]
 
     def _health(self, _: str) -> Response:
-        """A restart would not cure Prometheus, so its troubles show in fleet_up instead."""
+        """Answers /healthz. A restart would not cure Prometheus, so its troubles show in fleet_up instead."""
         return text(200, "ok") if self._worker.is_alive() else text(503, "stopped: fleet")
 
     def _status(self, _: str) -> Response:

@@ -19,20 +19,20 @@ _OPS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Allto
 
 
 def signature(call: Collective) -> int:
-    """Never 0, which stands for a call that is not known."""
+    """Returns a call's signature. It is never 0, which stands for a call that is not known."""
     op, name = (_OPS.index(call.op), "") if call.op in _OPS else (len(_OPS), call.op)
     size = zlib.crc32(f"{name}/{call.bytes}/{call.root}".encode(errors="replace"))
     return (op + 1) << _SIZE_BITS | size % (1 << _SIZE_BITS)
 
 
 def describe(value: int) -> tuple[str, str]:
-    """The operation, and a name for its size."""
+    """Returns a signature's operation, and a name for its size."""
     op = (value >> _SIZE_BITS) - 1
     return _OPS[op] if 0 <= op < len(_OPS) else "a collective", f"size #{value % (1 << _SIZE_BITS):03x}"
 
 
 def pack(calls: Sequence[Collective]) -> list[int]:
-    """The latest call is in the lowest bits of the first word."""
+    """Packs the signatures of the last calls. The latest is in the lowest bits of the first word."""
     latest = [signature(call) for call in reversed(calls[-WORDS * PER_WORD :])]
     return [
         sum(value << BITS * at for at, value in enumerate(latest[start : start + PER_WORD]))
@@ -41,7 +41,7 @@ def pack(calls: Sequence[Collective]) -> list[int]:
 
 
 def unpack(words: Mapping[int, int], calls: int) -> dict[int, int]:
-    """Signatures by position, for a node whose leading rank has made this many calls."""
+    """Returns signatures by position, for a node whose leading rank has made this many calls."""
     found = {}
     for index, word in words.items():
         for at in range(PER_WORD):

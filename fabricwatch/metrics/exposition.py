@@ -122,7 +122,7 @@ def _shape(name: str, *labels: str) -> _Shape:
 
 @lru_cache(maxsize=4096)
 def _clean(label: str) -> str:
-    """One label that is not UTF-8 would fail the whole scrape."""
+    """Makes a label's value safe to serve. One label that is not UTF-8 would fail the whole scrape."""
     return label[:MAX_LABEL].encode(errors="replace").decode()
 
 
@@ -161,7 +161,7 @@ class Exposition:
             self._count += 1
 
     def text(self) -> bytes:
-        """Prometheus's text format, as ``CONTENT_TYPE``."""
+        """Returns the series in Prometheus's text format."""
         body = io.BytesIO()
         for metric in self.collect():
             # The library holds three copies of whatever it writes at once.

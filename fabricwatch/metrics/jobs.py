@@ -22,7 +22,7 @@ LEAST_BREAKDOWN = 40  # a job's shares and its two worst operations
 
 
 def add_engine(out: Exposition, engine: Engine, placement: Placement | None = None) -> bool:
-    """False if series had to be left out."""
+    """Adds all that the engine knows. Returns false if series had to be left out."""
     state, placement = engine.state, placement or Placement(engine.config.run.host)
     whole = add_fabric(out, engine)
     firing: dict[tuple[str, str], int] = {}
@@ -64,7 +64,7 @@ def add_engine(out: Exposition, engine: Engine, placement: Placement | None = No
 
 
 def add_breakdown(out: Exposition, engine: Engine, windows: Windows) -> bool:
-    """Comes last and takes the room that is left, since no verdict reads it. False if that was too little."""
+    """Adds the breakdown in the room that is left, since no verdict reads it. Returns false if that was too little."""
     running = [job for job in engine.state.jobs.values() if not job.end and not engine.is_history(job)]
     ids, nodes = {job.id[:MAX_LABEL] for job in running}, _nodes(running)
     samples = [sample for sample in windows.samples if sample.labels.get("job_id") in ids]

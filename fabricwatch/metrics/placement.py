@@ -21,7 +21,7 @@ class Placement:
         self._in_kubernetes = "KUBERNETES_SERVICE_HOST" in os.environ
 
     def nodes(self, job: Job) -> dict[str, str]:
-        """Pods' names to this node's. Logs on a shared disk may be any node's, so it takes a reason."""
+        """Maps pods' names to this node's. Logs on a shared disk may be any node's, so it takes a reason."""
         if not self._node:
             return {}
         alone = self._in_kubernetes and len(job.hosts) == 1
@@ -33,7 +33,7 @@ class Placement:
         }
 
     def names(self, job: Job, process: Process | None, is_pod: bool = False) -> dict[str, str]:
-        """Labels: ``workload``, the scheduler's name for the job, and for a pod ``pod`` and ``namespace``."""
+        """Returns labels: ``workload``, the scheduler's name for the job, and for a pod ``pod`` and ``namespace``."""
         paths = [process.source, *job.sources] if process else job.sources
         own = {"pod": process.host} if is_pod and process and process.host else None
         if pod := next(filter(None, map(naming.pod, paths)), own):

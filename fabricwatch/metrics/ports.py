@@ -8,6 +8,7 @@ from fabricwatch.diagnosis.evidence.ports import CONGESTION, Sign, signs_of
 from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import Exposition
 from fabricwatch.state.ports import LINK_ERRORS, OCCUPANCY_BINS, Meter, Port
+from fabricwatch.state.state import State
 
 FRESH = 300  # a vanished NIC has no value, which is not the same as its last one
 MISSED_SAMPLES, LEAST_FRESH = 5, 30  # a frozen counter would read as a rate of 0, so it goes sooner
@@ -27,7 +28,7 @@ _NOTIFICATIONS = ("cnp_sent", "cnp_received", "fecn", "becn")
 
 
 def add_fabric(out: Exposition, engine: Engine) -> bool:
-    """False if series had to be left out."""
+    """Adds the ports, the wiring and the GPUs. Returns false if series had to be left out."""
     state = engine.state
     around, histograms = Surroundings(state.ports, state.jobs.values()), 0
     for port in state.ports.ports.values():
@@ -43,6 +44,12 @@ def add_fabric(out: Exposition, engine: Engine) -> bool:
         # Most of a switch's queues never hold anything.
         if any(port.occupancy[1:]) and (histograms := histograms + 1) <= MAX_HISTOGRAMS:
             _add_occupancy(out, port)
+    _add_wiring(out, state)
+    _add_gpus(out, state)
+    return histograms <= MAX_HISTOGRAMS
+
+
+def _add_wiring(out: Exposition, state: State) -> None:
     for switch_port in state.topology.neighbours:
         if nic := state.topology.nic_at(switch_port):
             labels = {"switch_port": switch_port, "host": nic.host, "device": nic.device}
@@ -54,6 +61,9 @@ def add_fabric(out: Exposition, engine: Engine) -> bool:
             if link.netdev or link.address:
                 labels = {"host": host, "device": device, "netdev": link.netdev, "address": link.address}
                 out.add("nic_info", 1, labels)
+
+
+def _add_gpus(out: Exposition, state: State) -> None:
     for host, gpus in state.topology.gpus.items():
         for index, gpu in gpus.items():
             if state.now - (gpu.observed or gpu.time or 0) < FRESH:
@@ -61,7 +71,6 @@ def add_fabric(out: Exposition, engine: Engine) -> bool:
                     out.add("gpu_utilisation_ratio", gpu.utilisation, {"host": host, "gpu": index})
                 for reason in gpu.throttled or ():
                     out.add("gpu_throttled", 1, {"host": host, "gpu": index, "reason": reason})
-    return histograms <= MAX_HISTOGRAMS
 
 
 def _is_fresh(meter: Meter, now: float) -> bool:

@@ -11,6 +11,7 @@ from fabricwatch import events as e
 from fabricwatch.diagnosis import coverage
 from fabricwatch.diagnosis.evidence.errors import Error, Wait
 from fabricwatch.diagnosis.evidence.moments import CLOCK_SKEW
+from fabricwatch.diagnosis.evidence.positions import PAIR
 from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.diagnosis.failure import busy_gpus
 from fabricwatch.engine import Engine
@@ -317,7 +318,7 @@ class Summary:
             return
         for direction, counts in (("send", member.sent), ("recv", member.received)):
             usual = None
-            if len(counts) > 2 and len(counts.keys() - {rank}) == group.nranks - 1:  # an all-to-all
+            if len(counts) > PAIR and len(counts.keys() - {rank}) == group.nranks - 1:  # an all-to-all
                 usual = Counter(counts.values()).most_common(1)[0][0]
                 yield "rank_transfers", usual, labels | {"direction": direction, "peer": EVERY_PEER}
             for peer, count in counts.items():

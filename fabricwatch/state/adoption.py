@@ -144,7 +144,9 @@ def _could_be_one(one: Job, other: Job, has_related_name: bool, own_errors: Coll
 
 
 def _run_apart(early: Job, late: Job, has_related_name: bool) -> bool:
-    """A job's two streams can have stamps in different zones, and a script's "completed" may have a wrong one."""
+    """Says whether one began after the other was over.
+
+    A job's two streams can have stamps in different zones, and a script's "completed" may have a wrong one."""
     if not late.first_seen:
         return False
     has_ended = early.end and early.end.time and not (has_related_name or late.timeouts)
@@ -172,7 +174,7 @@ def _have_other_steps(one: Job, other: Job) -> bool:
 
 
 def _report_one_rank_twice(one: Job, other: Job) -> bool:
-    """A rank times out once and leaves one dump. The same line twice is only a copy."""
+    """Says whether both have a timeout or a dump of one rank. The same line twice is only a copy."""
     small, large = sorted((one, other), key=lambda job: len(job.timeouts) + len(job.statuses))
     for key, line in small.timeouts.items():
         event, twin = line.event, large.timeouts.get(key, line).event

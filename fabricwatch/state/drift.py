@@ -21,6 +21,8 @@ from msgspec import Struct, field
 
 _WINDOW = 52
 _BASELINE = 20
+_FLAT = 1e-12  # a variance that is only rounding
+_WORTH_A_FIT = 0.5  # of the size that alerts
 _LATEST = 10
 _SHORTEST_RAMP = 12
 _BLOCK = 6  # samples of one window that make a sample of the next
@@ -55,11 +57,11 @@ def _upper_quartile(samples: list[float]) -> float:
 
 
 def _explained(values: Sequence[float]) -> tuple[float, float]:
-    """The shares of variance that the best flat-then-rising ramp and the best upward jump explain."""
+    """Returns the shares of variance that the best flat-then-rising ramp and the best upward jump explain."""
     n = len(values)
     mean = fmean(values)
     total = sum((value - mean) ** 2 for value in values)
-    if total < 1e-12:
+    if total < _FLAT:
         return 0.0, 0.0
     # Running sums from the end give every candidate's covariance in one pass.
     ramp = jump = tail = weighted = 0.0
@@ -110,7 +112,7 @@ class _Window(Struct):
         if latest < limit.floor / 2:
             return 0.0
         size = limit.size(latest, _upper_quartile(self.samples[:_BASELINE]))
-        if size < 0.5:  # nearly every call has ended by here
+        if size < _WORTH_A_FIT:  # nearly every call has ended by here
             return 0.0
         # A signal that wanders by nature must also leave the range that it has had before.
         for depth, window in enumerate(coarser, 1):
@@ -179,7 +181,7 @@ class Drift(Struct):
     new_retries: float = 0.0
 
     def add_step(self, seconds: float) -> None:
-        """Take one step time, or the mean over a log interval."""
+        """Takes one step time, or the mean over a log interval."""
         if not 0 < seconds < _LARGEST:
             return
         previous = self.steps.samples[-1] if self.steps.samples else None
@@ -191,12 +193,12 @@ class Drift(Struct):
         self._count_retries()
 
     def add_skew(self, share: float) -> None:
-        """Take the share of one step that ranks spent waiting for the last to arrive."""
+        """Takes the share of one step that ranks spent waiting for the last to arrive."""
         if 0 <= share < _LARGEST:
             self.skew.add(share, _SKEW)
 
     def add_retries(self, count: int) -> None:
-        """Take new allocator retries. They count towards the next step."""
+        """Takes new allocator retries. They count towards the next step."""
         if not 0 <= count < _LARGEST:
             return
         self.new_retries += count
@@ -213,7 +215,7 @@ class Drift(Struct):
         return max(self.jitter.score, self.skew.score, self.retries.score)
 
     def reason(self) -> str:
-        """One sentence on the signals above their threshold, or else on the closest one."""
+        """Returns one sentence on the signals above their threshold, or else on the closest one."""
         if not self.score:
             return "Step-time jitter, arrival skew and allocator retries show no rise."
         per = "step" if self.steps.samples else "report"

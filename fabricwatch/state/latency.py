@@ -24,6 +24,10 @@ SYMMETRIC = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AlltoAll"})
 WARM_UP_ROUNDS = 3
 SHORTEST_ROUND = 0.5
 LONGEST_GUESSED_ROUND = 60
+SETTLING_ROUNDS, REVIEW_ROUNDS = (
+    32,
+    16,
+)  # who is whose replica is worked out in each at first, then this often
 MAX_SERIES = 65_536
 MAX_JOINING = 4096
 DECAY = 0.85
@@ -156,7 +160,7 @@ class Destination:
 
 
 def peers_median(values: dict[int, float]) -> dict[int, float]:
-    """For each key, the median of the other keys' values."""
+    """Returns, for each key, the median of the other keys' values."""
     order = sorted(values, key=values.__getitem__)
     low, high = (len(order) - 2) // 2, (len(order) - 1) // 2
     return {
@@ -195,7 +199,7 @@ class Latency(Struct):
         self.pipelined |= event.peer is not None
         return Destination(process, rank.spent.setdefault(kind, Spent()), totals, series)
 
-    def add(
+    def add(  # noqa: C901 (it runs for every record, and a call would cost a tenth more)
         self, event: Timing, destination: Destination, time: float, config: LatencyConfig
     ) -> SlowCollective | None:
         spent, totals, series = destination.spent, destination.totals, destination.series
@@ -313,7 +317,10 @@ class Latency(Struct):
             series.joining = {seq: j for seq, j in series.joining.items() if (j.fastest.time or 0) > horizon}
 
     def _compare_own_time(self, config: LatencyConfig) -> None:
-        """Own time is wall time less communication, so less communication than its replicas is more work."""
+        """Compares each rank's own time with its replicas'.
+
+        It is wall time less communication, so less communication than its replicas is more work.
+        """
         members: dict[str, set[str]] = {}
         for series in self.series.values():
             members.setdefault(series.first.comm_id, set()).update(series.members.values())
@@ -321,7 +328,11 @@ class Latency(Struct):
             for spent in rank.spent.values():
                 spent.mean = spent.seconds / spent.records if spent.records else spent.mean
                 spent.seconds, spent.records, spent.calls = 0.0, 0, spent.calls * DECAY
-            if self.rounds < 32 or not self.rounds % 16 or rank.replicas not in members:
+            if (
+                self.rounds < SETTLING_ROUNDS
+                or not self.rounds % REVIEW_ROUNDS
+                or rank.replicas not in members
+            ):
                 rank.replicas = self._replicas(rank, members)
         for comm in {rank.replicas for rank in self.ranks.values() if rank.replicas and self.elapsed}:
             group = [self.ranks[process] for process in sorted(members[comm])]
@@ -339,7 +350,7 @@ class Latency(Struct):
                     del rank.excess[: -config.persist_steps]
 
     def _replicas(self, rank: RankTimes, members: dict[str, set[str]]) -> str | None:
-        """Data parallelism moves the most bytes between nodes. Failing that, the most bytes anywhere."""
+        """Finds a rank's replicas: the communicator that moves most bytes between nodes, or else anywhere."""
         by_comm = rank.moved
         least = 0.005 * sum(by_comm.values())
         world = max((nranks for nranks, _ in self.shapes.values()), default=0)

@@ -88,7 +88,7 @@ def age(path: str) -> tuple[int, str]:
 
 
 def stem(path: str) -> str:
-    """Is the same for job.out and job.err, for out/7.log and err/7.log, and for a log and its rotated parts."""
+    """Returns what job.out and job.err have in common, or out/7.log and err/7.log, or a log and its rotated parts."""
     return re.sub(r"(?:\.(?:log|txt|\*))+$", "", _STREAM.sub("*", unrotated(path)))
 
 

@@ -19,6 +19,11 @@ LINK_ERRORS = {
     "crc_errors": "CRC errors",
     "fec_uncorrected": "uncorrectable FEC blocks",
 }
+USUAL_RATES = 10  # samples from which a usual rate is learned
+MARKING_WINDOW = 60  # seconds in which enough packets must come for a rate of marks
+SAME_SPELL = 120  # seconds between two signs of one spell of congestion
+PEAK_LIFE = 300  # seconds for which a queue's peak outranks its momentary values
+READER_LIFE = 60  # seconds for which one live reader keeps a port to itself
 HEAVY_MARKING = 0.01  # ten times the alert's default: enough to point at a port
 OCCUPANCY_BINS = 16  # doublings from 4 KiB
 # Below these rates a port carries keep-alives, not a job.
@@ -59,10 +64,12 @@ class Meter(Struct, omit_defaults=True, gc=False):
     def watch_rate(self) -> None:
         if (rate := self.rate) is None:
             return
-        self.rates = (*self.rates[-9:], rate)
+        self.rates = (*self.rates[1 - USUAL_RATES :], rate)
         if self.usual is None:
             # An idle port's past says nothing about a busy one.
-            self.usual = median(self.rates) if len(self.rates) == 10 and min(self.rates) > 0 else None
+            self.usual = (
+                median(self.rates) if len(self.rates) == USUAL_RATES and min(self.rates) > 0 else None
+            )
         elif 0 < rate < 3 * self.usual:
             self.usual += 0.01 * (rate - self.usual)
 
@@ -145,7 +152,7 @@ class Marking(Struct, omit_defaults=True, gc=False):
                 if self.ratio >= HEAVY_MARKING:
                     self.heavy, self.heavy_at = self.ratio, now.time
                 self.marked, self.packets = self.marked + marked, self.packets + carried
-            elif now.time - anchor.time < 60:
+            elif now.time - anchor.time < MARKING_WINDOW:
                 self.ratio = self.ratio if marked else None
                 return
             else:
@@ -304,7 +311,7 @@ class Ports(Struct):
 
     def heat(self, key: str, time: float) -> None:
         port = self.ports[key]
-        port.hot_since = port.hot_since if port.hot_at and time - port.hot_at < 120 else time
+        port.hot_since = port.hot_since if port.hot_at and time - port.hot_at < SAME_SPELL else time
         port.hot_at = time
         self.hot.add(key)
 
@@ -342,7 +349,7 @@ class Ports(Struct):
         if port is None:
             return
         peaks = port.buffer is not None and port.buffer.name == "queue_peak_bytes"
-        if peaks and sample.name == "queue_bytes" and time - port.buffer_seen < 300:
+        if peaks and sample.name == "queue_bytes" and time - port.buffer_seen < PEAK_LIFE:
             return
         port.buffer, port.buffer_seen = sample, time
         port.occupied(sample.value, 1)
@@ -384,7 +391,7 @@ def _is_stale(sample: Counter, meter: Meter, time: float) -> bool:
     last = meter.last
     if sample.observed is not None:
         # Two live readers of one port would take turns, and the slower would look like a reset.
-        return sample.source != last.source and time - meter.seen < 60
+        return sample.source != last.source and time - meter.seen < READER_LIFE
     return bool(sample.time and last.time and sample.time < last.time)
 
 

@@ -44,7 +44,7 @@ class Recorder:
             **self._fabric.handlers,
         }  # fmt: skip
 
-    def record(self, events: Iterable[e.Event]) -> None:  # noqa: C901, PLR0912 (a call costs more than a COLL line)
+    def record(self, events: Iterable[e.Event]) -> None:  # noqa: C901 (a call costs more than a COLL line)
         """Records a batch of events. Nearly all are COLL lines, so those are handled in place."""
         memberships, now, seen = self.jobs.memberships, self.state.now, self.state.seen
         collective, timing, add_timing = e.Collective, e.Timing, self._timing

@@ -17,7 +17,7 @@ class Nic(NamedTuple):
 
 
 def _merge(store: dict[str, Fact], key: str, event: Fact) -> bool:
-    """Each event gives some fields only. The rest stay as they were. False if there is no room."""
+    """Updates the fields that an event gives, and keeps the rest. Returns false if there is no room."""
     if known := store.get(key):
         store[key] = structs.replace(
             known, **{k: v for k, v in structs.asdict(event).items() if v is not None}
@@ -49,7 +49,7 @@ class Topology(Struct):
             self.dropped += not _merge(self.nics.setdefault(event.host, {}), event.device, event)
 
     def device(self, host: str, name: str | None) -> str | None:
-        """The RDMA device behind a netdev or a MAC address, where that is known."""
+        """Returns the RDMA device behind a netdev or a MAC address, where that is known."""
         wanted = (name or "").lower().replace(".", "").replace(":", "").replace("-", "").removeprefix("0x")
         for device, link in self.nics.get(host, {}).items():
             if name in (device, link.netdev) or (

@@ -111,7 +111,10 @@ def last_links(errors: list[Error]) -> list[Error]:
 
 
 def _says_more(earlier: Error, later: Error) -> bool:
-    """A handler often wraps a known error in a vague one, or fails in turn because the peers have gone."""
+    """Says whether an earlier link of a chain is the better one to report.
+
+    A handler often wraps a known error in a vague one, or fails in turn because the peers have gone.
+    """
     row = earlier.signature
     if later.signature.role == "exception" and not later.signature.fatal:
         return row.secondhand or (row.fatal and row.role != "consequence")
@@ -153,7 +156,10 @@ def _is_excused(error: Error, course: Course) -> bool:
 
 
 def _is_shutdown_noise(error: Error) -> bool:
-    """Closed connections, aborts and a lost store are noise. What a rank dies of by itself is not."""
+    """Says whether ranks print this on their way out.
+
+    Closed connections, aborts and a lost store are noise. What a rank dies of by itself is not.
+    """
     return error.signature.role not in ("stuck", "absent") and not (error.is_own and error.uncaught)
 
 

@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 from fabricwatch.diagnosis.evidence.quotes import Quotable
 from fabricwatch.diagnosis.evidence.roster import Who
 
+PAIR = 2  # the ranks of a Send and its Recv, and the most among which there is no majority
+
 
 class Call(NamedTuple):
     what: str  # the operation, and whatever else all ranks must agree on

@@ -153,14 +153,20 @@ class Roster:
         return self._by_own_numbers(event, host) or Who(None, host, pid)
 
     def _sole_writer(self, source: str, host: str | None) -> Who | None:
-        """Where each rank has a file of its own, every line in it is that rank's."""
+        """Returns the only process that writes to a source.
+
+        Where each rank has a file of its own, every line in it is that rank's.
+        """
         writers = self._by_source.get(source, set())
-        if len(writers) != 1 or len(self.by_rank) < 2:
+        if len(writers) != 1 or len(self.by_rank) <= 1:
             return None
         return next((who for who in writers if host in (None, who.host)), None)
 
     def _by_own_numbers(self, event: e.Event, host: str | None) -> Who | None:
-        """Before PyTorch had rank labels, the rank in the default group was all that it printed."""
+        """Finds a rank by the numbers in its message.
+
+        Before PyTorch had rank labels, the rank in the default group was all that it printed.
+        """
         details = getattr(event, "details", None) or {}
         if who := self._of_local_rank(host, number(details.get("local_rank"))):
             return who
@@ -168,7 +174,10 @@ class Roster:
         return None if stated is None else self.of_rank(stated, host)
 
     def _of_local_rank(self, host: str | None, local_rank: int | None) -> Who | None:
-        """Launchers give a host consecutive ranks. Without a host, only a job on one node says which."""
+        """Finds a rank by its number within its host.
+
+        Launchers give a host consecutive ranks. Without a host, only a job on one node says which.
+        """
         if local_rank is None or len(self.by_rank) != self.size or (self.spans_nodes and not host):
             return None
         ranks: Sequence[int] = sorted(rank for rank, who in self.by_rank.items() if host in (None, who.host))

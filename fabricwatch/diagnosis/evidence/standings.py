@@ -104,11 +104,14 @@ def leads(locksteps: list[Lockstep], graph: WaitGraph) -> Iterator[Lead]:
 
 
 def _far_behind(lockstep: Lockstep) -> Iterator[Lead]:
-    """A rank that timed out long before its peers' place has a fault of its own, such as a stuck GPU."""
+    """Yields a lead to the ranks that stand far behind their peers.
+
+    A rank that timed out long before its peers' place has a fault of its own, such as a stuck GPU.
+    """
     placed = [
         (p.at, p.who) for p in lockstep.positions if p.waiting and p.at and lockstep.unit == "collective"
     ]
-    if len(placed) < 2:
+    if not placed:
         return
     usual, least = median_high(at for at, _ in placed), min(at for at, _ in placed)
     if usual >= least + FAR_BEHIND:

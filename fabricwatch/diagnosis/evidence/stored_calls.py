@@ -69,7 +69,10 @@ class StoredCalls:
         return not group.dispute or self._is_fresh(group, group.dispute)
 
     def _is_fresh(self, group: Group, dispute: Dispute) -> bool:
-        """A job that ran on after the ranks disagreed has merely lost a line."""
+        """Says whether the job stopped at a disagreement.
+
+        A job that ran on after the ranks disagreed has merely lost a line.
+        """
         least = min((member.calls for member in group.members.values() if member.opened), default=0)
         time = _time_of(dispute)
         ran_on = time and self._job.progress.last - time > self._job.few_steps

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fabricwatch.diagnosis.evidence.positions import Lockstep, Position
+from fabricwatch.diagnosis.evidence.positions import PAIR, Lockstep, Position
 from fabricwatch.diagnosis.evidence.roster import Key, Who
 
 NAMELESS = Who().key
@@ -71,7 +71,7 @@ class WaitGraph:
 
     def _note_laggards(self, lockstep: Lockstep, counted: list[Position], leader: Position) -> None:
         lagging = [position for position in counted if (position.queued or 0) < (leader.queued or 0)]
-        is_crowd = len(counted) > 2
+        is_crowd = len(counted) > PAIR
         leads_alone = is_crowd and len(lagging) == len(counted) - 1
         if leads_alone:
             self.alone_ahead.setdefault(leader.who.key, Lag(lockstep, leader, lagging[0]))

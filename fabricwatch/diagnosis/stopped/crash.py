@@ -24,7 +24,10 @@ def propose(case: Case) -> Iterator[Hypothesis]:
 
 
 def _ground(case: Case, error: Error) -> Ground:
-    """A launcher kills the remaining ranks once one has failed, so a kill after its report says little."""
+    """Returns what an error counts as.
+
+    A launcher kills the remaining ranks once one has failed, so a kill after its report says little.
+    """
     report = case.course.failure_report
     is_cleanup = error.signature.exit_status and report is not None and precedes(report.at, error.at)
     return Ground.FATAL_ERROR if error.is_fatal and not is_cleanup else Ground.SURVIVABLE
@@ -67,7 +70,10 @@ def _particulars(error: Error) -> str:
 
 
 def _place_among_ranks(case: Case, found: Hypothesis) -> str | None:
-    """An error on every rank is the job's, and one on a single host of several points at that host."""
+    """Weighs how widely an error is shared. Returns the summary's subject if every rank has it.
+
+    An error on every rank is the job's, and one on a single host of several points at that host.
+    """
     ranks, hosts = found.culprit.ranks, found.culprit.hosts
     if len(ranks) >= case.ranks_seen:
         found.culprit = Suspects(ranks)
@@ -80,7 +86,10 @@ def _place_among_ranks(case: Case, found: Hypothesis) -> str | None:
 
 
 def _first_to_exit(case: Case, errors: list[Error]) -> Error | None:
-    """A lone traceback with no label is that of the rank which the launcher then reports as the first to exit."""
+    """Returns the launcher's line that names the writer of an unlabelled traceback.
+
+    A lone traceback is that of the first process to exit.
+    """
     if len(errors) > 1 or errors[0].copies or not errors[0].is_own:
         return None
     exits = [error for error in case.every_error if error.signature.shows == "first_exit"]

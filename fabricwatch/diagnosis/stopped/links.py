@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.errors import Error, quote_errors
 from fabricwatch.diagnosis.evidence.moments import Moment, earlier_by_time, first_of
+from fabricwatch.diagnosis.evidence.positions import PAIR
 from fabricwatch.diagnosis.evidence.quotes import quote
 from fabricwatch.diagnosis.hypothesis import Ground, Hypothesis
 from fabricwatch.diagnosis.settings import SOCKETS
@@ -203,7 +204,7 @@ def _unplaced(case: Case, transfers: list[Transfer]) -> Iterator[Hypothesis]:
     if firsthand:
         found.ground, found.onset = Ground.NETWORK_ERROR, _onset(case, firsthand)
         found.unanswered = _unanswered(transfers)
-    if transfers and len(hosts) == 2:
+    if transfers and len(hosts) == PAIR:
         found.leads = [
             Lead([], hosts, why="transfers between these two failed, and either end may be at fault")
         ]

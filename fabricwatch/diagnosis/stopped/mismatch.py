@@ -115,7 +115,10 @@ def _counted(case: Case, ballot: Ballot) -> Hypothesis:
 
 
 def _reported(case: Case, errors: list[Error]) -> Hypothesis:
-    """Each line sets one rank against another, so the odd one out is in all of them."""
+    """Proposes the mismatch that PyTorch or NCCL reported.
+
+    Each line sets one rank against another, so the odd one out is in all of them.
+    """
     pairs = {frozenset((a, b)) for e in errors if (a := e.detail("first")) and (b := e.detail("second"))}
     common = frozenset.intersection(*pairs) if len(pairs) > 1 else frozenset()
     culprit = suspects(case.roster.of_rank(rank) for rank in map(number, common) if rank is not None)

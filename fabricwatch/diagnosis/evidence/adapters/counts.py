@@ -7,7 +7,7 @@ collectives, for each pair of ranks.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from fabricwatch.diagnosis.evidence.positions import Call, Lockstep, Position
+from fabricwatch.diagnosis.evidence.positions import PAIR, Call, Lockstep, Position
 from fabricwatch.diagnosis.evidence.quotes import Quotable
 from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.state.call_order import COLLECTIVES, Line, received_from, sent_to
@@ -72,9 +72,9 @@ def _transfers(name: str, rank: int, counted: Mapping[int, Caller]) -> Iterator[
         ends = [_end(caller, count, sent_to(peer))]
         if other := counted.get(peer):
             ends.append(_end(other, other.received.get(rank, 0), received_from(rank)))
-        yield Lockstep(name, ends, 2, complete=other is not None, unit="transfer")
+        yield Lockstep(name, ends, PAIR, complete=other is not None, unit="transfer")
     for peer, count in caller.received.items():
         if (other := counted.get(peer)) is None or rank not in other.sent:
             ends = [_end(caller, count, received_from(peer))]
             ends += [_end(other, 0, sent_to(rank))] if other else []
-            yield Lockstep(name, ends, 2, complete=other is not None, unit="transfer")
+            yield Lockstep(name, ends, PAIR, complete=other is not None, unit="transfer")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fabricwatch.diagnosis.evidence.adapters.reports import Context, Report, by_group
-from fabricwatch.diagnosis.evidence.positions import Call, Lockstep, Position
+from fabricwatch.diagnosis.evidence.positions import PAIR, Call, Lockstep, Position
 from fabricwatch.events import GroupStatus
 
 _MUTUAL = ("all_reduce", "allreduce", "all_gather", "allgather", "reduce_scatter", "all_to_all", "barrier")
@@ -19,7 +19,7 @@ def adapt(reports: list[Report], context: Context) -> Iterator[Lockstep]:
         # Only the largest group's ranks are known to be the global ones.
         absent = tuple(rank for rank in range(size) if rank not in dumped) if nranks == size else ()
         yield Lockstep(f"group {name}", positions, nranks, absent=absent)
-        if len(positions) == 2 and not any(p.queued != p.finished for p in positions):
+        if len(positions) == PAIR and not any(p.queued != p.finished for p in positions):
             yield _pair(name, positions)
 
 
@@ -40,6 +40,9 @@ def _position(status: GroupStatus, context: Context) -> Position:
 
 
 def _pair(name: str, positions: list[Position]) -> Lockstep:
-    """Send and Recv have no common numbers. But in a group of two, an unfinished one waits for the other rank."""
+    """Returns who waits for whom in a group of two.
+
+    Send and Recv have no common numbers. But in a group of two, an unfinished one waits for the other rank.
+    """
     ends = [Position(p.who, p.shown_by, int(p.waiting), 0, whole=True) for p in positions]
-    return Lockstep(f"group {name}", ends, 2, unit=None)
+    return Lockstep(f"group {name}", ends, PAIR, unit=None)

@@ -32,7 +32,10 @@ def _name(group: str) -> str:
 
 
 def _timeouts(reports: list[Report], context: Context) -> Iterator[Lockstep]:
-    """A timeout's line seldom names its group, but the rank's own counts do."""
+    """Yields the ranks that timed out, by group.
+
+    A timeout's line seldom names its group, but the rank's own counts do.
+    """
     statuses = sorted((report.status for report in reports), key=lambda status: status.group != DEFAULT_GROUP)
     named = {(status.rank, status.group_rank): status.group for status in statuses if not status.signalled}
     groups: dict[str, list[Wait]] = {}
