@@ -37,6 +37,7 @@ lint: $(VENV)/.developing ## Check style, types and the direction of imports
 
 bench: $(VENV)/.developing ## Measure speed and memory against their targets (needs mtail)
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/many_jobs.py
 
 bench-fleet: $(VENV)/.developing ## Measure the fleet verdict and the rules on a real Prometheus
 	$(BIN)/python benchmarks/fleet.py page

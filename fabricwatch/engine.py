@@ -260,7 +260,9 @@ class Engine:
         return StoredCase(job, self.state, course, self._signatures, self.config)
 
     def _ended_long_ago(self, job: Job) -> bool:
-        return job.end is not None and 0 < job.end.time < self.state.now - AFTERMATH
+        """Says whether the job's alerts are over. A save can time out long after the line that says "completed"."""
+        ended = job.end and (job.end.time or job.end.read_at)
+        return bool(ended) and max(ended or 0, job.last_seen) < self.state.now - AFTERMATH
 
     def _is_over(self, job: Job) -> bool:
         """Says whether the job can rest until something new is heard of it."""

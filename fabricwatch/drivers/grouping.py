@@ -141,14 +141,17 @@ class _Links:
         if not self._are_several_jobs(clusters) or any(loose) or any(map(self._is_shared, clusters)):
             self._link(cluster[0] for cluster in clusters)
             return
-        # NCCL's own files and the trainers' logs beside them can only be matched by their times.
-        bare = [
-            cluster
-            for cluster in clusters
-            if "nccl" in (kinds := self._kinds(cluster)) and "console" not in kinds
-        ]
-        consoles = [cluster for cluster in here if not any(map(self._has_communicators, cluster))]
+        # NCCL's own files, dumps and the trainers' logs beside them can only be matched by their times.
+        bare = [cluster for cluster in clusters if "console" not in self._kinds(cluster)]
+        consoles = [cluster for cluster in here if self._may_lack_a_part(cluster)]
         self._link(cluster[0] for cluster in (bare + consoles if bare and consoles else []))
+
+    def _may_lack_a_part(self, cluster: list[int]) -> bool:
+        """Says whether these are a job's output with no Init line."""
+        prints = [self._prints[at] for at in cluster]
+        return not any(map(self._has_communicators, cluster)) and any(
+            found.kind == "console" for found in prints
+        )
 
     def _kinds(self, cluster: list[int]) -> set[str]:
         return {self._prints[at].kind for at in cluster}

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.daemon_process import Daemon
-from tests.fake_job import FakeJob
+from tests.fake_job import NO_PID, FakeJob
 from tests.fake_ras import FakeRas, communicator, json_report
 from tests.fake_sysfs import FakeSysfs
 from tests.services import free_port
@@ -241,3 +241,16 @@ def test_an_exporter_that_is_down_is_logged_once_and_without_its_password(run):
     assert daemon.log().count(exporter) == 1
     assert "secret" not in daemon.log() + daemon.blind_spots()
     assert daemon.get("/healthz")[0] == 200
+
+
+@pytest.mark.parametrize("hung", [0, 1])
+def test_two_live_jobs_with_the_same_host_and_pids_are_both_watched(run, logs, stack, hung):
+    daemon = run()
+    jobs = [stack.enter_context(FakeJob(logs, number=number, pids=[NO_PID, NO_PID + 1])) for number in (1, 2)]
+    daemon.wait_until(
+        lambda: [job["step"] or 0 for job in daemon.status()["jobs"]] > [12, 12], "both jobs' steps"
+    )
+    jobs[hung].stop()
+    (stall,) = daemon.wait_until(lambda: daemon.firing("SilentStall"), "a stall")
+    assert stall["labels"]["job_id"] == jobs[hung].id
+    assert sorted(job["state"] for job in daemon.status()["jobs"]) == ["running", "stalled"]

@@ -2,10 +2,14 @@
 
 import math
 import re
+from datetime import datetime
+from itertools import repeat
 
 import pytest
 
+from tests.diagnosis.test_positions import pipeline_hang
 from tests.fleet.nodes import Node, by_host, every_counter, findings, nodes_of, on_files, scrapes
+from tests.scenes import T0
 
 pytestmark = pytest.mark.real_service
 
@@ -161,3 +165,16 @@ def test_counters_that_stop_with_the_job_do_not_delay_the_page(past):
     job = past.job("rank_missing", hosts=2, nics=True, silence=1)
     past.load(scrapes(nodes_of(job), end := stopped_at(job) + 72, end - 15))
     assert [incident.severity for incident in past.fleet.judge(end).report.incidents] == ["critical"]
+
+
+def test_a_hang_in_a_pipeline_names_only_the_rank_that_stopped(past):
+    lines, start = {}, past.start()
+    for rank, (path, texts) in enumerate(pipeline_hang(start - T0).files.items()):
+        times = (datetime.fromisoformat(text[1:32]).timestamp() for text in texts)
+        lines.setdefault(f"n{rank // 2}", []).extend(zip(times, repeat(path), texts))
+    past.load(
+        scrapes(
+            [Node(host, sorted(own, key=lambda line: line[0])) for host, own in lines.items()], start + 45
+        )
+    )
+    assert findings(past.fleet.judge(start + 45).report) == [("rank_missing", "rank 1 on n0")]
