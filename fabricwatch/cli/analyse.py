@@ -1,6 +1,7 @@
 """``fabricwatch parse`` and ``fabricwatch diagnose``."""
 
 import gc
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -22,22 +23,29 @@ if TYPE_CHECKING:
     from fabricwatch.events import Event
     from fabricwatch.verdict import Report
 
+MAX_CORES = 8  # a login node has hundreds, and other people need them
+
 
 class Format(StrEnum):
     text = "text"
     jsonl = "jsonl"
 
 
-def start(config: "Config", paths: list[Path] | None, split: bool = True) -> "Analysis":
+def start(config: "Config", paths: list[Path] | None, split: bool = True, cores: int = 1) -> "Analysis":
     from fabricwatch.drivers.analysis import Analysis
 
     if not paths and sys.stdin and sys.stdin.isatty():
         complain("reading standard input; name a file or a folder, or end with Ctrl-D")
-    analysis = Analysis(config, split)
+    analysis = Analysis(config, split, cores)
     # Events hold no cycles, so frequent collections would find nothing.
     gc.freeze()
     gc.set_threshold(100_000, 50, 100)
     return analysis
+
+
+def _cores() -> int:
+    """Counts the cores that this process may use. Only Linux says, and only there is a fork safe."""
+    return min(len(os.sched_getaffinity(0)), MAX_CORES) if sys.platform == "linux" else 1
 
 
 def _tell(analysis: "Analysis") -> None:
@@ -154,7 +162,7 @@ def diagnose(
     elif since is not None or until is not None:
         raise FabricwatchError("--since and --until need --prometheus")
     else:
-        analysis = start(loaded, paths)
+        analysis = start(loaded, paths, cores=_cores())
         analysis.read(paths or [], lambda events: None)
         report = analysis.report()
     recognised = analysis.recognised if analysis else bool(report.events)

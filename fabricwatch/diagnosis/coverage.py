@@ -68,7 +68,8 @@ def summary(case: StoredCase) -> JobSummary:
     ]
     state, end_reason = state_of(case), course.end_reason
     if course.outcome == "completed" != state:
-        end_reason = "a failure, though its output says that it completed"
+        stopped = course.cancellation and course.cancellation.event.reason
+        end_reason = f"{stopped or 'a failure'}, though its output says that it completed"
     return JobSummary(
         job.id, state, sorted(job.hosts), case.ranks_seen, case.ranks_expected, _values(job, "version"), networks,
         signals(job), step.step if step else None, job.progress.step_seconds, job.progress.last or None,

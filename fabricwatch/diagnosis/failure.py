@@ -110,7 +110,9 @@ def failures(case: Case, settled_before: float, earlier: Sequence[Incident] = ()
 
 def _ends_with_a_known_error(case: Case) -> bool:
     """Says whether a file stops at an error that a job might have survived, as a pasted excerpt does."""
-    known = (error for error in case.with_role("setup", "crash") if error.is_own)
+    known = [error for error in case.with_role("setup", "crash") if error.is_own] + case.with_role(
+        "link_down"
+    )
     return not case.course.ends and any(error.is_last and not error.steps_since for error in known)
 
 
@@ -147,7 +149,15 @@ def _incident(case: Case, winner: Hypothesis, severity: Severity) -> Incident:
     incident.severity, incident.started_at = severity, case.began
     if not incident.victims and winner.ground not in (Ground.SETUP_ERROR, Ground.SETTINGS):
         ranks = {key for key in case.gave_up if isinstance(key, int)} | case.roster.by_rank.keys()
-        incident.victims = Suspects(sorted(ranks - set(incident.culprit.ranks)))
+        ranks -= {*incident.culprit.ranks, *(rank for lead in incident.leads for rank in lead.ranks)}
+        if winner.ground == Ground.FATAL_ERROR and not incident.culprit.ranks:
+            # Any rank may be the one that died, unless it is on another host or lived to time out.
+            hosts = {None, *incident.culprit.hosts} if incident.culprit else None
+            elsewhere = {
+                rank for rank in ranks if hosts and case.roster.of_rank(rank, None).host not in hosts
+            }
+            ranks &= elsewhere | case.gave_up
+        incident.victims = Suspects(sorted(ranks))
     if not incident.culprit and winner.ground > Ground.SETTINGS:
         incident.positions = standings(case.positions)
     return incident

@@ -176,7 +176,7 @@ def _death_explains(death: Hypothesis, transfer: Hypothesis) -> bool:
 
     A launcher or a scheduler reports a death late, often after the peers have given up on that host.
     """
-    if transfer.unanswered is None or not death.errors or not (delay := death.errors[0].signature.delay):
+    if transfer.unanswered is None or not death.errors or not (delay := death.errors[0].delay):
         return False
     hosts = set(death.culprit.hosts)
     is_there = bool(hosts & transfer.unanswered) or (
@@ -278,15 +278,19 @@ def _are_independent(one: Hypothesis, other: Hypothesis) -> bool:
 def _leads(winner: Hypothesis, losers: list[Hypothesis]) -> list[Lead]:
     """Turns the hypotheses that lost into leads.
 
-    Failed hardware is always worth a look. Other errors are, where nothing is proved.
+    Failed hardware is always worth a look, and so is a death that nothing shows to be later than the winner.
+    Other errors are, where nothing is proved.
     """
     found = list(winner.leads)
     for loser in losers:
         error = loser.errors[0] if loser.errors else None
         is_hardware = loser.owner == "operator" and loser.independent
+        is_rival = loser.independent and bool(loser.culprit) and not precedes(winner.onset, loser.onset)
         is_telling = not winner.culprit and error is not None and error.is_own
-        if (is_hardware or is_telling) and not (loser.culprit and loser.culprit == winner.culprit):
+        if (is_hardware or is_rival or is_telling) and not (
+            loser.culprit and loser.culprit == winner.culprit
+        ):
             named = loser.culprit
-            why = f"{loser.incident().without_message().summary}, which is not shown to have stopped the job"
+            why = f"{loser.incident().without_message().summary}; nothing shows that this is what stopped the job"
             found.append(Lead(named.ranks, named.hosts, named.devices, named.switch_ports, why))
     return found[:MAX_LEADS]

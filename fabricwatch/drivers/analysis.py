@@ -4,9 +4,10 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fabricwatch.config import Config
 from fabricwatch.diagnosis.incidents import in_order
@@ -15,7 +16,7 @@ from fabricwatch.drivers.grouping import bundles
 from fabricwatch.drivers.pipe import Stream, follow
 from fabricwatch.drivers.progress_bar import progress_bar
 from fabricwatch.drivers.quotes import requote
-from fabricwatch.drivers.replay import OF_HOSTS, STDIN, Replay
+from fabricwatch.drivers.replay import OF_HOSTS, STDIN, WORTH_SHARING, Replay
 from fabricwatch.drivers.timeline import Emit
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Loss
@@ -29,17 +30,32 @@ from fabricwatch.sources.node.saved_sysfs import saved_readers
 from fabricwatch.verdict import Report
 
 
-class Analysis:
-    """Unrelated jobs get an engine each. With ``split`` off, ``engine`` sees them all."""
+class _Judged(NamedTuple):
+    """What is left of a bundle once its engine is gone."""
 
-    def __init__(self, config: Config, split: bool = True) -> None:
-        self._config, self._tables, self._split = config, Tables(config.parser_dirs), split
+    report: Report
+    skipped: list[Loss]
+    zone_warnings: list[str]
+    tally: Tally
+
+
+class Analysis:
+    """Unrelated jobs get an engine each. With ``split`` off, ``engine`` sees them all.
+
+    With more than one core, large input is shared between processes, and ``read`` may leave events unemitted.
+    """
+
+    def __init__(self, config: Config, split: bool = True, cores: int = 1) -> None:
+        self._config, self._tables, self._split, self._cores = (
+            config,
+            Tables(config.parser_dirs),
+            split,
+            cores,
+        )
         self.engine, self.tally = build_engine(config, self._tables), Tally()
         self._files: list[Input] = []
         self._zone_warnings: list[str] = []
-        # Of the bundles before the one in ``engine``, whose engines are gone.
-        self._earlier: list[Report] = []
-        self._earlier_skipped: list[Loss] = []
+        self._judged: list[_Judged] = []  # empty if there is one bundle, which is in ``engine``
 
     def read(self, paths: Sequence[Path], emit: Emit, stdin: int = 0) -> None:
         """Reads files and folders. No path, or ``-``, is standard input."""
@@ -60,14 +76,40 @@ class Analysis:
         found = bundles(self._files, config.zone, self._is_telemetry)
         found = found if self._split else [[file for bundle in found for file in bundle]]
         with progress_bar([file.reader for bundle in found for file in bundle]) as advance:
-            for number, bundle in enumerate(found):
-                if number:
-                    self._earlier.append(self.engine.report(among_others=True))
-                    self._earlier_skipped += self.engine.state.unusable
-                    self.engine = self.engine.fresh()
-                replay = Replay(config, self._tables, self.engine, self.tally, bundle)
-                replay.run(emit, advance)
-                self._zone_warnings += replay.blind_spots()
+            if len(found) == 1:
+                replay = Replay(config, self._tables, self.engine, self.tally, found[0])
+                replay.run(emit, advance, self._cores)
+                self._zone_warnings = replay.blind_spots()
+                return
+            self._judged = self._judge_all(found, emit, advance)
+        for judged in self._judged:
+            self.tally.add(judged.tally)
+            self._zone_warnings += judged.zone_warnings
+
+    def _judge(self, bundle: list[Input], emit: Emit, advance: Callable[[], None], cores: int = 1) -> _Judged:
+        engine, tally = self.engine.fresh(), Tally()
+        replay = Replay(self._config, self._tables, engine, tally, bundle)
+        replay.run(emit, advance, cores)
+        return _Judged(
+            engine.report(among_others=True), [*engine.state.unusable], replay.blind_spots(), tally
+        )
+
+    def _judge_all(self, found: list[list[Input]], emit: Emit, advance: Callable[[], None]) -> list[_Judged]:
+        """Gives each core whole bundles, unless one is most of the work: then the cores share its files."""
+        sizes = [sum(file.reader.size() or 0 for file in bundle) for bundle in found]
+        if self._cores == 1 or sum(sizes) < max(WORTH_SHARING, 2 * max(sizes, default=0)):
+            return [self._judge(bundle, emit, advance, self._cores) for bundle in found]
+        from fabricwatch.drivers.workers import workers
+
+        judged = {}
+        with workers(lambda at: self._judge(found[at], emit, lambda: None), [self._cores]) as (pool,):
+            largest_first = sorted(range(len(found)), key=lambda at: -sizes[at])
+            for at, started in [(at, pool.start(at)) for at in largest_first]:
+                judged[at] = started.result()
+                for file in found[at]:
+                    file.reader.offset = file.reader.size() or 0  # for the progress bar
+                advance()
+        return [judged[at] for at in range(len(found))]
 
     def _is_telemetry(self, file: Input) -> bool:
         """Says whether a file begins with counters or the like, in any of the forms that are read."""
@@ -80,16 +122,14 @@ class Analysis:
 
     @property
     def recognised(self) -> bool:
-        kinds = {*self.engine.state.seen, *(kind for report in self._earlier for kind in report.events)}
+        kinds = {*self.engine.state.seen, *(kind for judged in self._judged for kind in judged.report.events)}
         return bool(kinds - {"loss"})
 
     @property
     def skipped(self) -> list[str]:
         """The files that could not be used, and why."""
-        return [
-            f"skipped {loss.source}: {loss.text}"
-            for loss in (*self._earlier_skipped, *self.engine.state.unusable)
-        ]
+        losses = (*self.engine.state.unusable, *(loss for judged in self._judged for loss in judged.skipped))
+        return [f"skipped {loss.source}: {loss.text}" for loss in losses]
 
     def notes(self) -> list[str]:
         """Says what went wrong with the input itself."""
@@ -108,8 +148,7 @@ class Analysis:
         return notes + self._zone_warnings
 
     def report(self) -> Report:
-        reports = [*self._earlier, self.engine.report(among_others=bool(self._earlier))]
-        report = _joined(reports) if self._earlier else reports[0]
+        report = _joined([judged.report for judged in self._judged]) if self._judged else self.engine.report()
         report.blind_spots[:0] = self.notes()
         requote(report, {file.name: file.reader for file in self._files})
         return report

@@ -27,6 +27,9 @@ _COMM_ID = re.compile(r"commId 0x([0-9a-f]{1,16})\b")
 _REPORTED_ID = re.compile(r'(?:"(?:id|hash)": ?"(?:0x)?|#\d+-\d+ \()([0-9a-f]{1,16})\b')
 _NCCL_PROCESS = re.compile(r"([\w.-]{1,64}):(\d{1,9}):\d{1,9} \[-?\d+\] ")
 _TIMED_PROCESS = re.compile(r'"hostname": ?"([^"]{1,255})", ?"pid": ?(\d{1,9})')
+_FAILED_CHILD = re.compile(
+    r"  host +: ([\w.-]{1,255})\s+rank +: .{1,40}\s+exitcode +: \S{1,6} \(pid: (\d{1,9})\)"
+)
 _LABELLED = re.compile(r"\[rank(\d{1,7})\]:(?! *Traceback| *File |   )(.{0,160})")
 _SLURM_ID = re.compile(r"(?:\*\*\* (?:JOB|STEP) |StepId=)(\d{1,10})")
 _REPORT = re.compile(
@@ -87,6 +90,7 @@ def _process(match: re.Match[str] | None) -> str | None:
 
 def _read_console(found: Fingerprint, name: str, text: str, zone: tzinfo | None) -> None:
     found.ranks = {int(rank): words.strip() for rank, words in reversed(_LABELLED.findall(text))}
+    found.process = found.process or _process(_FAILED_CHILD.search(text))
     if not found.number and ("*** " in text or "StepId=" in text) and (match := _SLURM_ID.search(text)):
         found.number = match[1]
     # One rank's stderr can be empty until the job fails, so its first stamp says nothing about the start.

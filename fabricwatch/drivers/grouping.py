@@ -202,12 +202,12 @@ def _differ(first: tuple[int, object], second: tuple[int, object]) -> bool:
 
 def _without_copies(files: list[tuple[Input, Fingerprint]]) -> list[Input]:
     """Leaves out each log that is the same as another, or the beginning of another."""
-    alike: dict[tuple[int, str], list[Input]] = {}
+    alike: dict[tuple[int, str, str | None], list[Input]] = {}
     copies = set()
     for file, found in sorted(files, key=lambda each: (each[0].name.count("/"), len(each[0].name))):
         # A report or a sample that says the same again, under another name, shows that nothing has moved.
         name = naming.unrotated(os.path.basename(file.name)) if found.kind in ("report", "telemetry") else ""
-        kept = alike.setdefault((found.head, name), [])
+        kept = alike.setdefault((found.head, name, file.reader.host), [])
         for other in [other for other in kept[-MAX_COMPARED:] if not naming.are_parts(file.name, other.name)]:
             if shorter := _shorter_if_alike(file, other):
                 copies.add(shorter.name)

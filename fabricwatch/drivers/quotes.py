@@ -22,11 +22,12 @@ def requote(report: Report, readers: Mapping[str, FileReader]) -> None:
             if evidence.line and evidence.source in readers:
                 wanted.setdefault(evidence.source, []).append(evidence)
     for source, items in wanted.items():
-        # A file that is read backwards has its lines in another order.
-        reader = None if readers[source].last_line else readers[source].reopen()
-        lines = {} if not reader else _lines(reader, {evidence.line for evidence in items})
-        for evidence in items:
-            line = lines.get(evidence.line, "").strip()
+        # A file whose newest line is first was turned over, and is cited by its own numbers.
+        reader, last = readers[source].reopen(), readers[source].last_line
+        numbers = [last + 1 - evidence.line if last else evidence.line for evidence in items]
+        lines = _lines(reader, set(numbers)) if reader else {}
+        for evidence, number in zip(items, numbers, strict=True):
+            line = lines.get(number, "").strip()
             if _says_more(line, evidence.text):
                 evidence.text = line
 

@@ -9,9 +9,11 @@ from operator import attrgetter
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
+from fabricwatch.drivers.blocks import Blocks
 from fabricwatch.drivers.saved_input import SavedInput
 from fabricwatch.drivers.timeline import Emit, Run, Timeline
 from fabricwatch.engine import Engine
+from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar, first_full_stamp
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.parsing.tables import Tables
@@ -22,6 +24,8 @@ from fabricwatch.text import decode
 
 BUFFERED = 16 << 20  # over all files
 BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower
+WORTH_SHARING = 16 << 20  # bytes; less is read before other processes would pay for their start
+LARGE_FILE = 1 << 19
 UNSEEN_GAP = 60
 STDIN = "<stdin>"
 SAMPLED_FILES = 64  # in which a year is looked for
@@ -37,10 +41,15 @@ class Replay:
     def __init__(
         self, config: Config, tables: Tables, engine: Engine, tally: Tally, files: Sequence[Input]
     ) -> None:
-        self._config, self._tables, self._engine = config, tables, engine
+        self._config, self._tables, self._engine, self._tally = config, tables, engine, tally
         calendar = Calendar(config.zone, self._reference([file.reader for file in files]))
         block = min(max(BUFFERED // max(len(files), 1), HEAD), BLOCK)
-        self.inputs = [SavedInput(file.reader, file.name, tables, calendar, tally, block) for file in files]
+        self._blocks = [
+            Blocks(file.reader, EventReader(tables, calendar, file.name, tally), block) for file in files
+        ]
+        self.inputs = [
+            SavedInput(file.name, blocks.next) for file, blocks in zip(files, self._blocks, strict=True)
+        ]
         self._ended: dict[str, float] = {}  # the last time in each file that has been read to its end
         self._witnesses: list[str] = []
         if len(files) > 1:
@@ -68,7 +77,21 @@ class Replay:
             return event.name in self._tables.signature and self._tables.signature[event.name].role != "hint"
         return isinstance(event, (e.Timeout, e.JobEnd, e.GroupStatus))
 
-    def run(self, emit: Emit, on_block: Callable[[], None]) -> None:
+    def run(self, emit: Emit, on_block: Callable[[], None], cores: int = 1) -> None:
+        """Plays all files. With more than one core, worker processes parse the large ones."""
+        sizes = [blocks.reader.size() or 0 for blocks in self._blocks] if cores > 1 else []
+        large = [at for at, size in enumerate(sizes) if size >= LARGE_FILE]
+        if sum(sizes[at] for at in large) < WORTH_SHARING:
+            self._play(emit, on_block)
+            return
+        from fabricwatch.drivers.read_ahead import read_ahead
+
+        with read_ahead([self._blocks[at] for at in large], self._tally, cores) as sources:
+            for at, next_block in zip(large, sources, strict=True):
+                self.inputs[at].next_block = next_block
+            self._play(emit, on_block)
+
+    def _play(self, emit: Emit, on_block: Callable[[], None]) -> None:
         timeline, clock = Timeline(self._engine, emit), 0.0
         # One stream is in the right order as it is.
         is_outcome = self._is_outcome if len(self.inputs) > 1 else lambda _: False

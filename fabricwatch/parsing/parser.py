@@ -35,6 +35,9 @@ class Tally:
     """What was read, and what was lost."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.lines = 0
         self.recognised = 0
         self.problems: dict[str, int] = {}
@@ -42,6 +45,13 @@ class Tally:
 
     def problem(self, reason: str) -> None:
         self.problems[reason] = self.problems.get(reason, 0) + 1
+
+    def add(self, other: "Tally") -> None:
+        self.lines += other.lines
+        self.recognised += other.recognised
+        self.first_bad = self.first_bad or other.first_bad
+        for reason, count in other.problems.items():
+            self.problems[reason] = self.problems.get(reason, 0) + count
 
 
 class Parser:

@@ -181,7 +181,7 @@ def _alert_lines(alerts: list[e.Alert]) -> Iterator[str]:
 def _job_line(job: JobSummary) -> str:
     ranks = f"{job.ranks_seen} of {job.ranks_expected}" if job.ranks_expected else str(job.ranks_seen)
     parts = [
-        f"{ranks} ranks" if job.ranks_seen else "",
+        f"{ranks} rank{'s' * (ranks != '1')}" if job.ranks_seen else "",
         f"{len(job.hosts)} host{'s' * (len(job.hosts) > 1)} ({listed(job.hosts)})" if job.hosts else "",
         f"NCCL {listed(job.versions)}" if job.versions else "",
         f"network {listed(job.networks)}" if job.networks else "",

@@ -185,7 +185,9 @@ class Jobs:
 
     def _end_attempt(self, old: Job, event: Event) -> None:
         if not old.end:
-            ending = JobEnd(event.time, event.host, event.source, event.line, "exited", RESTARTED)
+            ending = JobEnd(
+                event.time, event.host, event.source, event.line, "exited", RESTARTED, reason="a restart"
+            )
             last = max((line.order for line in (*old.faults.values(), *old.timeouts.values())), default=0)
             old.end = Recorded(ending, last + 1, event.observed or event.time or 0.0)
             old.revision += 1

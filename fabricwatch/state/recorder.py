@@ -166,8 +166,8 @@ class Recorder:
         job, process = self._writer_of(event)
         earlier = process.facts.get(event.name)
         if event.name == "bootstrap" and earlier and event.source not in process.copies:
-            if earlier.source != event.source and earlier.time == event.time:
-                return  # a copy of the log, whose Init line is still to come
+            if earlier.time == event.time and (earlier.source != event.source or not process.comms):
+                return  # a copy of the log or of the line, whose Init line is still to come
             job, process = self.jobs.restart(job, process, event)
         if event.name == "rank" and event.value.isdecimal() and len(event.value) <= MAX_RANK_DIGITS:
             process.several_ranks |= process.rank_is_stated and process.rank != int(event.value)

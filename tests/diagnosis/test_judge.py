@@ -168,3 +168,71 @@ def test_an_xid_series_that_appears_on_a_known_gpu_is_new(tmp_path):
         ).culprit.ranks
 
     assert (culprit("new", 21), culprit("old", 5)) == ([3], [])
+
+
+def exit_report(second, rank, code=1):
+    """What torchrun prints for a rank of ``Job(4)``."""
+    return [
+        f"{stamp(second)} failed (exitcode: {code}) local_rank: {rank % 2} (pid: {100 + rank}) of binary: python"
+    ]
+
+
+@pytest.mark.parametrize(("exit_at", "culprit"), [(300, [3]), (55, [6])])
+def test_an_error_with_no_time_is_dated_by_its_process_exit(tmp_path, exit_at, culprit):
+    lines = [*traceback(6, "RuntimeError: CUDA error: unspecified launch failure"), *exit_report(exit_at, 6)]
+    assert (
+        verdict(tmp_path, Job(4).run(20).hang(3, 21).files, err=lines).incidents[0].culprit.ranks == culprit
+    )
+
+
+def test_a_late_signal_that_the_process_itself_tells_of_is_no_earlier_for_that(tmp_path):
+    lines = [
+        "[n3:106  :0:106] Caught signal 11 (Segmentation fault: address not mapped)",
+        *exit_report(50, 6, -11),
+    ]
+    assert only(verdict(tmp_path, Job(4).run(20).hang(3, 21).files, err=lines)).culprit.ranks == [3]
+
+
+def test_a_death_that_no_time_orders_is_a_lead_and_no_victim(tmp_path):
+    report = verdict(tmp_path, Job(4).run(20).files, err=traceback(6, OOM), kernel=[xid("n0", 21)])
+    assert (only(report).culprit.ranks, [lead.ranks for lead in only(report).leads]) == ([1], [[6]])
+    assert 6 not in only(report).victims.ranks
+
+
+@pytest.mark.parametrize(("function", "incidents"), [("save_model", 1), ("shutdown", 0)])
+def test_a_lost_connection_after_the_last_step_fails_a_job_only_in_a_save(tmp_path, function, incidents):
+    lines = [
+        line.replace("<module>", function) for line in traceback(0, "BrokenPipeError: [Errno 32] Broken pipe")
+    ]
+    assert len(verdict(tmp_path, log=[*steps(20), "Training completed!", *lines]).incidents) == incidents
+
+
+def test_a_port_error_fails_a_job_only_if_all_its_output_ends_there(tmp_path):
+    job = Job()
+    job.say(2, PORT_ERROR, 20.5, "WARN")
+    assert only(verdict(tmp_path / "cut", job.files, train=steps(20))).cause == "link_fault"
+    went_on = verdict(tmp_path / "whole", job.files, train=steps(90))
+    assert not went_on.incidents
+    assert not fired(went_on, "TrainingIncident")
+
+
+def test_a_launchers_own_log_joins_the_job_whose_process_it_names(tmp_path):
+    table = ["  host      : n3", "  rank      : 6 (local_rank: 0)", "  exitcode  : -11 (pid: 106)"]
+    job = Job(4).run(20)
+    files = {f"rank_{rank}.log": [*lines, "[rank0]: hello"][: len(lines) + (rank == 0)] for rank, lines in enumerate(job.files.values())}  # fmt: skip
+    report = verdict(
+        tmp_path, files, agent_3=[*exit_report(21, 6, -11), *table], agent_0=exit_report(900, 0, -6)
+    )
+    assert report.incidents[0].culprit.hosts == ["n3"]
+    assert any(
+        {"agent_3", "rank_6.log"} <= {s.rpartition("/")[2] for s in job.sources} for job in report.jobs
+    )
+
+
+def test_a_log_with_every_line_twice_is_one_job(tmp_path):
+    files = {
+        name: [line for line in lines for _ in (1, 2)]
+        for name, lines in Job().run(20).hang(3, 21).files.items()
+    }
+    report = verdict(tmp_path, files, err=[timeout(0)])
+    assert (len(report.jobs), only(report).culprit.ranks) == (1, [3])

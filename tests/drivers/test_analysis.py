@@ -110,7 +110,7 @@ def test_an_archive_that_is_not_read_is_refused_by_name_and_skipped_in_a_folder(
 
 def test_file_names_that_are_not_utf8_stay_apart_and_read_as_the_sidecars_do(tmp_path):
     for name in (b"\xfe.log", b"\xff.log"):
-        (tmp_path / os.fsdecode(name)).write_text(job())
+        (tmp_path / os.fsdecode(name)).write_text(f"{name!r}\n{job()}")
     events = map(json.loads, command("parse", tmp_path).stdout.splitlines())
     sources = {event["source"] for event in events if event["kind"] == "collective"}
     assert sources == {f"{tmp_path}/\\xfe.log", f"{tmp_path}/\\xff.log"}

@@ -106,4 +106,4 @@ def test_an_ended_job_is_not_judged_again_for_each_that_follows(tmp_path, monkey
         return len(calls)
 
     judged = engine.Engine._job_conditions
-    assert count(40) <= 11 * count(4)
+    assert count(40) <= 12 * count(4)

@@ -15,7 +15,14 @@ from fabricwatch.diagnosis.evidence.adapters import SOURCES, counts
 from fabricwatch.diagnosis.evidence.adapters.counts import Counted
 from fabricwatch.diagnosis.evidence.adapters.reports import Context, Report
 from fabricwatch.diagnosis.evidence.course import Course
-from fabricwatch.diagnosis.evidence.errors import Error, Wait, last_links, standing_errors, standing_waits
+from fabricwatch.diagnosis.evidence.errors import (
+    Error,
+    Wait,
+    date_by_exits,
+    last_links,
+    standing_errors,
+    standing_waits,
+)
 from fabricwatch.diagnosis.evidence.moments import Moment, first_of
 from fabricwatch.diagnosis.evidence.ports import Fabric
 from fabricwatch.diagnosis.evidence.positions import Lockstep
@@ -95,7 +102,7 @@ class Case(ABC):
 
     @cached_property
     def errors(self) -> list[Error]:
-        return standing_errors(self.every_error, self.course)
+        return date_by_exits(standing_errors(self.every_error, self.course), self.timeouts, self.course)
 
     @cached_property
     def timeouts(self) -> list[Wait]:

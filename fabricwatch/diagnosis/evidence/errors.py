@@ -4,12 +4,13 @@ Healthy jobs print errors too. One stands unless the job made progress after it,
 or it is the noise of shutting down after the job completed.
 """
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.course import Course
-from fabricwatch.diagnosis.evidence.moments import Moment, precedes
+from fabricwatch.diagnosis.evidence.moments import Moment, first_of, precedes
 from fabricwatch.diagnosis.evidence.quotes import quote
 from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.parsing.tables import Signature, fill
@@ -18,6 +19,10 @@ from fabricwatch.verdict import Evidence
 OUTLIVING_STEPS = 2
 # A dying process flushes its output, so this many earlier steps can be printed after its error.
 BUFFERED_STEPS = 300
+# From a process's last words to its launcher's report. torchrun first gives the other ranks 30 seconds to end.
+EXIT_DELAY = 40
+MAX_EXITS = 256
+_SAVES = re.compile(r"save|checkpoint")
 OWN_ROLES = ("setup", "crash", "exception")
 
 
@@ -34,7 +39,8 @@ class Error:
     read_at: float = 0.0  # for a line with no time of its own
     uncaught: bool = False
     copies: int = 0  # further lines that say the same, as other ranks with no label print
-    is_last: bool = False  # its file ends with it
+    is_last: bool = False  # its file ends with it, and the job has no other that goes on
+    dated_by_exit: bool = False  # its time comes from the launcher's report of its process
 
     def detail(self, name: str) -> str | None:
         return (self.event.details or {}).get(name)
@@ -48,6 +54,11 @@ class Error:
         """Whether it is of the rank's own making, and no reaction to a peer or to being shut down."""
         row = self.signature
         return row.role in OWN_ROLES and not (row.secondhand or row.exit_status)
+
+    @property
+    def delay(self) -> float:
+        """How long after the fault its time can be."""
+        return self.signature.delay or (EXIT_DELAY if self.dated_by_exit else 0)
 
     @property
     def meaning(self) -> str:
@@ -121,6 +132,39 @@ def _says_more(earlier: Error, later: Error) -> bool:
     return earlier.is_own and later.signature.secondhand
 
 
+def date_by_exits(errors: list[Error], timeouts: list[Wait], course: Course) -> list[Error]:
+    """Dates each fatal error that has no time by the launcher's report that its process has exited.
+
+    A process can linger after its error until a watchdog ends it, so an exit after a timeout dates nothing.
+    """
+    first_timeout = first_of(wait.at for wait in timeouts)
+    exits = [
+        error
+        for error in errors
+        if error.at.time and (error.signature.exit_status or error.signature.shows == "first_exit")
+        if not timeouts or precedes(error.at, first_timeout)
+    ][:MAX_EXITS]
+
+    def dated(error: Error) -> Error:
+        if not (end := next((end for end in exits if _is_exit_after(end, error)), None)):
+            return error
+        # A signal that the process and its launcher both tell of is one event.
+        delay = 0 if end.signature is error.signature else EXIT_DELAY
+        earliest = min(max(end.at.time - delay, course.moved), end.at.time)
+        at, who = Moment(earliest, error.at.places, end.at.time - earliest), error.who
+        return replace(error, at=at, who=who if who.is_one_process else end.who, dated_by_exit=True)
+
+    return [dated(error) if error.is_fatal and not error.at.time else error for error in errors]
+
+
+def _is_exit_after(end: Error, error: Error) -> bool:
+    if precedes(end.at, error.at) or not end.who.is_one_process:
+        return False
+    if error.who.is_one_process:
+        return error.who.key == end.who.key
+    return end.signature is error.signature and error.who.host in (None, end.who.host) and not error.copies
+
+
 def is_outlived(error: Error, course: Course) -> bool:
     return error.ran_on or error.steps_since >= OUTLIVING_STEPS or course.moved_after(error.at.time)
 
@@ -158,9 +202,12 @@ def _is_excused(error: Error, course: Course) -> bool:
 def _is_shutdown_noise(error: Error) -> bool:
     """Says whether ranks print this on their way out.
 
-    Closed connections, aborts and a lost store are noise. What a rank dies of by itself is not.
+    Closed connections, aborts and a lost store are noise. What a rank dies of by itself is not, nor is
+    whatever it dies of while it saves.
     """
-    return error.signature.role not in ("stuck", "absent") and not (error.is_own and error.uncaught)
+    function = (error.detail("frame") or "").rpartition(" in ")[2]
+    is_deadly = error.uncaught and (error.is_own or _SAVES.search(function))
+    return error.signature.role not in ("stuck", "absent") and not is_deadly
 
 
 def standing_waits(waits: Iterable[Wait], course: Course) -> list[Wait]:

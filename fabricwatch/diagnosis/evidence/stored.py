@@ -105,7 +105,7 @@ class StoredCase(Case):
                 yield line, line.event, signature
 
     def _errors(self) -> list[Error]:
-        errors = []
+        errors, is_all_read = [], all(source.lines for source in self.job.sources.values())
         for line, fault, signature in self._known(self.job.faults.values()):
             process = self.job.processes.get(process_key(fault.host, fault.pid))
             ran_on = process is not None and self.job.calls_by(process) > line.calls + OUTLIVING_CALLS
@@ -117,7 +117,9 @@ class StoredCase(Case):
                 )
             )
             source = self.job.sources.get(fault.source)
-            errors[-1].is_last = source is not None and 0 < source.lines <= fault.line + LAST_LINES
+            errors[-1].is_last = (
+                is_all_read and source is not None and source.lines <= fault.line + LAST_LINES
+            )
         return errors
 
     def _kernel_errors(self) -> Iterator[Error]:

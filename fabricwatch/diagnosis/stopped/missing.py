@@ -16,6 +16,10 @@ TAKE_ITS_STACK = (
     "Take that rank's stack with py-spy dump --native --pid {pid}: look for data loading, a lock or a branch "
     "that only it takes. The other ranks and the network are only waiting."
 )
+READ_ITS_OUTPUT = (
+    "Read the end of that rank's output: look for data loading, a lock or a branch that only it takes. The job has "
+    "ended, so if it hangs again, take that rank's stack with py-spy dump --native while the others wait."
+)
 CHECK_ITS_GPU = "Its GPU stopped first: look for Xid lines in that host's kernel log, and run dcgmi diag."
 CHECK_ITS_PROCESS = "Check with ps whether that process is stopped or gone, and read its host's kernel log."
 MAX_JOINERS = 100_000
@@ -47,7 +51,7 @@ def _behind(case: Case, roots: Mapping[Key, Lag], confidence: Confidence) -> Hyp
     found = Hypothesis(
         "rank_missing", confidence, summary, evidence, Ground.POSITION, case.stop, "rank_behind", suspects(whom),
         suspects(who for key, who in everyone.items() if key not in roots), whom=whom,
-        next_step=TAKE_ITS_STACK.format(pid=first.who.pid or "PID"),
+        next_step=_take_its_stack(case, first.who.pid),
     )  # fmt: skip
     if case.waits.stuck:
         found.reason, found.next_step, found.owner = "gpu_stuck", CHECK_ITS_GPU, "operator"
@@ -80,7 +84,7 @@ def _reported_absent(case: Case, errors: list[Error]) -> Hypothesis:
     return Hypothesis(
         "rank_missing", "proved", summary, quote_errors(errors), Ground.POSITION if whom else Ground.CIRCUMSTANCE,
         reason=first.signature.reason or first.signature.name, culprit=suspects(whom), action=first.signature.action,
-        next_step=first.next_step or TAKE_ITS_STACK.format(pid=(whom and whom[0].pid) or "PID"),
+        next_step=first.next_step or _take_its_stack(case, whom[0].pid if whom else None),
         message=None if whom else first.message,
     )  # fmt: skip
 
@@ -116,3 +120,7 @@ def _never_formed(case: Case) -> Iterator[Hypothesis]:
             ]
         yield found
         return
+
+
+def _take_its_stack(case: Case, pid: int | None) -> str:
+    return READ_ITS_OUTPUT if case.course.ends else TAKE_ITS_STACK.format(pid=pid or "PID")

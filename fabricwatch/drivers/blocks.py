@@ -1,0 +1,49 @@
+"""A saved file as blocks of events."""
+
+from typing import NamedTuple
+
+from fabricwatch import events as e
+from fabricwatch.parsing.content import EventReader
+from fabricwatch.parsing.forms import DUMP
+from fabricwatch.sources.logs.files import FileReader, Unreadable
+from fabricwatch.sources.logs.inflate import Damaged
+
+
+class Block(NamedTuple):
+    events: list[e.Event]
+    lines: int  # the number of the line that has been reached
+    is_dump: bool
+    is_last: bool
+
+
+class Blocks:
+    def __init__(self, reader: FileReader, events: EventReader, size: int) -> None:
+        self.reader, self._events, self._size = reader, events, size
+        self._end = reader.size()
+
+    def next(self) -> Block:
+        try:
+            data = self.reader.read(self._size)
+            events = self._events.feed(data, final=not data or self._is_exhausted())
+        except Damaged as error:
+            events = self._events.abandon(str(error))
+        except Unreadable as error:
+            events = self._events.abandon(error.why)
+        self._place(events)
+        return Block(events, self._events.lines, self._events.form is DUMP, self._events.done)
+
+    def _is_exhausted(self) -> bool:
+        """Finds the end of a file together with its last block, so that its parser need not wait its turn."""
+        if self._end is None or self.reader.offset < self._end:
+            return False
+        return not self.reader.peek(1) and not self.reader.damage
+
+    def _place(self, events: list[e.Event]) -> None:
+        """Adds what the reader knows and the lines do not say."""
+        if last_line := self.reader.last_line:
+            for event in events:
+                event.line = event.line and last_line + 1 - event.line
+        if host := self.reader.host:
+            for event in events:
+                if isinstance(event, (e.Fault, e.Timeout)):
+                    event.host = event.host or host

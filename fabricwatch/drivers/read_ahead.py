@@ -1,0 +1,91 @@
+"""Parses the large files of one job in worker processes, ahead of the replay that merges them.
+
+A file stays with one worker, since its parser has state. The worker cuts it into the same blocks as a single
+process would, so the verdict cannot depend on the number of cores.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from fabricwatch import events as e
+from fabricwatch.drivers.blocks import Block, Blocks
+from fabricwatch.drivers.workers import Workers, workers
+from fabricwatch.parsing.parser import Tally
+
+BLOCKS_AHEAD = 256  # over all files, in each of the two batches that are asked for in advance
+LARGEST_BATCH = 16
+# Pickling these would cost as much as parsing them, and they come by the million.
+_BULK = (e.Collective, e.Timing)
+_read_bulk = msgspec.json.Decoder(list[e.Collective | e.Timing]).decode
+
+
+class _Packed(NamedTuple):
+    bulk: bytes
+    places: list[int]  # of the other events among all
+    others: Block
+
+
+class _Batch(NamedTuple):
+    blocks: list[_Packed]
+    offset: int
+    tally: Tally
+
+
+def _pack(block: Block) -> _Packed:
+    places = [at for at, event in enumerate(block.events) if type(event) not in _BULK]
+    bulk = [event for event in block.events if type(event) in _BULK] if places else block.events
+    return _Packed(
+        msgspec.json.encode(bulk), places, block._replace(events=[block.events[at] for at in places])
+    )
+
+
+def _unpack(packed: _Packed) -> Block:
+    events: list[e.Event] = list(_read_bulk(packed.bulk))
+    for at, event in zip(packed.places, packed.others.events, strict=True):
+        events.insert(at, event)
+    return packed.others._replace(events=events)
+
+
+def _parse_batch(files: Sequence[Blocks], tally: Tally, index: int) -> _Batch:
+    tally.clear()  # the worker's own copy, which so holds this batch alone
+    blocks = []
+    for _ in range(min(max(BLOCKS_AHEAD // len(files), 2), LARGEST_BATCH)):
+        blocks.append(_pack(files[index].next()))
+        if blocks[-1].others.is_last:
+            break
+    return _Batch(blocks, files[index].reader.offset, tally)
+
+
+class _Ahead:
+    """One file's blocks, as its worker sends them."""
+
+    def __init__(self, file: Blocks, index: int, worker: Workers, tally: Tally) -> None:
+        self._file, self._index, self._worker, self._tally = file, index, worker, tally
+        self._asked = deque([worker.start(index), worker.start(index)])
+        self._blocks: deque[_Packed] = deque()
+
+    def next(self) -> Block:
+        if not self._blocks:
+            batch: _Batch = self._asked.popleft().result()
+            self._asked.append(self._worker.start(self._index))
+            self._blocks += batch.blocks
+            self._tally.add(batch.tally)
+            self._file.reader.offset = batch.offset  # for the progress bar
+        return _unpack(self._blocks.popleft())
+
+
+@contextmanager
+def read_ahead(files: Sequence[Blocks], tally: Tally, cores: int) -> Iterator[list[Callable[[], Block]]]:
+    """Gives, for each file, a function that returns its next block."""
+    with workers(partial(_parse_batch, files, tally), [1] * min(cores, len(files))) as each:
+        loads, sources = [0] * len(each), {}
+        for index in sorted(range(len(files)), key=lambda index: -(files[index].reader.size() or 0)):
+            least = loads.index(min(loads))
+            loads[least] += files[index].reader.size() or 0
+            sources[index] = _Ahead(files[index], index, each[least], tally).next
+        yield [sources[index] for index in range(len(files))]

@@ -1,0 +1,64 @@
+"""Worker processes for large input.
+
+They are forked, so each has the open files and the tables without a copy being sent. Only the command line asks
+for them: a program that imports fabricwatch may have threads, which a fork would not survive.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from fabricwatch.errors import FabricwatchError
+
+_work: Callable[[int], Any]  # set in each worker
+
+
+def _adopt(work: Callable[[int], Any]) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _do(task: int) -> Any:
+    return _work(task)
+
+
+class Workers:
+    """Processes that call one function with the number of a task."""
+
+    def __init__(self, work: Callable[[int], Any], count: int) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pool = ProcessPoolExecutor(count, context, _adopt, (work,))
+
+    def start(self, task: int) -> "Future[Any]":
+        return self._pool.submit(_do, task)
+
+
+@contextmanager
+def workers(work: Callable[[int], Any], sizes: Sequence[int]) -> Iterator[list[Workers]]:
+    """Gives a group of workers of each size, and ends them all afterwards."""
+    others = set(multiprocessing.active_children())
+    groups = [Workers(work, size) for size in sizes]
+    try:
+        yield groups
+    except BrokenExecutor:
+        raise FabricwatchError(
+            "a worker process was killed, perhaps for lack of memory: run again on one core, with 'taskset -c 0'"
+        ) from None
+    finally:
+        for process in set(multiprocessing.active_children()) - others:
+            process.kill()
+        for group in groups:
+            group._pool.shutdown(cancel_futures=True)
