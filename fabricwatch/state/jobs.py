@@ -124,6 +124,13 @@ class Jobs:
     def find(self, source: str) -> Job | None:
         return self._by_source.get(source)
 
+    def has_successor(self, job: Job) -> bool:
+        """Says whether the job has ended, and another has started since."""
+        end = job.end and (job.end.time or job.end.read_at)
+        return bool(end) and any(
+            other.first_seen > (end or 0) and other.processes for other in self.active.values()
+        )
+
     def assign(self, source: str, job: Job) -> None:
         self._by_source[source] = job
         job.sources.setdefault(source, Source())

@@ -241,6 +241,8 @@ class Recorder:
             return
         unranked = f"{event.source}|{event.group_rank}" if event.pid is None else f"{event.host}:{event.pid}"
         key = f"{event.origin}|{event.group}|{unranked if event.rank is None else event.rank}"
+        if event.observed and key in job.statuses and self.jobs.has_successor(job):
+            job = self.jobs.start(event.source)  # every job on a node writes its dumps to the same paths
         line, earlier = self._recorded(job, event, time), job.statuses.get(key)
         _keep(job.statuses, key, line.following(earlier) if earlier and event.enqueued is None else line)
 

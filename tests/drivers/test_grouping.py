@@ -5,8 +5,12 @@ import gzip
 import pytest
 
 from fabricwatch import engine
+from fabricwatch import events as e
+from fabricwatch.config import Config
+from fabricwatch.drivers.assembly import build_engine
+from fabricwatch.parsing.tables import Tables
 from tests.diagnosis.test_judge import traceback
-from tests.scenes import Job, only, steps, time_passes, timeout, verdict
+from tests.scenes import T0, Job, only, steps, time_passes, timeout, verdict
 
 DONE = "Training completed!"
 
@@ -107,3 +111,24 @@ def test_an_ended_job_is_not_judged_again_for_each_that_follows(tmp_path, monkey
 
     judged = engine.Engine._job_conditions
     assert count(40) <= 12 * count(4)
+
+
+def test_a_dump_that_the_next_job_rewrites_is_that_jobs():
+    watched = build_engine(Config(), Tables([]))
+
+    def read(second, *events):
+        for event in events:
+            event.observed = T0 + second
+        watched.feed(events)
+        watched.tick(T0 + second)
+
+    for attempt in (0, 1):
+        log, start = f"/logs/{attempt}.out", 400 * attempt
+        read(
+            start,
+            e.Communicator(None, "n0", log, 1, 100 + attempt, "ready", "0x1", 0, 2, comm_id=f"0x{attempt}"),
+        )
+        read(start + 100, e.GroupStatus(None, None, "/logs/trace_0", 0, origin="dump", group="0", group_rank=0, rank=0, text="", enqueued=7 + attempt))  # fmt: skip
+        read(start + 110, e.JobEnd(None, None, log, 2, "failed", "exit"))
+    found = [[line.event.enqueued for line in job.statuses.values()] for job in watched.state.jobs.values()]
+    assert found == [[7], [8]]
