@@ -59,6 +59,11 @@ def test_a_row_that_can_be_a_verdict_says_what_to_do():
     ] == []
 
 
+def test_a_meaning_suits_one_rank_and_several():
+    predicates = [row.meaning for row in ROWS if row.role in ("crash", "exception", "gpu")]
+    assert [words for words in predicates if words.startswith(("was ", "is ", "has "))] == []
+
+
 def test_only_proved_hardware_is_drained():
     drained = [row for row in ROWS if row.action == "drain"]
     assert drained
