@@ -128,7 +128,7 @@ def test_a_dump_that_the_next_job_rewrites_is_that_jobs():
             start,
             e.Communicator(None, "n0", log, 1, 100 + attempt, "ready", "0x1", 0, 2, comm_id=f"0x{attempt}"),
         )
-        read(start + 100, e.GroupStatus(None, None, "/logs/trace_0", 0, origin="dump", group="0", group_rank=0, rank=0, text="", enqueued=7 + attempt))  # fmt: skip
+        read(start + 100, e.GroupStatus(None, None, "/logs/trace_0", 0, origin="dump", group="0", group_rank=0, rank=0, text="", completed=6, enqueued=7 + attempt))  # fmt: skip
         read(start + 110, e.JobEnd(None, None, log, 2, "failed", "exit"))
     found = [[line.event.enqueued for line in job.statuses.values()] for job in watched.state.jobs.values()]
     assert found == [[7], [8]]
