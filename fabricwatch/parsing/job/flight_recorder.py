@@ -101,6 +101,8 @@ def looks_like_dump(head: bytes) -> bool:
     """Whether a file that starts with these bytes (4 KiB is enough) is for ``parse_dump``."""
     if head.startswith(_PICKLE_HEADERS):
         return bool(_PICKLED_KEY.search(head))  # checkpoints are pickles too
+    if b"{" not in head:
+        return False  # as most logs are, and the search for a title is slow
     head = as_utf8(head)
     title = title_length(head)
     if title > MAX_TITLE or b" NCCL " in head[:title]:
