@@ -262,7 +262,9 @@ class Engine:
     def _ended_long_ago(self, job: Job) -> bool:
         """Says whether the job's alerts are over. A save can time out long after the line that says "completed"."""
         ended = job.end and (job.end.time or job.end.read_at)
-        return bool(ended) and max(ended or 0, job.last_seen) < self.state.now - AFTERMATH
+        # The last lines of a job that has already paged do not page again.
+        news = min(job.failure_since, job.last_seen) if job.failure else job.last_seen
+        return bool(ended) and max(ended or 0, news) < self.state.now - AFTERMATH
 
     def _is_over(self, job: Job) -> bool:
         """Says whether the job can rest until something new is heard of it."""

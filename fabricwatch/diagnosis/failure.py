@@ -113,6 +113,8 @@ def _ends_with_a_known_error(case: Case) -> bool:
     known = [error for error in case.with_role("setup", "crash") if error.is_own] + case.with_role(
         "link_down"
     )
+    if not (case.course.has_steps or case.course.started):
+        known += [error for error in case.errors if error.signature.secondhand]  # too early to be a shutdown
     return not case.course.ends and any(error.is_last and not error.steps_since for error in known)
 
 

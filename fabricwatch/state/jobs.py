@@ -144,11 +144,11 @@ class Jobs:
         return job, job.processes.get(process_key(event.host, pid))
 
     def process(self, event: Event, pid: int | None, is_afterword: bool = False) -> tuple[Job, Process]:
-        """Finds or adds the process that wrote a line. An afterword names the ranks of a job that has failed."""
+        """Finds or adds the process that wrote a line. An afterword is a line that can follow its job's end."""
         key, source = process_key(event.host, pid), event.source
         own = self._by_source.get(source)
         job = own if own and key in own.processes else self._by_process.get(key)
-        is_open = own is not None and (not own.end or (is_afterword and "failed" in own.outcomes))
+        is_open = own is not None and (not own.end or is_afterword)
         if job is None or event.host is None or (job is not own and _are_other_workloads(job, own, source)):
             job = own if own and (is_open or event.host is None) else self.start(source)
             if key not in job.processes:

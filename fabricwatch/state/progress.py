@@ -178,7 +178,15 @@ class Progress(Struct):
         advance = max(1, (event.step or 0) - (trainer.step or 0)) if known else 1
         own_time = event.time or event.observed
         duration = event.duration
-        if duration is None and known and own_time and trainer.time and own_time > trainer.time:
+        went_back = known and (event.step or 0) < (trainer.step or 0)  # a new epoch or stage, after a pause
+        if (
+            duration is None
+            and known
+            and not went_back
+            and own_time
+            and trainer.time
+            and own_time > trainer.time
+        ):
             duration = (own_time - trainer.time) / advance
         trainer.step, trainer.time, trainer.steps = event.step, own_time, trainer.steps + advance
         self.started |= trainer.steps >= config.startup_steps

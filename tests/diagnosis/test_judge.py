@@ -236,3 +236,36 @@ def test_a_log_with_every_line_twice_is_one_job(tmp_path):
     }
     report = verdict(tmp_path, files, err=[timeout(0)])
     assert (len(report.jobs), only(report).culprit.ranks) == (1, [3])
+
+
+@pytest.mark.parametrize(("second", "causes"), [(40, []), (900, ["rank_crashed"])])
+def test_completed_excuses_a_kill_at_shutdown_and_not_in_a_later_stage(tmp_path, second, causes):
+    log = [*steps(20), f"{stamp(21)} Training completed!", *exit_report(second, 1, -9)]
+    assert [incident.cause for incident in verdict(tmp_path, log=log).incidents] == causes
+
+
+def test_a_summary_says_the_line_of_an_error_that_is_no_exception(tmp_path):
+    line = "[rank1]:[E401 07:37:04.815 Group.cpp:12] [PG ID 0] Could not abort: CUDA error: invalid device ordinal"
+    incident = only(verdict(tmp_path, log=[line]))
+    assert incident.summary.endswith(": Could not abort: CUDA error: invalid device ordinal")
+    assert "abort" not in incident.without_message().summary
+
+
+def test_a_warning_after_the_end_starts_no_job(tmp_path):
+    late = "n0:7:7 [0] misc/socket.cc:581 NCCL WARN socket state (9) is not ready"
+    assert [job.state for job in verdict(tmp_path, log=[*steps(20), "Training completed!", late]).jobs] == [
+        "completed"
+    ]
+
+
+@pytest.mark.parametrize(("count", "incidents"), [(0, 1), (20, 0)])
+def test_a_log_that_ends_with_a_lost_peer_has_failed_if_it_had_not_begun(tmp_path, count, incidents):
+    lost = "n0:7:9 [0] misc/socket.cc:72 NCCL WARN socketProgress: Connection closed by remote peer n1<46776>"
+    assert len(verdict(tmp_path, log=[*steps(count), lost]).incidents) == incidents
+
+
+def test_a_step_number_that_goes_back_gives_no_step_time(tmp_path):
+    log = [
+        f"{stamp(second)} step {number} | loss 2.5" for second, number in ((0, 8), (1, 9), (2, 10), (500, 1))
+    ]
+    assert verdict(tmp_path, log=[*log, f"{stamp(900)} step 0 | loss 2.5"]).jobs[0].step_seconds == 1

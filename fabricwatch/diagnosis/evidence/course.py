@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from fabricwatch import events as e
 from fabricwatch.config import StallConfig
-from fabricwatch.diagnosis.evidence.moments import Moment, precedes
+from fabricwatch.diagnosis.evidence.moments import Moment, earlier_by_time, precedes
 from fabricwatch.state.progress import Save, Traffic
 
 LONGEST_SAVE = 600  # seconds of progress after which a save that announced no end is taken to be over
+SHUTDOWN = 120  # seconds within which ranks that have completed are gone, cleanly or not
 OUTCOMES = {"completed": "normal completion", "cancelled": "a cancellation", "failed": "a failure"}
 
 
@@ -69,9 +70,13 @@ class Course:
         failed, completed = self._first("failed"), self.completion
         if not failed or self.cancellation:
             return None
-        if completed and not precedes(failed.at, completed.at):
+        if completed and not precedes(failed.at, completed.at) and not self.is_past_shutdown(failed.at):
             return None if precedes(completed.at, failed.at) or self.reached_last_step else failed
         return failed
+
+    def is_past_shutdown(self, moment: Moment) -> bool:
+        """Says whether something came so long after "completed" that it belongs to a later stage of the job."""
+        return bool(self.completion and earlier_by_time(self.completion.at._replace(slack=SHUTDOWN), moment))
 
     @cached_property
     def end(self) -> End | None:

@@ -7,6 +7,7 @@ or it is the noise of shutting down after the job completed.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from textwrap import shorten
 
 from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.course import Course
@@ -22,6 +23,8 @@ BUFFERED_STEPS = 300
 # From a process's last words to its launcher's report. torchrun first gives the other ranks 30 seconds to end.
 EXIT_DELAY = 40
 MAX_EXITS = 256
+MAX_MESSAGE = 240
+_LOGGER_PREFIX = re.compile(r"^(?:\[[^\]]{0,120}\]:? *){1,6}")
 _SAVES = re.compile(r"save|checkpoint")
 OWN_ROLES = ("setup", "crash", "exception")
 
@@ -70,8 +73,12 @@ class Error:
 
     @property
     def message(self) -> str | None:
-        """The job's own words for it."""
-        return self.detail("message")
+        """The job's own words for it: an exception's message, or else the line without a logger's prefix."""
+        # The meaning of an exit status or an Xid says it all, and a sidecar's summary has no lines.
+        is_told = self.signature.exit_status or self.signature.role == "gpu" or not self.event.line
+        if self.detail("message") or self.detail("type") or is_told:
+            return self.detail("message")
+        return shorten(_LOGGER_PREFIX.sub("", self.event.text), MAX_MESSAGE, placeholder="...") or None
 
     @property
     def particulars(self) -> str:
@@ -193,6 +200,8 @@ def _is_excused(error: Error, course: Course) -> bool:
         survives = error.signature.hardware or (error.is_own and error.is_fatal)
         if precedes(cancelled.at, error.at) or not survives:
             return True
+    if error.is_fatal and error.signature.role in OWN_ROLES and course.is_past_shutdown(error.at):
+        return False
     if (completed := course.completion) and not precedes(error.at, completed.at):
         follows = precedes(completed.at, error.at) or course.reached_last_step
         return _is_shutdown_noise(error) and (follows or not course.failure_report)

@@ -52,7 +52,7 @@ def _crash(case: Case, errors: list[Error], whom: list[Who]) -> Hypothesis:
     subject = _subject(culprit, sum(1 + error.copies for error in errors))
     if len(culprit.ranks) > 1 and not row.hardware:
         subject = _place_among_ranks(case, found) or subject
-    found.summary = f"{subject}{':' if row.role == 'gpu' else ''} {first.meaning}{_particulars(first)}"
+    found.summary = f"{subject} {first.meaning}{_particulars(first)}"
     return found
 
 
@@ -78,7 +78,7 @@ def _place_among_ranks(case: Case, found: Hypothesis) -> str | None:
     if len(ranks) >= case.ranks_seen:
         found.culprit = Suspects(ranks)
         if found.errors[0].signature.role == "exception" and not found.errors[0].signature.fatal:
-            found.next_step = ON_EVERY_RANK
+            found.next_step = f"{ON_EVERY_RANK} {found.errors[0].next_step}".strip()
         return f"every rank{'' if case.ranks_expected == len(ranks) else ' in view'} ({ranges(ranks)})"
     if len(hosts) == 1 < len(case.roster.hosts):
         found.leads = [lead([Who(None, hosts[0])], f"only the ranks on {hosts[0]} met this error")]
