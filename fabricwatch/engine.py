@@ -67,6 +67,7 @@ class _Memo:
 
     grounds: _Grounds | None = None
     timed_out: bool = False
+    clear_at: int = -1  # the revision at which it had outlived all its errors
     rounds: int = 0
     findings: Findings = Findings()  # noqa: RUF009 (immutable)
 
@@ -271,12 +272,28 @@ class Engine:
         left_view = self.sight.clock(job, self.state.now) < self.state.now - AFTERMATH
         return not self._finished and (self._ended_long_ago(job) or (left_view and not job.failure))
 
+    def _is_calm(self, job: Job, memo: _Memo) -> bool:
+        """Says whether the job is moving with nothing against it. Nearly always it is, and needs no judging."""
+        if job.end or job.stalled_at or job.failure or job.statuses or self.state.host_faults:
+            return False
+        is_clear = memo.clear_at == job.revision or not (job.faults or job.timeouts)
+        return (
+            is_clear
+            and job.progress.is_recent(self.state.now, self.config.stall)
+            and not self.is_history(job)
+        )
+
     def _job_conditions(self, job: Job) -> Iterator[Condition]:
         now, memo = self.state.now, self._memos.setdefault(job.key, _Memo())
         job.discovered = job.discovered or (now if self.sight.watching_since else 0.0)
         # While lines lie unread, the verdict may yet change, so it has not begun to settle.
         if self.sight.blind_until >= now and not has_settled(job.failure_since + 1, now):
             job.failure_since = now
+        if self._is_calm(job, memo):
+            yield from self._speed_conditions(job, memo, None)
+            if job.slowdowns:
+                yield from page_conditions(self.open_incidents(job), job.id)
+            return
         silence, is_history = self.silence(job), self.is_history(job)
         # "Completed" may be a script's echo, so the silence is timed after it too.
         if not job.end or job.outcomes == {"completed"}:
@@ -298,8 +315,7 @@ class Engine:
                 job.id, case.course, job.failures, silence and silence.limit, memo.timed_out
             )
         if not job.end and not job.stalled_at:
-            self._follow_speed(job, memo, silence)
-            yield from latency_conditions(job, memo.findings)
+            yield from self._speed_conditions(job, memo, silence)
         if incidents := self.open_incidents(job):
             yield from page_conditions(incidents, job.id)
 
@@ -330,9 +346,14 @@ class Engine:
             job.failure_since = now
         job.failure, job.other_failures = next(iter(found), None), found[1:]
         memo.grounds, memo.timed_out = grounds, bool(case.giving_up)
+        memo.clear_at = -1 if case.errors or case.timeouts else job.revision
 
-    def _follow_speed(self, job: Job, memo: _Memo, silence: Silence | None) -> None:
+    def _speed_conditions(self, job: Job, memo: _Memo, silence: Silence | None) -> Iterator[Condition]:
+        """Looks for slowdowns once a step. Without timings, only a slow step can show one."""
         if (rounds := job.latency.rounds or job.progress.history.count) != memo.rounds:
-            case = self._case(job, silence)
-            memo.rounds, memo.findings = rounds, findings_of(case.timings, self.config.latency, memo.findings)
-            slowdowns.track(job.slowdowns, case, memo.findings)
+            memo.rounds, config = rounds, self.config.latency
+            if job.latency.rounds or job.slowdowns or job.progress.history.is_slow(config.incident_share):
+                case = self._case(job, silence)
+                memo.findings = findings_of(case.timings, config, memo.findings)
+                slowdowns.track(job.slowdowns, case, memo.findings)
+        return latency_conditions(job, memo.findings)

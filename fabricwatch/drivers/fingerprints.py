@@ -32,8 +32,12 @@ _FAILED_CHILD = re.compile(
 )
 _LABELLED = re.compile(r"\[rank(\d{1,7})\]:(?! *Traceback| *File |   )(.{0,160})")
 _SLURM_ID = re.compile(r"(?:\*\*\* (?:JOB|STEP) |StepId=)(\d{1,10})")
-_REPORT = re.compile(
-    r'"communicators(?:_count)?"|^Communicators\.\.\.|^Job summary|^Process \d+: .*\nPython v', re.M
+_REPORT_WORDS = (
+    '"communicators"',
+    '"communicators_count"',
+    "\nCommunicators...",
+    "\nJob summary",
+    "\nPython v3.",
 )
 _TELEMETRY = re.compile(
     r'^(?:# (?:HELP|TYPE) |\w+\{\w+=".*\} \S|\{"kind": ?"(?:counter|buffer|link|gpu|neighbour)")', re.M
@@ -63,7 +67,7 @@ def fingerprint(file: Input, zone: tzinfo | None) -> Fingerprint:
         return found
     text = decode(data)
     head = text[: 2 * HEAD]
-    if head.startswith('{"header"') or _REPORT.search(head):
+    if head.startswith('{"header"') or any(words in f"\n{head}" for words in _REPORT_WORDS):
         found.kind = "timing" if head.startswith('{"header"') else "report"
         found.ids = _ids(_REPORTED_ID.findall(head))
         found.process = _process(_TIMED_PROCESS.search(head))

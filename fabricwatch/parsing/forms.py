@@ -15,7 +15,7 @@ HEAD = 16 << 10  # the bytes that decide
 # Numbers and packed data decode to about half such characters, and a log with some junk in it to far fewer.
 _BINARY_SHARE = 0.3
 _LEAST_NOT_TEXT = 512
-_NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\x7f\ufffd]")
+_NOT_TEXT = [chr(code) for code in (*range(0x01, 0x07), *range(0x0E, 0x1B), *range(0x1C, 0x20), 0x7F, 0xFFFD)]
 _DUMP_HEAD = 4096
 
 
@@ -82,7 +82,8 @@ def form_of(head: bytes) -> Form:
     if form is not TEXT:
         return form
     text = Decoder().decode(head)
-    if len(head) == HEAD and len(_NOT_TEXT.findall(text)) > max(_LEAST_NOT_TEXT, _BINARY_SHARE * len(text)):
+    odd = sum(text.count(character) for character in _NOT_TEXT if character in text)
+    if len(head) == HEAD and odd > max(_LEAST_NOT_TEXT, _BINARY_SHARE * len(text)):
         return BINARY
     # An export with a record on each line can be read as it comes.
     layout = layout_of(text)

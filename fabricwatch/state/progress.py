@@ -94,9 +94,13 @@ class StepHistory(Struct):
         self.count += 1
         # Only ever lowered, so that it cannot learn from a fault.
         if self.count >= LEARNING_STEPS:
-            usual = median(duration for _, duration in self.recent[-BASELINE_STEPS:])
+            usual = median([duration for _, duration in self.recent[-BASELINE_STEPS:]])
             if self.baseline is None or usual < CLEARLY_FASTER * self.baseline:
                 self.baseline, self.learned_at = usual, time
+
+    def is_slow(self, share: float) -> bool:
+        """Says whether the latest step took longer than the baseline by more than that share."""
+        return self.baseline is not None and self.recent[-1][1] > (1 + share) * self.baseline
 
 
 class Save(Struct):
@@ -134,12 +138,12 @@ class Progress(Struct):
 
     @property
     def last(self) -> float:
-        return max((pace.last for pace in self.signals.values()), default=0.0)
+        return max([pace.last for pace in self.signals.values()], default=0.0)
 
     @property
     def step_seconds(self) -> float | None:
         return (
-            median(seconds for _, seconds in self.history.recent[-LATEST_STEPS:])
+            median([seconds for _, seconds in self.history.recent[-LATEST_STEPS:]])
             if self.history.recent
             else None
         )
@@ -268,6 +272,11 @@ class Progress(Struct):
         if paused and latest - self.paused_at < allowance:
             return "paused"
         return "finishing" if self.finishing else None if self.started else "starting"
+
+    def is_recent(self, now: float, config: StallConfig) -> bool:
+        """Says whether the latest progress is within every limit that ``silence`` could apply."""
+        quiet = now - (last := self.last)
+        return bool(last) and (quiet < config.floor or quiet < self._limit(0, config))
 
     def silence(self, now: float, config: StallConfig, blind_until: float = 0) -> Silence | None:
         """Measures the present silence against its limit. Returns None while nothing would show a stall."""

@@ -115,7 +115,7 @@ def quote_errors(errors: Iterable[Error], limit: int = 3, note: str = "") -> lis
 
 def last_links(errors: list[Error]) -> list[Error]:
     """Keeps one error of each chain of exceptions: the last, unless an earlier one says more."""
-    by_line = {(error.event.source, str(error.event.line)): error for error in errors}
+    by_line = {(error.event.source, str(error.event.line)): error for error in reversed(errors)}
     dropped = set()
     for error in errors:
         earlier = by_line.get((error.event.source, error.detail("replaces") or ""))

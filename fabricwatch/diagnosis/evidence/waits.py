@@ -11,6 +11,7 @@ that is known is that one rank went ahead of the majority.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -155,7 +156,7 @@ def _held_up_in_order(locksteps: list[Lockstep]) -> set[Key]:
 
 def _hold_up(positions: list[Position], unmade: dict[Key, float]) -> list[Key]:
     """Finds each rank's first call that some peer has not made. Returns the ranks for which that is news."""
-    made = [(p.queued or 0) - sum(ago < unmade.get(p.who.key, 0) for ago in p.order) for p in positions]
+    made = [(p.queued or 0) - bisect_left(p.order, unmade.get(p.who.key, 0)) for p in positions]
     least, changed = min(made, default=0), []
     for position in positions:
         if pending := (position.queued or 0) - least:

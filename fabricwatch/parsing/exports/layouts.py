@@ -70,7 +70,7 @@ def record_in(line: str) -> Record | None:
 
 def _titled_layout(head: str) -> Layout | None:
     """Only what is certainly an export may have a title, since a log can print any JSON near its start."""
-    start = _BELOW_TITLE.search(head, 0, MAX_TITLE)
+    start = _BELOW_TITLE.search(head, 0, MAX_TITLE) if "{" in head else None
     if not start or " NCCL " in head[: start.end()]:
         return None
     layout = _json_layout(head[start.end() :])

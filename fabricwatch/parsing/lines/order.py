@@ -17,6 +17,7 @@ ENOUGH_OF_ONE_KIND = 8
 ENOUGH_OF_TWO_KINDS = 4
 _START_UP_VOTES = 4  # for each process
 _TRACEBACK_VOTES = 8
+_GLANCE = 6
 _MAX_STAMPS = 64  # more are no surer, and a tree can have thousands of files
 
 _HAS_TIME = re.compile(r":\d\d:\d\d|\[[12]\d{9}[.\]]", re.ASCII)
@@ -34,12 +35,20 @@ class _Votes(NamedTuple):
 def is_newest_first(sample: str, calendar: Calendar) -> bool:
     """Judges by a sample of the log's lines, in the file's order."""
     lines = sample.split("\n")
+    if _runs_forward(lines, calendar):
+        return False
     steps = [int(number) for number in _STEP.findall(sample)]
     kinds = [_trend(_times(lines, calendar)), _trend(steps), _start_up(lines), _tracebacks(lines)]
     forward, backward = (sum(votes) for votes in zip(*kinds, strict=True))
     agreeing = sum(votes.backward > votes.forward for votes in kinds)
     enough = ENOUGH_OF_TWO_KINDS if agreeing > 1 else ENOUGH_OF_ONE_KIND
     return backward >= max(enough, MAJORITY * forward)
+
+
+def _runs_forward(lines: Sequence[str], calendar: Calendar) -> bool:
+    """Says whether a few lines, evenly spread, have times that only rise. That settles most logs at once."""
+    times = _times(lines[:: len(lines) // _GLANCE + 1], calendar)
+    return times == sorted(times) and len(set(times)) > _GLANCE // 2
 
 
 def _times(lines: Sequence[str], calendar: Calendar) -> list[float]:
