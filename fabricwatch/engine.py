@@ -68,6 +68,7 @@ class _Memo:
     grounds: _Grounds | None = None
     timed_out: bool = False
     clear_at: int = -1  # the revision at which it had outlived all its errors
+    last_case: StoredCase | None = None  # of the final tick, for the report
     rounds: int = 0
     findings: Findings = Findings()  # noqa: RUF009 (immutable)
 
@@ -225,7 +226,8 @@ class Engine:
         for job in sorted(
             state.jobs.values(), key=lambda job: (job.first_seen, min(job.sources, default=""))
         ):
-            case, memo = self.case(job), self._memos.get(job.key) or _Memo()
+            memo = self._memos.get(job.key) or _Memo()
+            case = memo.last_case or self.case(job)
             summary = coverage.summary(case)
             summary.laggards = laggards(case, memo.findings.late)
             report.jobs.append(summary)
@@ -305,6 +307,7 @@ class Engine:
         )
         case = self._case(job, silence) if has_evidence else None
         if case:
+            memo.last_case = case if self._finished else None
             self._diagnose(case, memo, silence, is_settled=self._finished or is_history)
         else:
             job.failure, job.other_failures = None, []

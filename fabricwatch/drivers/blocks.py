@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fabricwatch import events as e
 from fabricwatch.parsing.content import EventReader
-from fabricwatch.parsing.forms import DUMP
+from fabricwatch.parsing.forms import DUMP, TEXT
 from fabricwatch.sources.logs.files import FileReader, Unreadable
 from fabricwatch.sources.logs.inflate import Damaged
 
@@ -20,6 +20,8 @@ class Blocks:
     def __init__(self, reader: FileReader, events: EventReader, size: int) -> None:
         self.reader, self._events, self._size = reader, events, size
         self._end = reader.size()
+        if reader.is_text:
+            events.form = TEXT
 
     def next(self) -> Block:
         try:

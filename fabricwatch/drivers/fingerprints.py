@@ -62,7 +62,7 @@ def fingerprint(file: Input, zone: tzinfo | None) -> Fingerprint:
     with suppress(FabricwatchError):
         data = reader.peek(SCANNED) if (reader := file.reader.reopen()) else b""
     found = Fingerprint(number=naming.job_number(file.name), head=hash(data[:HEAD].partition(b"\n")[0]))
-    if form_of(data[:HEAD]) is DUMP:
+    if not file.reader.is_text and form_of(data[:HEAD]) is DUMP:
         found.kind = "report"
         return found
     text = decode(data)

@@ -17,8 +17,9 @@ from fabricwatch.drivers.blocks import Block, Blocks
 from fabricwatch.drivers.workers import Workers, workers
 from fabricwatch.parsing.parser import Tally
 
-BLOCKS_AHEAD = 256  # over all files, in each of the two batches that are asked for in advance
-LARGEST_BATCH = 16
+# A batch ends at either limit, and two are asked for in advance. So a file with few events is read far ahead.
+BATCH_BLOCKS, BATCH_EVENTS = 128, 2048
+EVENTS_AHEAD = 1 << 18  # in one batch of every file, however many there are
 # Pickling these would cost as much as parsing them, and they come by the million.
 _BULK = (e.Collective, e.Timing)
 _read_bulk = msgspec.json.Decoder(list[e.Collective | e.Timing]).decode
@@ -53,11 +54,11 @@ def _unpack(packed: _Packed) -> Block:
 
 def _parse_batch(files: Sequence[Blocks], tally: Tally, index: int) -> _Batch:
     tally.clear()  # the worker's own copy, which so holds this batch alone
-    blocks = []
-    for _ in range(min(max(BLOCKS_AHEAD // len(files), 2), LARGEST_BATCH)):
-        blocks.append(_pack(files[index].next()))
-        if blocks[-1].others.is_last:
-            break
+    blocks, wanted = list[_Packed](), min(BATCH_EVENTS, EVENTS_AHEAD // len(files) + 1)
+    while wanted > 0 and len(blocks) < BATCH_BLOCKS:
+        block = files[index].next()
+        blocks.append(_pack(block))
+        wanted = 0 if block.is_last else wanted - len(block.events)
     return _Batch(blocks, files[index].reader.offset, tally)
 
 

@@ -24,6 +24,7 @@ from fabricwatch.text import decode
 
 BUFFERED = 16 << 20  # over all files
 BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower
+LEAST_BLOCK = 1 << 14
 WORTH_SHARING = 16 << 20  # bytes; less is read before other processes would pay for their start
 LARGE_FILE = 1 << 19
 UNSEEN_GAP = 60
@@ -43,7 +44,7 @@ class Replay:
     ) -> None:
         self._config, self._tables, self._engine, self._tally = config, tables, engine, tally
         calendar = Calendar(config.zone, self._reference([file.reader for file in files]))
-        block = min(max(BUFFERED // max(len(files), 1), HEAD), BLOCK)
+        block = min(max(BUFFERED // max(len(files), 1), LEAST_BLOCK), BLOCK)
         self._blocks = [
             Blocks(file.reader, EventReader(tables, calendar, file.name, tally), block) for file in files
         ]
@@ -81,6 +82,8 @@ class Replay:
         """Plays all files. With more than one core, worker processes parse the large ones."""
         sizes = [blocks.reader.size() or 0 for blocks in self._blocks] if cores > 1 else []
         large = [at for at, size in enumerate(sizes) if size >= LARGE_FILE]
+        # Inspector's records are parsed as quickly as they could be passed between processes.
+        large = [at for at in large if not self._blocks[at].reader.peek(HEAD).startswith(b'{"header"')]
         if sum(sizes[at] for at in large) < WORTH_SHARING:
             self._play(emit, on_block)
             return

@@ -82,6 +82,7 @@ class FileReader:
     host: str | None = None  # where all of it was written, if an export says so
     last_line: int | None = None  # the number of the line that is read first, if the file is read backwards
     ends_in: str | None = None  # the damage that cut the original short, if this is a copy
+    is_text: bool = False  # its head has been looked at, and is that of a log
     keeps: object = None  # whatever must live for as long as the file is needed
 
     def __init__(self, path: str, descriptor: int | None = None, taken: bytes = b"") -> None:

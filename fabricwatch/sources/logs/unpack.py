@@ -140,6 +140,7 @@ class _Unpacker:
                 yield f"{name}/{stream}", log
             return
         reader = self._lasting(reader)
+        reader.is_text = True
         tail = (reader.reopen() or reader).tail(SAMPLE, after=SAMPLE) if len(head) == SAMPLE else b""
         # The lines that the two cuts tore are left out.
         sample = (
