@@ -17,6 +17,7 @@ run.host = "node-a"
 run.counter_interval = 0.1
 """
 QUICK = """
+from fabricwatch import engine
 from fabricwatch.alerting import pages
 from fabricwatch.daemon import logs, service
 pages.SETTLE, logs.READ_INTERVAL, service.TICK, service.SAVE_EVERY = 0.3, 0.05, 0.1, 0.5

@@ -9,6 +9,7 @@ import typer
 import yaml
 
 import fabricwatch
+from fabricwatch.alerting.pages import PAGE
 from fabricwatch.cli import app
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
@@ -105,7 +106,7 @@ def test_every_alert_of_the_engine_has_a_rule_and_a_runbook():
         for name in ast.walk(argument)
         if isinstance(name, ast.Constant)
     }
-    assert {"TrainingIncident", "LinkDown", "PfcStorm", "TailLatencyShift"} <= raised <= set(NAMES)
+    assert {"LinkDown", "PfcStorm", "TailLatencyShift"} <= raised | {PAGE} <= set(NAMES)
     assert sorted(path.stem for path in (ALERTS / "runbooks").iterdir()) == NAMES
 
 

@@ -42,7 +42,7 @@ def test_the_live_view_shows_a_hang_and_outlives_the_daemon(tmp_path):
             job.hang(missing=2)
             terminal.shows("rank_missing: rank 2 on node-a")
             screen = terminal.shows("Blind spots")
-            assert re.search(r"Laggards \(1\)\s+rank 2 on node-a has queued", screen)
+            assert re.search(r"Laggards \(1\)\s+rank 2 on node-a never called collective", screen)
             assert re.search(r"stalled +4/4", screen)
             assert "mlx5_0" in screen
             assert len(screen.split("\n")) <= 24
