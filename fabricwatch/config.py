@@ -146,6 +146,23 @@ class BaselineConfig(_Section):
     tolerance: Annotated[Number, Field(gt=0, le=10)] = 0.15
 
 
+class AcceptanceConfig(_Section):
+    """The specification that sweeps are judged against. What is left out is not asked for."""
+
+    nics: Whole | None = None
+    line_rate: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # Gb/s of one NIC
+    min_bus_bandwidth: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # GB/s
+    pass_share: Share = 0.9
+    fail_share: Share = 0.8
+    collectives: tuple[str, ...] = ()
+    ring: bool = False
+    nodes: Whole | None = None
+    gpus_per_node: Whole | None = None
+    hosts: str | None = None
+    transport: str | None = None
+    gpudirect: bool | None = None
+
+
 class PrometheusConfig(_Section):
     """What only the generated rules need."""
 
@@ -251,6 +268,7 @@ class Config(_Section):
     latency: LatencyConfig = LatencyConfig()
     buffer: BufferConfig = BufferConfig()
     baseline: BaselineConfig = BaselineConfig()
+    acceptance: AcceptanceConfig = AcceptanceConfig()
     prometheus: PrometheusConfig = PrometheusConfig()
     fleet: FleetConfig = FleetConfig()
     run: RunConfig = RunConfig()

@@ -241,6 +241,14 @@ class Benchmark(Event, tag="benchmark"):
     wrong: int | None = None
 
 
+class SweepNote(Event, tag="sweep"):
+    """What is known of an nccl-tests run besides its rows: that it began, or that its launch failed."""
+
+    op: str | None = None  # from the program's first lines
+    hosts: list[str] | None = None  # that ``fabricwatch accept`` launched it on
+    failure: str | None = None  # how that launch ended, if not well
+
+
 class Counter(Event, tag="counter"):
     """A running total of a NIC (``host`` and ``device``) or of a switch (``switch``; no host)."""
 
@@ -362,6 +370,7 @@ AnyEvent = (
     | P2pTiming
     | SlowCollective
     | Benchmark
+    | SweepNote
     | Counter
     | Statistic
     | Buffer

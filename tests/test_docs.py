@@ -9,7 +9,7 @@ from fabricwatch.config import Config, load_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("alerts/runbooks/*.md"))]
-ON_OTHER_PAGES = ("run", "prometheus", "fleet")
+ON_OTHER_PAGES = ("acceptance", "run", "prometheus", "fleet")
 
 
 def prose(page):

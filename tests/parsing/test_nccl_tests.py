@@ -48,7 +48,7 @@ def test_a_row_that_was_cut_short_has_no_results():
 
 
 def test_the_heading_names_the_operation_and_the_ranks():
-    first, second, row, end = read(
+    start, first, second, row, end = read(
         "# Collective test starting: all_reduce_perf",
         "#  Rank  0 Group  0 Pid   4120 on    gpu-a01 device  0 [0000:1b:00] NVIDIA H100",
         "#   Rank  1 Pid   3977 on gpu-a02.example.org device  0 [0x1b] NVIDIA H100",
@@ -59,4 +59,12 @@ def test_the_heading_names_the_operation_and_the_ranks():
         ("gpu-a01", 4120, "0"),
         ("gpu-a02", 3977, "1"),
     ]
+    assert start.op == "AllReduce"
     assert (row.op, row.nranks, type(end), end.outcome) == ("AllReduce", 2, e.JobEnd, "completed")
+
+
+@pytest.mark.parametrize(
+    ("column", "wrong"), [("999999", 999_999), ("1e+06", 10**6), ("3.35544e+07", 33_554_400), ("4e-07", None), ("0e+00", None)]
+)  # fmt: skip
+def test_a_million_wrong_values_are_counted_and_an_old_error_column_is_not(column, wrong):
+    assert only(f"{SIZES}  sum  -1  3000  44.74  80.00  {column}  2990  44.89  81.00  N/A").wrong == wrong

@@ -215,7 +215,8 @@ class Case(ABC):
         lines += [error.event for error in self.errors]
         named = {line.rank for line in lines} | self.roster.by_rank.keys()
         listed = {status.group_rank for status in statuses if status.pid is not None}
-        processes = sum(bool(process.who.pid) for process in self.roster.processes.values())
+        # Programs that run one after another, such as several sweeps, take the same ranks again.
+        processes = len({process.who.key for process in self.roster.processes.values() if process.who.pid})
         return max(len(named - {None}), len(listed - {None}), processes, self._largest_membership())
 
     def _largest_membership(self) -> int:

@@ -6,7 +6,7 @@ land between them. So a row stays open until it has its numbers, or the next one
 
 import re
 
-from fabricwatch.events import Benchmark, Event, JobEnd, Setup, short_host
+from fabricwatch.events import Benchmark, Event, JobEnd, Setup, SweepNote, short_host
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.lines.hosts import HostNames
 
@@ -18,6 +18,8 @@ ROW = re.compile(
 _NUMBER = re.compile(r"-?\d{1,15}(?:\.\d{1,9})?(?:e[+-]?\d\d?)?|N/A", re.ASCII)
 _RANK = re.compile(r"#\s+Rank\s+(\d{1,7})\s+(?:Group\s+\d+\s+)?Pid\s+(\d{1,9}) on\s+(\S+) device", re.ASCII)
 _STARTING = re.compile(r"# Collective test starting: (\w+?)(?:_perf)?\b")
+# What ``fabricwatch accept`` writes around the output of a sweep that it launches.
+LAUNCHED, LAUNCH_FAILED = "# fabricwatch launched a sweep on ", "# fabricwatch saw the launch fail: "
 OPERATIONS = {
     "all_reduce": "AllReduce", "all_gather": "AllGather", "reduce_scatter": "ReduceScatter",
     "broadcast": "Broadcast", "reduce": "Reduce", "alltoall": "AlltoAll", "alltoallv": "AlltoAllv",
@@ -27,6 +29,14 @@ OPERATIONS = {
 
 def _is_result(word: str) -> bool:
     return word != "N/A" and 0 <= float(word) <= 1e15
+
+
+def _is_count(word: str) -> bool:
+    """Says whether a last column counts wrong values, which from a million on have an exponent.
+
+    Before 2.13 the column holds the largest error, such as 2e-07, and only the closing line judges it.
+    """
+    return word.isdigit() or (word != "N/A" and float(word) >= 1e6)
 
 
 class NcclTests:
@@ -61,7 +71,12 @@ class NcclTests:
             return [Setup(*at._replace(host=host), int(match[2]), "rank", match[1])]
         if match := _STARTING.match(text):
             self._op = OPERATIONS.get(match[1], match[1])
-            return self.close()
+            return [*self.close(), SweepNote(*at, self._op)]
+        if text.startswith(LAUNCHED):
+            self._op = None
+            return [*self.close(), SweepNote(*at, hosts=text.removeprefix(LAUNCHED).split())]
+        if text.startswith(LAUNCH_FAILED):
+            return [*self.close(), SweepNote(*at, failure=text.removeprefix(LAUNCH_FAILED))]
         if " algbw " in text:
             self._halves, self._width = min(text.count("algbw"), 2), 8 if "i_min" in text else 4
             return self.close()
@@ -96,6 +111,6 @@ class NcclTests:
             row.duration, row.bus_bandwidth = results[0]
         if results[1:]:
             row.in_place_duration, row.in_place_bus_bandwidth = results[1]
-        if wrong := [int(half[3]) for half in halves if half[3].isdigit()]:
+        if wrong := [int(min(float(half[3]), 1e15)) for half in halves if _is_count(half[3])]:
             row.wrong = sum(wrong)
         return [row]

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from fabricwatch.events import Benchmark, Event, JobEnd, Loss, Setup, short_host
+from fabricwatch.events import Benchmark, Event, Fault, JobEnd, Loss, Setup, short_host
 from fabricwatch.parsing.job.nccl_tests import OPERATIONS
 
 DAMAGED = "nccl-tests JSON is cut short or damaged"
@@ -52,10 +52,15 @@ class _Row(msgspec.Struct):
     in_place: _Half | None = None
 
 
+class _OutOfBounds(msgspec.Struct):
+    count: _Measure = None
+
+
 class _Run(msgspec.Struct):
     args: list[str] = []
     config: _Config = msgspec.field(default_factory=_Config)
     results: list[_Row] = []
+    out_of_bounds: _OutOfBounds | None = None
     average_bus_bandwidth: dict[str, object] | None = None
     average_bus_bandwidith: dict[str, object] | None = None  # as spelt before 2.17.9
 
@@ -89,6 +94,9 @@ def parse_sweep(text: str, source: str, line: int) -> list[Event] | None:
         if wrong := [int(half.nwrong) for half in halves if isinstance(half.nwrong, float)]:
             event.wrong = sum(wrong)
         events.append(event)
+    if run.out_of_bounds and isinstance(count := run.out_of_bounds.count, float) and count:
+        text = f"# Out of bounds values : {count:.0f} FAILED"
+        events.append(Fault(None, None, source, line, "wrong_values", text))
     if run.average_bus_bandwidth is not None or run.average_bus_bandwidith is not None:
         events.append(JobEnd(None, None, source, line, "completed", "# Avg bus bandwidth"))
     return events
