@@ -253,6 +253,7 @@ class RunConfig(_Section):
     otlp: Otlp | None = None
     nvml: bool = False
     host: str | None = None
+    namespace: str | None = None  # of the jobs, for a sidecar in their pod
     counter_interval: Annotated[Period, Field(ge=0.1)] = 1
 
 

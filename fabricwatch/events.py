@@ -194,6 +194,16 @@ class Liveness(Event, tag="process"):
     alive: bool
 
 
+class Placement(Event, tag="placement"):
+    """Where the processes that print ``host`` as their name run, and whose they are. It replaces the last one."""
+
+    node: str | None = None  # the machine, where ``host`` is a pod's name
+    pod: str | None = None
+    namespace: str | None = None
+    workload: str | None = None  # the scheduler's name for the job
+    user: str | None = None
+
+
 class Timing(Event, tag="timing"):
     """A finished collective, from Inspector. The duration includes waiting for late ranks."""
 
@@ -366,6 +376,7 @@ AnyEvent = (
     | Evaluation
     | JobEnd
     | Liveness
+    | Placement
     | Timing
     | P2pTiming
     | SlowCollective

@@ -8,7 +8,9 @@ from fabricwatch.state.job import Job
 
 
 def host_of(job: Job, process: str) -> str:
-    return job.processes[process.partition("/")[0]].host or ""
+    """Returns the node of a process that the timings name."""
+    host = job.processes[process.partition("/")[0]].host or ""
+    return (host in job.placements and job.placements[host].node) or host
 
 
 def latency_conditions(job: Job, findings: Findings) -> Iterator[Condition]:

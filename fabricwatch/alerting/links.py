@@ -36,10 +36,10 @@ class Surroundings:
 
     def in_use(self, port: Port) -> bool:
         host, device = port.labels.get("host"), port.labels.get("device")
-        jobs = (job for job in self._jobs if host in job.hosts and not job.end)
-        return self._carried.get(port.link, True) or any(
-            device in job.devices(host, exact=True) for job in jobs
+        chosen = (
+            job.devices(name, exact=True) for job in self._jobs if not job.end for name in job.hosts_on(host)
         )
+        return self._carried.get(port.link, True) or any(device in devices for devices in chosen)
 
     @cached_property
     def _waits(self) -> list[tuple[bool, float]]:

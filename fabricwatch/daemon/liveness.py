@@ -33,10 +33,10 @@ def blind_spots() -> Iterator[str]:
         )
 
 
-def changes(jobs: Iterable[Job], host: str, now: float, pods: PodPids) -> Iterator[Liveness]:
+def changes(jobs: Iterable[Job], hosts: set[str], now: float, pods: PodPids) -> Iterator[Liveness]:
     """A log's pid may be a container's, or long reused. It counts only if its process fits the job's times."""
     for job in jobs:
-        if job.end or not (host in job.hosts or any(map(pod_of, job.sources))):
+        if job.end or not (hosts & job.hosts or any(map(pod_of, job.sources))):
             continue
         looking = now - max(job.last_active, job.discovered or now) < LOOK_FOR
         for process in job.processes.values():
@@ -45,7 +45,7 @@ def changes(jobs: Iterable[Job], host: str, now: float, pods: PodPids) -> Iterat
                 continue
             if pod := pod_of(process.source):
                 pids = pods.find(pod, process.pid)
-            elif process.host == host:
+            elif process.host in hosts:
                 pids = [process.pid]
             else:
                 continue

@@ -15,6 +15,7 @@ from fabricwatch.breakdown.metrics import Windows
 from fabricwatch.config import Config
 from fabricwatch.daemon import liveness, snapshot
 from fabricwatch.daemon.endpoints import Endpoints
+from fabricwatch.daemon.placement import Placer
 from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.daemon.problems import Problems, log, log_alerts
 from fabricwatch.daemon.sources import Sources
@@ -42,7 +43,7 @@ class Service:
         self.problems, self.lock = Problems(), threading.Lock()
         self._shared = Shared(queue.SimpleQueue(), threading.Event(), self.problems)
         self._notes = list(liveness.blind_spots())
-        self._pods = PodPids()
+        self._pods, self._placer = PodPids(), Placer(run)
         self._server = Server(run.listen, Endpoints(self).routes, self.problems.bug, Access(run))
         self._store = self._open_store(config)
         saved = snapshot.Snapshot(snapshot.VERSION)
@@ -160,7 +161,8 @@ class Service:
         waited, self._ticked = time.monotonic() - self._ticked, time.monotonic()
         if waited > SUSPENDED or self.sources.in_backlog():
             engine.sight.blind_until = now
-        processes = list(liveness.changes(engine.state.jobs.values(), self.host, now, self._pods))
+        jobs, names = engine.state.jobs.values(), {self.host, self._placer.own_name}
+        processes = [*liveness.changes(jobs, names, now, self._pods), *self._placer.changes(jobs, now)]
         engine.feed(processes)
         engine.sight.read_until = self.sources.read_until(engine.state.jobs.values(), now)
         changes = engine.tick(now)

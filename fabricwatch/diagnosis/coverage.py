@@ -9,7 +9,7 @@ from fabricwatch.diagnosis.evidence.stored import StoredCase
 from fabricwatch.diagnosis.settings import SOCKETS
 from fabricwatch.events import GroupStatus
 from fabricwatch.state.job import Job
-from fabricwatch.state.naming import pod_workload
+from fabricwatch.state.scheduling import scheduling_of
 from fabricwatch.state.state import State
 from fabricwatch.verdict import JobSummary, listed
 
@@ -73,7 +73,7 @@ def summary(case: StoredCase) -> JobSummary:
     return JobSummary(
         job.id, state, sorted(job.hosts), case.ranks_seen, case.ranks_expected, _values(job, "version"), networks,
         signals(job), step.step if step else None, job.progress.step_seconds, job.progress.last or None,
-        workload=job.workload or next(filter(None, map(pod_workload, sorted(job.sources))), None),
+        workload=scheduling_of(job).workload,
         sources=sorted(job.sources), started_at=job.first_seen or None,
         ended_at=(course.ended_at or job.last_active or None) if job.end else None, end_reason=end_reason,
     )  # fmt: skip

@@ -58,11 +58,11 @@ def socket_fallback(case: Case) -> Hypothesis | None:
     if not on_sockets or not case.roster.spans_nodes:
         return None
     unusable = [
-        e for e in case.every_error if e.signature.shows == "unusable_device" and e.event.host in on_sockets
+        e for e in case.every_error if e.signature.shows == "unusable_device" and e.who.host in on_sockets
     ]
     if len(on_sockets) == len(networks):
         # With no RDMA anywhere, sockets are all there is.
-        hosts = {error.event.host for error in unusable}
+        hosts = {error.who.host for error in unusable}
         if not (on_sockets := {host: fact for host, fact in on_sockets.items() if host in hosts}):
             return None
     devices = sorted({device for error in unusable if (device := error.detail("device"))})

@@ -1,7 +1,5 @@
 """The engine's state as Prometheus metrics."""
 
-from msgspec import structs
-
 from fabricwatch.alerting.latency import host_of
 from fabricwatch.alerting.pages import AFTERMATH, page_labels
 from fabricwatch.breakdown.metrics import Windows, as_families
@@ -9,7 +7,6 @@ from fabricwatch.diagnosis.evidence.findings import transfer_ratio
 from fabricwatch.diagnosis.evidence.timings import samples_of
 from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
-from fabricwatch.metrics.placement import Placement
 from fabricwatch.metrics.ports import add_fabric
 from fabricwatch.metrics.summaries import Summary, add_kernel_faults
 from fabricwatch.state.job import Job
@@ -21,9 +18,9 @@ MOST_SERIES = 1000  # for 8 ranks, all told
 LEAST_BREAKDOWN = 40  # a job's shares and its two worst operations
 
 
-def add_engine(out: Exposition, engine: Engine, placement: Placement | None = None) -> bool:
+def add_engine(out: Exposition, engine: Engine) -> bool:
     """Adds all that the engine knows. Returns false if series had to be left out."""
-    state, placement = engine.state, placement or Placement(engine.config.run.host)
+    state = engine.state
     whole = add_fabric(out, engine)
     firing: dict[tuple[str, str], int] = {}
     for alert in (entry.alert for entry in state.alerts.firing.values()):
@@ -48,18 +45,15 @@ def add_engine(out: Exposition, engine: Engine, placement: Placement | None = No
     limit = len(out) + MAX_JOB_SERIES
     for job in jobs:
         for incident in engine.open_incidents(job):
-            nodes = placement.nodes(job)
-            hosts = sorted({nodes.get(host, host) for host in incident.culprit.hosts})
-            placed = structs.replace(incident, culprit=structs.replace(incident.culprit, hosts=hosts))
-            out.add("incident", 1, page_labels(placed, job.id) | {"severity": incident.severity})
+            out.add("incident", 1, page_labels(incident, job.id) | {"severity": incident.severity})
     if state.storm:
         out.add("incident", 1, page_labels(state.storm, "") | {"severity": state.storm.severity})
     for job in running:
         if len(out) < limit:
             _add_job(out, job, engine)
-            _add_latency(out, job, engine, limit, placement.nodes(job))
+            _add_latency(out, job, engine, limit)
     add_kernel_faults(out, engine, engine.config.run.host)
-    whole &= _add_summaries(out, engine, jobs, placement, limit)
+    whole &= _add_summaries(out, engine, jobs, limit)
     return whole and len(out) < limit
 
 
@@ -77,9 +71,7 @@ def _nodes(running: list[Job]) -> float:
     return max(1.0, sum(len(job.processes) for job in running) / 8)
 
 
-def _add_summaries(
-    out: Exposition, engine: Engine, jobs: list[Job], placement: Placement, limit: int
-) -> bool:
+def _add_summaries(out: Exposition, engine: Engine, jobs: list[Job], limit: int) -> bool:
     ended = [
         job for job in jobs if job.end and (job.end.time or job.last_active) > engine.state.now - AFTERMATH
     ]
@@ -91,7 +83,7 @@ def _add_summaries(
     for job in (*running, *sorted(ended, key=lambda job: not job.failure)):
         if job.id not in done and len(out) < (limit if not job.end else room + 20):
             done.add(job.id)
-            whole &= Summary(out, engine, job, placement).add(room) or bool(job.end and not job.failure)
+            whole &= Summary(out, engine, job).add(room) or bool(job.end and not job.failure)
     return whole
 
 
@@ -108,7 +100,7 @@ def _add_job(out: Exposition, job: Job, engine: Engine) -> None:
     out.add("drift_score", 0 if job.stalled_at else job.drift.score, labels)
 
 
-def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int, nodes: dict[str, str]) -> None:
+def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int) -> None:
     latency, job_id = job.latency, job.id
     if not latency.ranks:
         return
@@ -138,7 +130,7 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int, nodes: d
         comm = max(across)[1]
         labels = {
             "job_id": job_id,
-            "host": nodes.get(host := host_of(job, process), host),
+            "host": host_of(job, process),
             "comm": comm,
             "rank": str(comm_ranks[process, comm]),
         }

@@ -17,10 +17,10 @@ from fabricwatch.diagnosis.failure import busy_gpus
 from fabricwatch.engine import Engine
 from fabricwatch.metrics import call_signatures as signatures
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
-from fabricwatch.metrics.placement import Placement
 from fabricwatch.state.call_order import COLLECTIVES, received_from, sent_to
 from fabricwatch.state.job import Group, Job, Member, Process
 from fabricwatch.state.jobs import process_key
+from fabricwatch.state.scheduling import scheduling_of
 
 Labels = Mapping[str, str | None]
 Sample = tuple[str, float, Labels]
@@ -59,10 +59,10 @@ def _gpudirect(process: Process) -> str | None:
 
 
 class Summary:
-    def __init__(self, out: Exposition, engine: Engine, job: Job, placement: Placement) -> None:
-        self._out, self._engine, self._job, self._placement = out, engine, job, placement
+    def __init__(self, out: Exposition, engine: Engine, job: Job) -> None:
+        self._out, self._engine, self._job = out, engine, job
         self._case = engine.case(job)
-        self._nodes = placement.nodes(job)
+        self._nodes = job.nodes
         self._slots = {key: str(slot) for slot, key in enumerate(job.processes)}
         self._streams = {source: str(number) for number, source in enumerate(job.sources)}
         self._id = {"job_id": job.id}
@@ -139,16 +139,19 @@ class Summary:
             if process.pid:
                 by_host.setdefault(process.host, []).append(process)
         signals = " ".join(coverage.signals(job) + ["p2p"] * job.latency.pipelined)
+        workload, namespace, user = scheduling_of(job)
+        # Under Kubernetes a series without a namespace gets its scrape's, which need not be the job's.
+        names = {"workload": workload, "namespace": namespace, "job_namespace": namespace, "user": user}
         if not by_host:
-            self._add("job_info", 1, signals=signals, **self._placement.names(job, None))
+            self._add("job_info", 1, signals=signals, **names)
         for host, processes in list(by_host.items())[:MAX_HOSTS]:
             facts = {name: p.facts[name].value for p in processes for name in FACTS if name in p.facts}
             states = {_gpudirect(process) for process in processes} - {None}
             off = states == {"off"} or (not states and facts.get("ring_gpudirect") == "0")
-            names = self._placement.names(job, processes[0], is_pod=host in self._nodes)
+            pod = placed.pod if (placed := job.placements.get(host or "")) else None
             self._add(
                 "job_info", 1, host=self._node(host), signals=signals, version=facts.get("version"),
-                network=facts.get("network"), gpudirect="off" if off else None, **names,
+                network=facts.get("network"), gpudirect="off" if off else None, pod=pod, **names,
             )  # fmt: skip
 
     def _add_verdicts(self) -> None:
@@ -168,7 +171,7 @@ class Summary:
             )  # fmt: skip
             culprit = incident.culprit
             named = [
-                *(("host", self._node(host)) for host in culprit.hosts),
+                *(("host", host) for host in culprit.hosts),
                 *(("device", device) for device in culprit.devices),
                 *(("switch_port", port) for port in culprit.switch_ports),
                 *(("rank", str(rank)) for rank in culprit.ranks),

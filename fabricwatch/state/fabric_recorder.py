@@ -22,7 +22,7 @@ class FabricRecorder:
         self._by_xid = {xid: row for row in reversed(rows) for xid in row.xids}
         self.handlers: dict[type[e.Event], Callable[[Any, float], None]] = {
             e.Counter: self._counter, e.Buffer: self._buffer, e.Histogram: self._histogram, e.Link: self._link,
-            e.Neighbour: self._neighbour, e.Gpu: self._gpu,
+            e.Neighbour: self._neighbour, e.Gpu: self._gpu, e.Placement: self._placement,
         }  # fmt: skip
 
     def take_if_of_host(self, fault: e.Fault, key: str) -> bool:
@@ -43,9 +43,16 @@ class FabricRecorder:
         carried = self._state.ports.count(event, time or self._state.now, self._config)
         if carried and event.host:
             for job in self._jobs.active.values():
-                if event.host in job.hosts and job.spans_nodes and not job.end:
-                    own = event.device in self._jobs.devices(job, event.host)
+                if not job.end and (hosts := job.hosts_on(event.host)) and job.spans_nodes:
+                    own = any(event.device in self._jobs.devices(job, host) for host in hosts)
                     job.progress.carried(*carried, own, self._config.stall)
+
+    def _placement(self, event: e.Placement, time: float) -> None:
+        # A source outlives a job, so the attempts before the latest are placed too.
+        for job in self._jobs.all.values():
+            if event.host and event.source in job.sources and event.host in job.hosts:
+                job.placements[event.host] = event
+                job.revision += 1
 
     def _buffer(self, event: e.Buffer, time: float) -> None:
         self._state.ports.fill(event, time or self._state.now, self._config)

@@ -16,6 +16,7 @@ from fabricwatch.events import (
     Liveness,
     Loss,
     NcclWarning,
+    Placement,
     Setup,
     Timeout,
 )
@@ -185,6 +186,7 @@ class Job(Struct):
     later_ends: list[Recorded] = []  # those that said something else
     other_failures: list[Incident] = []  # that are independent of the main one
     workload: str | None = None  # its scheduler's id for it
+    placements: dict[str, Placement] = {}  # by the host name that its processes print
 
     @property
     def size(self) -> int:
@@ -284,6 +286,16 @@ class Job(Struct):
         members = (self.groups[key].members[rank] for key, rank in process.comms.values())
         return sum(m.calls + sum(m.sent.values()) + sum(m.received.values()) for m in members)
 
+    @property
+    def nodes(self) -> dict[str, str]:
+        """The node of each pod, by the name that the pod prints."""
+        return {host: placed.node for host, placed in self.placements.items() if placed.node}
+
+    def hosts_on(self, node: str | None) -> list[str]:
+        """Returns the names that the job's processes on a node print: its own, and those of its pods."""
+        pods = [host for host, placed in self.placements.items() if node and placed.node == node != host]
+        return [node, *pods] if node and node in self.hosts else pods
+
     def devices(self, host: str | None, pid: int | None = None, exact: bool = False) -> list[str]:
         return devices_of(
             [process for process in self.processes.values() if process.host == host], pid, exact
@@ -338,6 +350,7 @@ class Job(Struct):
         for end in other.every_end:
             self.add_end(end)
         self.workload = self.workload or other.workload
+        self.placements |= other.placements
         self.first_seen = min(filter(None, (self.first_seen, other.first_seen)), default=0.0)
         self.last_seen = max(self.last_seen, other.last_seen)
         self.revision += 1

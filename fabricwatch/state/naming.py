@@ -36,10 +36,6 @@ def without_role(pod_name: str) -> str:
     return _ROLE.sub("", pod_name)
 
 
-def pod_workload(path: str) -> str | None:
-    return without_role(found["pod"]) if (found := pod(path)) else None
-
-
 def slurm_workload(path: str) -> str | None:
     return f"slurm-{match[1]}" if (match := _SLURM_LOG.search(path)) else None
 

@@ -27,7 +27,7 @@ class Host:
         (folder / "stat").write_text(f"{pid} (python) S" + " 0" * 30)
 
     def look(self):
-        found = list(liveness.changes([self.job], "node-a", NOW, self.pods))
+        found = list(liveness.changes([self.job], {"node-a"}, NOW, self.pods))
         self.rank.liveness = found[-1] if found else self.rank.liveness
         return [(event.host, event.pid, event.alive) for event in found]
 

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fabricwatch.events import Liveness
 from fabricwatch.metrics.exposition import FAMILIES
-from fabricwatch.metrics.placement import Placement
 from fabricwatch.simulate import Options, simulate
 from tests.daemon_process import Daemon
 from tests.fleet import nodes
@@ -38,18 +36,6 @@ def test_eight_gpus_and_eight_nics_take_at_most_a_thousand_series(tmp_path, scen
         assert sidecar.metric("job_blind", signal="summary") is None
     assert (names.count("rank_pid"), names.count("pause_frames_total")) == (8, 8 * 18)
     assert len(names) <= 1000
-
-
-def test_a_slurm_job_is_known_by_its_processes_cgroup(tmp_path):
-    node = nodes.nodes_of(simulate("healthy", Options(hosts=1, gpus=2)))[0]
-    node.advance(node.unread[0][0] + 10)
-    (job,) = node.engine.state.jobs.values()
-    process = next(iter(job.processes.values()))
-    (tmp_path / str(process.pid)).mkdir()
-    (tmp_path / f"{process.pid}/cgroup").write_text("0::/system.slice/slurmstepd.scope/job_4711/step_0\n")
-    assert Placement(proc=tmp_path).names(job, process) == {}  # the pid may be another host's
-    process.liveness = Liveness(None, process.host, "", 0, process.pid, True)
-    assert Placement(proc=tmp_path).names(job, process) == {"workload": "slurm-4711"}
 
 
 def test_the_manual_lists_every_metric_of_the_summary_and_the_watcher():

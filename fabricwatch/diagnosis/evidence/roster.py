@@ -1,10 +1,11 @@
 """Who is who in a job: its processes, with their ranks, hosts, addresses and NICs.
 
 A line names its writer in whatever way its program does: by rank, by host and pid, by local rank, or only by
-the file that it is in. The roster turns each of these into the same ``Who``.
+the file that it is in. The roster turns each of these into the same ``Who``, whose host is a node: the name
+that a pod prints goes no further than this.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -67,6 +68,7 @@ class Participant:
     has_communicator: bool = False
     gpudirect: tuple[bool, Quotable] | None = None  # whether an RDMA channel of its own uses it
     liveness: e.Liveness | None = None
+    pod: str | None = None  # the name that it prints, where that is not its node's
 
 
 @dataclass
@@ -78,16 +80,17 @@ class Roster:
     # The RDMA devices that a process is known to use or, without a pid, those of its host.
     devices: Callable[[str | None, int | None], list[str]]
     writers: Mapping[str, Iterable[str]] = field(default_factory=dict)  # each source's processes
+    nodes: Mapping[str, str] = field(default_factory=dict)  # by the names that pods print
 
     @cached_property
     def by_rank(self) -> dict[int, Who]:
         return {p.who.rank: p.who for p in self.processes.values() if p.who.rank is not None}
 
     @cached_property
-    def _by_pid(self) -> dict[int | None, list[Who]]:
-        found: dict[int | None, list[Who]] = {}
+    def _by_pid(self) -> dict[int | None, list[Participant]]:
+        found: dict[int | None, list[Participant]] = {}
         for process in self.processes.values():
-            found.setdefault(process.who.pid, []).append(process.who)
+            found.setdefault(process.who.pid, []).append(process)
         return found
 
     @cached_property
@@ -122,7 +125,8 @@ class Roster:
 
     def host_named(self, peer: str) -> str:
         """Returns the host behind an address or a full name."""
-        return self._host_by_address.get(peer) or e.short_host(peer)
+        host = e.short_host(peer)
+        return self._host_by_address.get(peer) or self.nodes.get(host, host)
 
     def of_rank(self, rank: int, host: str | None = None) -> Who:
         return self.by_rank.get(rank) or Who(rank, host)
@@ -133,7 +137,7 @@ class Roster:
 
     def of_pid(self, pid: int, host: str | None, source: str = "") -> Who | None:
         """Finds a process by its pid. Hosts can have the same pids, so the answer must be the only one."""
-        same = [who for who in self._by_pid.get(pid, ()) if host in (None, who.host)]
+        same = [p.who for p in self._by_pid.get(pid, ()) if host is None or host in (p.who.host, p.pod)]
         if len(same) > 1:
             same = [who for who in same if who in self._by_source.get(source, ())]
         return same[0] if len(same) == 1 else None
@@ -141,16 +145,21 @@ class Roster:
     def writer_of(self, event: e.Fault | e.Timeout | e.GroupStatus | e.Pause) -> Who:
         """Works out whom a line is about, from the surest sign that it has."""
         host, pid = event.host, getattr(event, "pid", None)
+        pod = host if host in self.nodes else None
         if host and host not in self.hosts:
-            host = self._host_by_address.get(host, host)
+            host = self.nodes.get(host) or self._host_by_address.get(host, host)
         if event.rank is not None:
             return self.of_rank(event.rank, host)
-        if who := self.of_pid(pid, host, event.source) if pid else self._sole_writer(event.source, host):
+        if (
+            who := self.of_pid(pid, pod or host, event.source)
+            if pid
+            else self._sole_writer(event.source, host)
+        ):
             return who
         hosts = self._hosts_by_source.get(event.source, set())
         if not host and len(hosts) == 1 < len(self.hosts):
             host = next(iter(hosts))
-        return self._by_own_numbers(event, host) or Who(None, host, pid)
+        return self._by_own_numbers(event, pod or host) or Who(None, host, pid)
 
     def _sole_writer(self, source: str, host: str | None) -> Who | None:
         """Returns the only process that writes to a source.
@@ -171,7 +180,7 @@ class Roster:
         if who := self._of_local_rank(host, number(details.get("local_rank"))):
             return who
         stated = getattr(event, "group_rank", number(details.get("group_rank")))
-        return None if stated is None else self.of_rank(stated, host)
+        return None if stated is None else self.of_rank(stated, self.nodes.get(host or "", host))
 
     def _of_local_rank(self, host: str | None, local_rank: int | None) -> Who | None:
         """Finds a rank by its number within its host.
@@ -180,5 +189,6 @@ class Roster:
         """
         if local_rank is None or len(self.by_rank) != self.size or (self.spans_nodes and not host):
             return None
-        ranks: Sequence[int] = sorted(rank for rank, who in self.by_rank.items() if host in (None, who.host))
+        there = (p.who for p in self.processes.values() if host is None or host in (p.who.host, p.pod))
+        ranks = sorted({who.rank for who in there if who.rank is not None})
         return self.by_rank[ranks[local_rank]] if local_rank < len(ranks) else None

@@ -52,22 +52,29 @@ class StoredCase(Case):
 
     @cached_property
     def roster(self) -> Roster:
-        job, by_host = self.job, dict[str | None, list[Process]]()
+        job, nodes, by_host = self.job, self.job.nodes, dict[str | None, list[Process]]()
         for process in job.processes.values():
             by_host.setdefault(process.host, []).append(process)
+
+        def devices(node: str | None, pid: int | None) -> list[str]:
+            # Each pod numbers its devices by itself.
+            pods = [by_host.get(host, []) for host in job.hosts_on(node)] or [by_host.get(node, [])]
+            return list(
+                dict.fromkeys(name for pod in pods for name in devices_of(pod, pid, exact=pid is not None))
+            )
+
         return Roster(
-            {key: self._participant(process) for key, process in job.processes.items()},
-            job.hosts, job.size, job.spans_nodes,
-            lambda host, pid: devices_of(by_host.get(host, []), pid, exact=pid is not None),
-            {name: source.processes for name, source in job.sources.items()},
+            {key: self._participant(process, nodes) for key, process in job.processes.items()},
+            {nodes.get(host, host) for host in job.hosts}, job.size, job.spans_nodes, devices,
+            {name: source.processes for name, source in job.sources.items()}, nodes,
         )  # fmt: skip
 
-    def _participant(self, process: Process) -> Participant:
-        first, channel = process.first, process.rdma_channel
+    def _participant(self, process: Process, nodes: Mapping[str, str]) -> Participant:
+        first, channel, node = process.first, process.rdma_channel, nodes.get(process.host or "")
         return Participant(
-            Who(self.job.rank_of(process), process.host, process.pid), process.source, process.facts,
+            Who(self.job.rank_of(process), node or process.host, process.pid), process.source, process.facts,
             first.gpu if first else None, first.bus_id if first else None, bool(process.comms),
-            (bool(channel.gpudirect), channel) if channel else None, process.liveness,
+            (bool(channel.gpudirect), channel) if channel else None, process.liveness, process.host if node else None,
         )  # fmt: skip
 
     @cached_property
@@ -126,7 +133,7 @@ class StoredCase(Case):
         for line, fault, signature in self._known(self._state.host_faults.values()):
             # dmesg names no host, but its file often does.
             host = fault.host or max(
-                (host for host in self.job.hosts if host in fault.source), key=len, default=None
+                (host for host in self.roster.hosts if host in fault.source), key=len, default=None
             )
             yield Error(fault, signature, Who(None, host), _moment(line))
 

@@ -12,6 +12,7 @@ from fabricwatch.diagnosis.evidence.roster import Roster, Who
 from fabricwatch.events import Collective
 from fabricwatch.state.call_order import Line, order_by_member
 from fabricwatch.state.job import WINDOW, Dispute, Group, Job, Member
+from fabricwatch.state.jobs import process_key
 
 CUT_SHORT_CALLS = 4  # by which its peers must have gone on, before a log counts as cut short
 FIRST_CALLS = 32  # within which a rank with no COLL lines may simply not have called yet
@@ -46,9 +47,8 @@ class StoredCalls:
         caller.order = self.order_of(member)
         if dispute and member.calls > dispute.position:
             call = dispute.others.get(rank, dispute.first)
-            caller.disputed = Call(
-                describe(call), call if (call.host, call.pid) == (who.host, who.pid) else None
-            )
+            is_own = process_key(call.host, call.pid) == member.process
+            caller.disputed = Call(describe(call), call if is_own else None)
         return caller
 
     def order_of(self, member: Member) -> dict[Line, tuple[int, ...]]:
