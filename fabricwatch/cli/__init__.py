@@ -10,6 +10,7 @@ from fabricwatch.cli.analyse import diagnose, parse
 from fabricwatch.cli.baseline import baseline
 from fabricwatch.cli.doctor import doctor
 from fabricwatch.cli.exits import complain, run_quietly, until_output_closes
+from fabricwatch.cli.node_check import node_check
 from fabricwatch.cli.report import report
 from fabricwatch.cli.serve import rules, run
 from fabricwatch.cli.simulate import simulate
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (parse, diagnose, report, run, top, doctor, rules, simulate):
+for command in (parse, diagnose, report, run, top, node_check, doctor, rules, simulate):
     app.command()(until_output_closes()(command))
 app.add_typer(baseline)
 

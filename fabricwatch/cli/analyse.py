@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from fabricwatch.cli.exits import complain, run_quietly, until_output_closes
-from fabricwatch.cli.options import Baseline, ConfigFile, Paths, Timezone, settings
+from fabricwatch.cli.options import Baseline, ConfigFile, Paths, Prometheus, Since, Timezone, Until, settings
 from fabricwatch.errors import FabricwatchError
 
 if TYPE_CHECKING:
@@ -29,6 +29,16 @@ MAX_CORES = 8  # a login node has hundreds, and other people need them
 class Format(StrEnum):
     text = "text"
     jsonl = "jsonl"
+
+
+class Answer(StrEnum):
+    action = "action"
+    severity = "severity"
+    cause = "cause"
+    reason = "reason"
+    drain = "drain"
+    exclude = "exclude"
+    step = "step"
 
 
 def start(config: "Config", paths: list[Path] | None, split: bool = True, cores: int = 1) -> "Analysis":
@@ -137,23 +147,32 @@ def _ask_fleet(config: "Config", url: str, since: str | None, until: str | None)
     return history.diagnose(Fleet(url, config), first, last)
 
 
+def _print_answers(names: list[Answer], report: "Report", recognised: bool) -> None:
+    from fabricwatch.acting import answers, unlisted
+    from fabricwatch.verdict import listed
+
+    found = answers(report, recognised)
+    print(*(found[name] for name in names), sep="\n")
+    if {Answer.drain, Answer.exclude} & set(names) and (others := unlisted(report)):
+        complain(f"culprits that are no node names, and so are not listed: {listed(others)}")
+
+
 def diagnose(
     paths: Paths = None,
     json: Annotated[bool, typer.Option("--json", help="Print the diagnosis document.")] = False,
-    prometheus: Annotated[
-        str | None, typer.Option(metavar="URL", help="Judge the whole fleet from its sidecars' metrics.")
+    get: Annotated[
+        list[Answer] | None, typer.Option(help="Print only this, on one line, for a script. May be repeated.")
     ] = None,
-    since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="With --prometheus: from 2026-03-05T14:30, or 6h ago.")
-    ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="TIME", help="With --prometheus: up to then. Now by default.")
-    ] = None,
+    prometheus: Prometheus = None,
+    since: Since = None,
+    until: Until = None,
     baseline: Baseline = None,
     timezone: Timezone = None,
     config: ConfigFile = None,
 ) -> int:
     """Name the cause and the culprit. Exits 0 with no incident, 1 with one, 3 if nothing was recognised."""
+    if get and json:
+        raise FabricwatchError("--get and --json cannot both be printed: give one")
     loaded, analysis = settings(config, timezone, baseline, prometheus=prometheus), None
     if prometheus is not None:
         if paths or baseline:
@@ -174,10 +193,12 @@ def diagnose(
             sys.stdout.buffer.write(
                 _escaped(msgspec.json.format(msgspec.json.encode(report), indent=1)) + b"\n"
             )
-            if analysis:
-                _tell(analysis)
+        elif get:
+            _print_answers(get, report, recognised)
         else:
             from fabricwatch.sinks.terminal import Terminal
 
             Terminal(sys.stdout, loaded.zone).verdict(report, recognised)
+        if analysis and (json or get):
+            _tell(analysis)
     return status

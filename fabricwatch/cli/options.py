@@ -25,6 +25,19 @@ Timezone = Annotated[
         metavar="ZONE", help="The zone of stamps that name none: local (default), UTC, Europe/Paris..."
     ),
 ]
+SidecarUrl = Annotated[
+    str | None,
+    typer.Argument(metavar="[URL]", help="The daemon. By default run.listen: http://127.0.0.1:9478."),
+]
+Prometheus = Annotated[
+    str | None, typer.Option(metavar="URL", help="Judge the whole fleet from its sidecars' metrics.")
+]
+Since = Annotated[
+    str | None, typer.Option(metavar="TIME", help="With --prometheus: from 2026-03-05T14:30, or 6h ago.")
+]
+Until = Annotated[
+    str | None, typer.Option(metavar="TIME", help="With --prometheus: up to then. Now by default.")
+]
 Baseline = Annotated[
     Path | None,
     typer.Option(

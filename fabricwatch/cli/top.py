@@ -6,14 +6,11 @@ from typing import Annotated
 
 import typer
 
-from fabricwatch.cli.options import ConfigFile, settings
+from fabricwatch.cli.options import ConfigFile, SidecarUrl, settings
 
 
 def top(
-    url: Annotated[
-        str | None,
-        typer.Argument(metavar="[URL]", help="The daemon. By default run.listen: http://127.0.0.1:9478."),
-    ] = None,
+    url: SidecarUrl = None,
     once: Annotated[
         bool, typer.Option("--once", help="Print one frame, as when output is no terminal.")
     ] = False,

@@ -39,23 +39,24 @@ class Client:
         self.url = f"{parts.scheme}://{parts.netloc}{self._base}"
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
-    def read(self) -> Reading:
+    def read(self, deadline: float = DEADLINE) -> Reading:
         """Asks for the metrics and the status. Raises FabricwatchError with the cause."""
-        metrics, at = self._get("/metrics"), time.monotonic()
+        metrics, at = self._get("/metrics", deadline), time.monotonic()
         try:
             figures = read_figures(metrics.decode(errors="replace"))
         except ValueError:
             raise FabricwatchError("its metrics are not those of a fabricwatch daemon") from None
+        status = self._get("/api/v1/status", deadline)
         try:
-            return Reading(msgspec.json.decode(self._get("/api/v1/status"), type=Report), figures, at)
+            return Reading(msgspec.json.decode(status, type=Report), figures, at)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise FabricwatchError(
                 f"its status is not one that this version reads (the daemon is {figures.version})"
             ) from None
 
-    def _get(self, path: str) -> bytes:
+    def _get(self, path: str, deadline: float) -> bytes:
         reply = self._endpoint.request(
-            "GET", self._base + path, headers=self._headers, deadline=DEADLINE, max_bytes=MAX_BYTES
+            "GET", self._base + path, headers=self._headers, deadline=deadline, max_bytes=MAX_BYTES
         )
         if reply.status != 200:
             raise FabricwatchError(reply.status_in_words() + _HINTS.get(reply.status, ""))

@@ -16,6 +16,8 @@ _OTHERS = (
     "last_evaluation_timestamp_seconds",
     "job_silence_seconds",
     "job_stall_limit_seconds",
+    "source_up",
+    "kernel_fault_timestamp_seconds",
 )
 _PREFIXES = tuple(f"fabricwatch_{name}" for name in (*_OF_NICS, *_OTHERS))
 
@@ -31,6 +33,8 @@ class Figures:
     silence: dict[str, float] = field(default_factory=dict)  # by job
     limit: dict[str, float] = field(default_factory=dict)
     nics: dict[Nic, dict[Series, float]] = field(default_factory=dict)
+    sources_down: set[str] = field(default_factory=set)
+    kernel_faults: set[tuple[str, str]] = field(default_factory=set)  # host and signature
 
 
 class NicRates(NamedTuple):
@@ -65,6 +69,10 @@ def read_figures(text: str) -> Figures:
             figures.version, figures.host, figures.now = labels.get("version", ""), "the fleet", value
         elif name == "last_evaluation_timestamp_seconds":
             figures.now = value
+        elif name == "source_up":
+            figures.sources_down |= set() if value else {labels.get("source", "")}
+        elif name == "kernel_fault_timestamp_seconds":
+            figures.kernel_faults.add((labels.get("host", ""), labels.get("signature", "")))
         elif name in _OTHERS:
             by_job = figures.silence if name == "job_silence_seconds" else figures.limit
             by_job[labels.get("job_id", "")] = value
