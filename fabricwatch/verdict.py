@@ -27,6 +27,13 @@ def listed(names: list[str], limit: int = 4) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 
+def duration(seconds: float) -> str:
+    """Writes a length of time in the unit that suits it."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
 class Suspects(Struct):
     ranks: list[int] = []
     hosts: list[str] = []
@@ -66,9 +73,23 @@ class Evidence(Struct):
 
 
 class Harm(Struct):
-    step_share: float  # of the step time, lost
+    step_share: float  # of the step time, lost; 1 for a job that stopped
     seconds: float
-    gpu_hours: float
+    gpu_hours: float  # 0 if the job's size is unknown
+    # For a job that stopped, the parts of ``seconds``.
+    hang_seconds: float = 0.0
+    redone_seconds: float = 0.0
+    assumed: bool = False  # the log says nothing of checkpoints, so the work redone is an estimate
+
+    def __str__(self) -> str:
+        cost = duration(self.seconds) + (f" and {self.gpu_hours:,.2f} GPU-hours" if self.gpu_hours else "")
+        if not (self.hang_seconds or self.redone_seconds):
+            return f"{self.step_share:.0%} of the step time; {cost} so far"
+        parts = [f"{duration(self.hang_seconds)} without progress"] if self.hang_seconds else []
+        if self.redone_seconds:
+            work = "assumed lost, as no checkpoint is logged" if self.assumed else "that no checkpoint holds"
+            parts.append(f"{duration(self.redone_seconds)} of work {work}")
+        return f"{cost}: {', and '.join(parts)}"
 
 
 class Incident(Struct):

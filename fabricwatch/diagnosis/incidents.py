@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from fabricwatch.causes import CAUSES
 from fabricwatch.diagnosis.congestion import why_not_the_network
 from fabricwatch.diagnosis.evidence.case import Case
+from fabricwatch.diagnosis.harm import harm_of_stop
 from fabricwatch.diagnosis.settings import quiet_faults
 from fabricwatch.verdict import SEVERITIES, Incident
 
@@ -21,6 +22,8 @@ def job_incidents(
             same.harm = slow.harm
         elif with_past or (is_current and slow.resolved_at is None):
             incidents.append(slow)
+    for main in failures[:1]:
+        main.harm = harm_of_stop(case, main.harm)
     for quiet in quiet_faults(case) if with_past or is_current else ():
         if all(quiet.summary != failure.summary for failure in failures):
             incidents.append(quiet.incident())

@@ -76,7 +76,7 @@ class Page:
             sections = self._sections()
         return template.render(
             report=self.report, sections=sections, checks=self.checks, passed=acceptance.passed(self.checks),
-            jobs=self._job_table(), when=self._canvas.when, percent=words.percent, redacted=bool(self.hide),
+            jobs=self._job_table(), when=self._canvas.when, redacted=bool(self.hide),
             cost=words.own_cost(self.breakdown.cost), version=__version__,
         )  # fmt: skip
 

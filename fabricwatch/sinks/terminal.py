@@ -138,9 +138,7 @@ class Terminal:
             self._print((f"{name}: ", "bold"), text)
 
     def _details(self, incident: Incident) -> None:
-        if harm := incident.harm:
-            cost = f"{harm.seconds:,.0f} s and {harm.gpu_hours:,.2f} GPU-hours so far"
-            self._field("Harm", f"{harm.step_share:.0%} of the step time; {cost}")
+        self._field("Harm", str(incident.harm or ""))
         self._field("Next", incident.next_step)
         self._field("Action", f"{incident.action}, for {_OWNERS[incident.owner]}")
         self._field("Network", incident.network)

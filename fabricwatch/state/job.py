@@ -23,6 +23,7 @@ from fabricwatch.events import (
 from fabricwatch.state.drift import Drift
 from fabricwatch.state.latency import Latency
 from fabricwatch.state.progress import Progress
+from fabricwatch.state.timesheet import Timesheet
 from fabricwatch.verdict import Incident
 
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
@@ -187,6 +188,7 @@ class Job(Struct):
     other_failures: list[Incident] = []  # that are independent of the main one
     workload: str | None = None  # its scheduler's id for it
     placements: dict[str, Placement] = {}  # by the host name that its processes print
+    timesheet: Timesheet = field(default_factory=Timesheet)
 
     @property
     def size(self) -> int:
@@ -313,6 +315,7 @@ class Job(Struct):
     def shift(self, delta: float) -> None:
         """Follows a jump of the clock. A time of 0 is unknown, and stays so."""
         self.progress.shift(delta)
+        self.timesheet.shift(delta)
         self.last_seen += delta
         self.discovered += delta
         self.failure_since += delta
@@ -340,6 +343,7 @@ class Job(Struct):
         if other.progress.last_step and not self.progress.last_step:
             self.drift, self.drift_trainer = other.drift, other.drift_trainer
         self.progress.absorb(other.progress)
+        self.timesheet = self.timesheet.fuller(other.timesheet)
         self.latency.absorb(other.latency)
         self.faults.update(other.faults)
         self.warning = self.warning or other.warning

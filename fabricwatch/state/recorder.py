@@ -300,6 +300,7 @@ class Recorder:
             job = self.jobs.start(event.source)
         job.sources[event.source].steps += 1
         self._heard_from(job, time)
+        job.timesheet.step(event, time)
         duration = job.progress.step(event, time, self._config.stall)
         # Two trainers' lines would count each step twice.
         is_main = (job.drift_trainer or event.trainer) == event.trainer
@@ -312,6 +313,7 @@ class Recorder:
 
     def _pause(self, event: e.Checkpoint | e.Evaluation, time: float) -> None:
         job = self.jobs.of_source(event.source)
+        job.timesheet.announce(event, time)
         job.progress.announce(event, time or self.state.now)
         self._touch(job, time)
 

@@ -21,7 +21,9 @@ class Case:
         self.on_files = nodes.on_files(self.recording)
         self.end = max(self.recording._end, self.recording._output.end)
         first = next(iter(self.on_files.incidents), None)
-        self.is_slow = bool(first and (first.harm or first.severity != "critical") and not self._stopped)
+        self.is_slow = bool(
+            first and (first.cause in SLOWDOWNS or first.severity != "critical") and not self._stopped
+        )
         # Live, an error is given a few seconds to be outlived, and a job that is slow is still running.
         self.end += -2 * options.step_seconds if self.is_slow else 20 if first else 0
 

@@ -6,7 +6,7 @@ So every marker is kept, and their order decides which one speaks for the job.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from fabricwatch import events as e
 from fabricwatch.config import StallConfig
 from fabricwatch.diagnosis.evidence.moments import Moment, earlier_by_time, precedes
 from fabricwatch.state.progress import Save, Traffic
+from fabricwatch.state.timesheet import Timesheet
 
 LONGEST_SAVE = 600  # seconds of progress after which a save that announced no end is taken to be over
 SHUTDOWN = 120  # seconds within which ranks that have completed are gone, cleanly or not
@@ -43,6 +44,7 @@ class Course:
     pause: e.Checkpoint | e.Evaluation | None = None  # begun and not ended
     paused_at: float = 0.0
     saves: Sequence[Save] = ()
+    timesheet: Timesheet = field(default_factory=Timesheet)
 
     def moved_after(self, time: float) -> bool:
         """Says whether the job was still making progress well after that time."""
