@@ -323,6 +323,7 @@ class Link(Event, tag="link"):
     address: str | None = None  # MAC, or the port's GUID on InfiniBand
     link_layer: str | None = None  # InfiniBand, Ethernet, Unknown
     stormed: bool | None = None  # the switch's PFC watchdog has this queue stopped
+    speed: float | None = None  # bytes a second
 
 
 class Neighbour(Event, tag="neighbour"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from fabricwatch.alerting.links import RETRANSMISSIONS, Surroundings
-from fabricwatch.diagnosis.evidence.ports import CONGESTION, Sign, signs_of
+from fabricwatch.diagnosis.evidence.ports import HINDRANCES, Sign, signs_of
 from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import Exposition
 from fabricwatch.state.ports import LINK_ERRORS, OCCUPANCY_BINS, Meter, Port
@@ -120,7 +120,7 @@ def _current_signs(port: Port, now: float) -> Iterable[Sign]:
     signs = (
         sign
         for sign in signs_of(port)
-        if now - sign.until <= (HOT_FOR if sign.kind in CONGESTION else DOWN_FOR)
+        if now - sign.until <= (HOT_FOR if sign.kind in HINDRANCES else DOWN_FOR)
     )
     return {sign.kind: sign for sign in signs}.values()
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from fabricwatch.config import Config
 from fabricwatch.events import Buffer, Counter, Histogram, Link
+from fabricwatch.state.spells import SAME_SPELL, Spell, extended
 
 MAX_PORTS = 100_000
 MAX_METERS = 128
@@ -21,7 +22,11 @@ LINK_ERRORS = {
 }
 USUAL_RATES = 10  # samples from which a usual rate is learned
 MARKING_WINDOW = 60  # seconds in which enough packets must come for a rate of marks
-SAME_SPELL = 120  # seconds between two signs of one spell of congestion
+# Counters of lost packets, by the sign that they give: damaged here, sent again, or arriving after a gap.
+LOSSES = dict.fromkeys(LINK_ERRORS, "errors") | {
+    "retransmits": "resent", "sequence_errors": "resent", "ack_timeouts": "resent", "out_of_sequence": "gaps",
+}  # fmt: skip
+FEW_LOSSES = 5  # every link loses a packet now and then; a sign takes more than this, and one a second
 PEAK_LIFE = 300  # seconds for which a queue's peak outranks its momentary values
 READER_LIFE = 60  # seconds for which one live reader keeps a port to itself
 HEAVY_MARKING = 0.01  # ten times the alert's default: enough to point at a port
@@ -49,6 +54,7 @@ class Meter(Struct, omit_defaults=True, gc=False):
     storm_seconds: float = 0.0
     rates: tuple[float, ...] = ()  # transmit wait only: the latest, and what is usual
     usual: float | None = None
+    spell: Spell | None = None  # of frequent losses
 
     @property
     def rate(self) -> float | None:
@@ -133,6 +139,7 @@ class Marking(Struct, omit_defaults=True, gc=False):
     packets: int | float = 0
     heavy: float = 0.0  # the latest heavy ratio
     heavy_at: float = 0.0
+    spell: Spell | None = None  # of heavy marking
 
     def update(self, marks: Meter, packets: Meter, min_packets: int) -> None:
         if marks.samples == self.samples[0] or packets.samples == self.samples[1]:
@@ -151,6 +158,9 @@ class Marking(Struct, omit_defaults=True, gc=False):
                 self.unreported = max(self.unreported, self.ratio)
                 if self.ratio >= HEAVY_MARKING:
                     self.heavy, self.heavy_at = self.ratio, now.time
+                    self.spell = extended(self.spell, now.time, self.ratio)
+                elif self.spell:
+                    self.spell.quiet += 1
                 self.marked, self.packets = self.marked + marked, self.packets + carried
             elif now.time - anchor.time < MARKING_WINDOW:
                 self.ratio = self.ratio if marked else None
@@ -184,6 +194,10 @@ class Port(Struct, omit_defaults=True):
     downs: int = 0
     drops: list[float] = []  # when the link went down
     stormed: Link | None = None
+    filled: Spell | None = None  # of a full queue
+    top_speed: float = 0.0
+    slower: Link | None = None  # the latest sample, while the link runs below its top speed
+    slower_since: float = 0.0
 
     @property
     def link(self) -> str:
@@ -234,7 +248,7 @@ class Ports(Struct):
     troubled: set[str] = set()  # the only ones that the rules need to look at
     dropped: int = 0
     storming: set[str] = set()
-    hot: set[str] = set()  # congested of late
+    hot: set[str] = set()  # congested, lossy or below their speed of late
     changes: int = 0  # goes up with anything that could explain a failure
 
     def _port(self, event: Counter | Buffer | Histogram | Link, time: float) -> tuple[str, Port | None]:
@@ -270,7 +284,7 @@ class Ports(Struct):
         else:
             meter.add(sample, time)
             if meter.increase and sample.name not in _BUSY:
-                self.troubled.add(key)
+                self._rose(key, meter)
             if sample.name in _WATCHED:
                 self._watch(key, port, meter, config)
         carried = "tx_packets" if sample.switch else "rx_packets"
@@ -284,6 +298,12 @@ class Ports(Struct):
                 if port.marking.heavy and port.marking.heavy_at == marks.seen:
                     self.heat(key, time)
         return None if sample.switch else _carried(port, meter)
+
+    def _rose(self, key: str, meter: Meter) -> None:
+        self.troubled.add(key)
+        if meter.last.name in LOSSES and meter.increase > FEW_LOSSES and (rate := meter.rate or 0) >= 1:
+            meter.spell = extended(meter.spell, meter.seen, rate)
+            self.heat(key, meter.seen)
 
     def _watch(self, key: str, port: Port, meter: Meter, config: Config) -> None:
         if meter.last.name == "transmit_wait":
@@ -316,7 +336,7 @@ class Ports(Struct):
         self.hot.add(key)
 
     def link(self, event: Link, time: float) -> None:
-        if event.up is None and event.stormed is None:
+        if event.up is None and event.stormed is None and not event.speed:
             return
         key, port = self._port(event, time)
         if port is None:
@@ -332,6 +352,17 @@ class Ports(Struct):
         elif event.up:
             port.down = None
         port.up = port.up if event.up is None else event.up
+        # A link that is down reports any speed.
+        if event.speed and port.up is not False:
+            self._note_speed(key, port, event, event.speed)
+
+    def _note_speed(self, key: str, port: Port, event: Link, speed: float) -> None:
+        if speed >= port.top_speed:
+            port.top_speed, port.slower = speed, None
+            return
+        port.slower_since = port.slower_since if port.slower else port.seen
+        port.slower = event
+        self.heat(key, port.seen)
 
     def histogram(self, event: Histogram, time: float) -> None:
         if port := self._port(event, time)[1]:
@@ -358,7 +389,7 @@ class Ports(Struct):
             return
         port.full_since = time if port.full_since is None else port.full_since
         port.full_samples += 1
-        port.full, port.full_at = sample, time
+        port.full, port.full_at, port.filled = sample, time, extended(port.filled, time, sample.value)
         self.heat(key, time)
         self.troubled.add(key)
 

@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from fabricwatch.diagnosis.evidence.quotes import Quotable
-from fabricwatch.state.ports import LINK_ERRORS, Port, Ports, port_name
+from fabricwatch.state.ports import LINK_ERRORS, LOSSES, Port, Ports, port_name
 from fabricwatch.state.topology import Nic, Topology
 from fabricwatch.verdict import Suspects
 
-Kind = Literal["storm_tx", "storm_rx", "watchdog", "down", "marks", "queue", "wait"]
+Kind = Literal[
+    "storm_tx", "storm_rx", "watchdog", "down", "marks", "queue", "wait", "errors", "resent", "gaps", "slower"
+]
 STORMS: tuple[Kind, ...] = ("storm_tx", "storm_rx", "watchdog")
 CONGESTION: tuple[Kind, ...] = ("marks", "queue", "wait")
+DEGRADED: tuple[Kind, ...] = ("errors", "resent", "gaps", "slower")
+HINDRANCES = (*CONGESTION, *DEGRADED)  # all that can slow a link which still works
 _FAILURES = (*LINK_ERRORS, "link_downs", "retries_exceeded", "ack_timeouts")
 
 
@@ -22,7 +26,7 @@ class Sign(NamedTuple):
     labels: dict[str, str]  # the port's
     since: float
     until: float  # when it was last seen to hold
-    level: float  # a share of time or packets, or bytes; for "down", 1 while it still is
+    level: float  # a share of time, packets or speed; bytes; losses a second; for "down", 1 while it still is
     shown_by: Quotable
 
     @property
@@ -93,13 +97,29 @@ def signs_of(port: Port) -> Iterator[Sign]:
         yield from (Sign("down", labels, time, time, 0, proof) for time in port.drops)
     if port.down:
         yield Sign("down", labels, port.down_at, port.seen, 1, port.down)
-    if port.marking and port.marking.heavy:
-        marks = meters["ecn_marked_packets"].last
-        yield Sign("marks", labels, port.hot_since, port.marking.heavy_at, port.marking.heavy, marks)
+    yield from _hindrances(port)
+
+
+def _hindrances(port: Port) -> Iterator[Sign]:
+    labels, meters = port.labels, port.meters
+    if (marking := port.marking) and marking.heavy:
+        since, level = (
+            (marking.spell.since, marking.spell.level) if marking.spell else (port.hot_since, marking.heavy)
+        )
+        yield Sign("marks", labels, since, marking.heavy_at, level, meters["ecn_marked_packets"].last)
     if port.full:
-        yield Sign("queue", labels, port.hot_since, port.full_at, port.full.value, port.full)
+        since = port.filled.since if port.filled else port.hot_since
+        yield Sign("queue", labels, since, port.full_at, port.full.value, port.full)
     if port.waited_at:
         yield Sign("wait", labels, port.hot_since, port.waited_at, 1, meters["transmit_wait"].last)
+    lossy = [(meter.spell, meter.rose) for meter in meters.values() if meter.spell and meter.rose]
+    for spell, sample in sorted(lossy, key=lambda pair: pair[0].until):
+        # One interval's burst is a flap or a reset. A bad link goes on losing.
+        if spell.samples > 1:
+            yield Sign(cast(Kind, LOSSES[sample.name]), labels, spell.since, spell.until, spell.level, sample)
+    if port.slower and port.slower.speed:
+        share = port.slower.speed / port.top_speed
+        yield Sign("slower", labels, port.slower_since, port.seen, share, port.slower)
 
 
 class CountedFabric(Fabric):
@@ -112,7 +132,7 @@ class CountedFabric(Fabric):
     def signs(self, *kinds: Kind) -> Iterable[Sign]:
         ports = self._ports
         # A collector has tens of thousands of ports, and nearly all are quiet.
-        keys = ports.storming if kinds == STORMS else ports.hot if kinds == CONGESTION else ports.ports
+        keys = ports.storming if kinds == STORMS else ports.hot if {*kinds} <= {*HINDRANCES} else ports.ports
         return [sign for key in sorted(keys) for sign in signs_of(ports.ports[key]) if sign.kind in kinds]
 
     def watched(self, hosts: set[str], since: float, errors_since: float) -> Watched:

@@ -16,6 +16,8 @@ def _counter(event: e.Counter) -> str:
 
 def _link(event: e.Link) -> str:
     state = "stormed" if event.stormed else "up" if event.up else "down"
+    if event.speed and event.up is not False:
+        state = f"{event.speed * 8 / 1e9:g} Gb/s"
     return f"{event.host or event.switch} {event.device or event.port}: {state}"
 
 

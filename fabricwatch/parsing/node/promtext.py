@@ -9,7 +9,7 @@ from fabricwatch.parsing.counter_names import GPU_NAMES, CounterNames, Field, ra
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.node.gpu import GpuSamples
 from fabricwatch.parsing.node.infiniband import Nodes, guid, names_a_port
-from fabricwatch.parsing.node.rdma_tool import is_up
+from fabricwatch.parsing.node.rdma_tool import is_up, link_speed
 from fabricwatch.parsing.switch.relayed import Relayed
 
 MAX_SERIES = 200_000
@@ -85,6 +85,7 @@ class PromText:
         self._facts: dict[str, _Reader] = {
             "rdma_port_info": self._rdma_port,
             "node_infiniband_state_id": self._port_state,
+            "node_infiniband_rate_bytes_per_second": self._port_rate,
             "nvswitch_interface_oper_state": self._spectrum_state,
             "infiniband_switch_info": self._node,
             "infiniband_hca_info": self._node,
@@ -170,7 +171,11 @@ class PromText:
     def _rdma_port(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
         link = Link(*at, _label(labels, "device"), port=labels.get("port"), up=is_up(labels.get("state", "")))
         link.netdev, link.link_layer = labels.get("netdev") or None, labels.get("link_layer") or None
+        link.speed = link_speed(labels.get("link_speed", ""))
         return [link] if raw else []
+
+    def _port_rate(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
+        return [Link(*at, _label(labels, "device"), port=labels.get("port"), speed=raw)] if raw > 0 else []
 
     def _port_state(self, metric: str, raw: float, labels: dict[str, str], at: Origin) -> list[Event]:
         return [Link(*at, _label(labels, "device"), port=labels.get("port"), up=is_up(str(raw)))]

@@ -10,12 +10,18 @@ from fabricwatch.parsing.job.nccl import Origin
 # A port that is only initialised or armed carries no data.
 _UP = {"DOWN": False, "INIT": False, "ARMED": False, "ACTIVE": True, "ACTIVE_DEFER": True}
 _NUMBERED = dict(zip("12345", _UP.values(), strict=True))
+_RATE = re.compile(r"(\d{1,6}(?:\.\d{1,3})?) ?Gb/s", re.ASCII)
 _TEXT = re.compile(r"link ([\w.-]{1,64})/(\d{1,3}) (.+)", re.ASCII)
 
 
 def is_up(state: str) -> bool | None:
     """From a port's state: ``ACTIVE``, ``4`` or ``4: ACTIVE``."""
     return _UP.get(state.upper(), _NUMBERED.get(state.partition(":")[0]))
+
+
+def link_speed(text: str) -> float | None:
+    """Reads a port's rate, such as ``400 Gb/sec (4X NDR)``, as bytes a second."""
+    return float(found[1]) * 1e9 / 8 if (found := _RATE.match(text)) else None
 
 
 def parse_document(document: object, names: CounterNames, at: Origin) -> list[Event] | None:

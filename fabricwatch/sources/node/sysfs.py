@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from fabricwatch.errors import reason
 from fabricwatch.events import Event, Link
 from fabricwatch.parsing.counter_names import PAUSE_NAMES, CounterNames, Meaning, raw_value
-from fabricwatch.parsing.node.rdma_tool import is_up
+from fabricwatch.parsing.node.rdma_tool import is_up, link_speed
 from fabricwatch.sources.node.ethtool import Ethtool
 
 RESCAN_SECONDS = 10
@@ -30,6 +30,7 @@ TRIES = 3
 REST_SECONDS = 300
 GID_SLOTS = 16
 LINK_REPEAT_SECONDS = 60
+RATE_SECONDS = 5
 
 _Value = TypeVar("_Value")
 _Quantity = tuple[str, str | None, str | None]
@@ -51,6 +52,8 @@ class _Port:
     addresses: dict[str | None, str] = field(default_factory=dict)  # by netdev; None for the port's GUID
     links: list[Link] = field(default_factory=list)  # as last told, without a time
     told_at: float = -math.inf
+    speed: float | None = None
+    rated_at: float = -math.inf
     failed_reads: int = 0  # in this poll
 
     def read(self, file: str, now: float, meaning: Callable[[str], _Value | None]) -> _Value | None:
@@ -217,6 +220,11 @@ class NicReader:
             )
             for number, netdev, up in rows
         ]  # fmt: skip
+        # The rate seldom changes, so it is not read in every poll.
+        is_due = not 0 <= now - port.rated_at < RATE_SECONDS or not port.links or port.links[0].up != up
+        if is_due:
+            port.speed, port.rated_at = link_speed(read_or_empty(f"{port.folder}/rate")), now
+        links[0].speed = port.speed if up else None
         if links == port.links and 0 <= now - port.told_at < LINK_REPEAT_SECONDS:
             return []
         port.links, port.told_at = links, now

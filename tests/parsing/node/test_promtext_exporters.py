@@ -122,7 +122,7 @@ def test_gnmic_telegraf_and_the_collector_agree_on_a_queue(sample):
         'if_in_discards{source="leaf1",name="Et1",path="/elsewhere"}',
         'app_in_discards{source="queue"}',
         'link_down_counter{service="web"}',
-        'node_infiniband_rate_bytes_per_second{device="mlx5_0",port="1"}',
+        'node_infiniband_physical_state_id{device="mlx5_0",port="1"}',
     ],
 )
 def test_a_name_that_only_looks_right_gives_nothing(sample):
