@@ -84,7 +84,8 @@ class Replay:
         large = [at for at, size in enumerate(sizes) if size >= LARGE_FILE]
         # Inspector's records are parsed as quickly as they could be passed between processes.
         large = [at for at in large if not self._blocks[at].reader.peek(HEAD).startswith(b'{"header"')]
-        if sum(sizes[at] for at in large) < WORTH_SHARING:
+        # For one file, handing the events over costs a third more CPU time and saves little waiting.
+        if len(large) == 1 or sum(sizes[at] for at in large) < WORTH_SHARING:
             self._play(emit, on_block)
             return
         from fabricwatch.drivers.read_ahead import read_ahead

@@ -12,7 +12,7 @@ path gives the events that the general one would, and is closed while a parser w
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.documents import Documents
@@ -22,13 +22,19 @@ from fabricwatch.parsing.job.messages import Messages
 from fabricwatch.parsing.job.routines import SEEN, routines_of
 from fabricwatch.parsing.lines.framing import Framer
 from fabricwatch.parsing.lines.json_text import TOO_DEEP
-from fabricwatch.parsing.lines.stamps import Calendar, Stamp, Stamps
-from fabricwatch.parsing.lines.wrappers import Unwrapped, Wrappers, is_wrapped, whole_records, without_kubectl
+from fabricwatch.parsing.lines.stamps import Calendar, Stamps
+from fabricwatch.parsing.lines.wrappers import (
+    Unwrapped,
+    Wrappers,
+    WrapperStamps,
+    docker_records,
+    is_wrapped,
+    whole_records,
+    without_kubectl,
+)
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.parsing.tool_output import FabricFormats
 from fabricwatch.parsing.word_index import ZEROS
-
-_SECOND = len("2026-03-02T14:07:11")
 
 
 class Tally:
@@ -66,11 +72,9 @@ class Parser:
         self._messages = Messages(tables, self._stamps, source, tally.problem)
         self._routines = routines_of(tables)
         self._calls = Calls(source, calendar.seconds, None)
-        self._wrapped_calls = Calls(source, {}, self._wrapper_time)
+        self._outer = WrapperStamps(self._stamps)
+        self._wrapped_calls = Calls(source, {}, self._outer)
         self._mid_line = False
-        # While unwrapped text is read: the number of its first line, and the wrapper's stamp for each.
-        self._outer: tuple[int, Sequence[str]] | None = None
-        self._outer_second = "", 0.0
         # The first lines at which the short paths are open: for records, and for routine lines.
         self._ready_at: float = 0
         self._routine_at: float = 0
@@ -106,6 +110,8 @@ class Parser:
             return number + len(timings)
         if self._mid_line or not is_wrapped(text):
             return self._text(self._calls, text, number, events)
+        if not self._wrappers.partial and (whole := docker_records(text)):
+            return self._run(*whole, number, events)
         *lines, last = text.split("\n")
         stamps, inner = whole_records(lines)
         start = 0
@@ -115,13 +121,20 @@ class Parser:
                 self._lines(lines[start], number + start, events)
                 start += 1
             if start < end:
-                self._outer = number + start, stamps[start:end]
-                run = self._framer.clean("".join(inner[start:end])).replace("\r\n", "\n")
-                self._text(self._wrapped_calls, run, number + start, events)
-                self._outer = None
+                self._run(stamps[start:end], "".join(inner[start:end]), number + start, events)
             self._lines(lines[end] if end < len(lines) else last, number + end, events)
             start = end + 1
         return number + len(lines)
+
+    def _run(self, stamps: list[str], text: str, number: int, events: list[Event]) -> int:
+        """Reads the text of records that were one line each."""
+        self._outer.first, self._outer.texts = number, stamps
+        text = self._framer.clean(text)
+        number = self._text(
+            self._wrapped_calls, text.replace("\r\n", "\n") if "\r" in text else text, number, events
+        )
+        self._outer.texts = ()
+        return number
 
     def _text(self, calls: Calls, text: str, number: int, events: list[Event]) -> int:
         number, cached = calls.read(text, number, number >= self._ready_at, self._lines, events)
@@ -140,70 +153,54 @@ class Parser:
     def _each(self, lines: Iterable[tuple[int, str]], events: list[Event]) -> None:
         """Reads each line by a short path, or else by the general one."""
         messages, tally, routine_of = self._messages, self._tally, self._routines.by_shape.get
+        outer = self._outer.stamp if self._outer.texts else None
         for number, line in lines:
-            if not line:
-                continue
-            if " NCCL INFO " in line or line[:9] == '{"header"':
-                if number < self._ready_at or not self._record(line, number, events):
+            if " NCCL INFO " in line:
+                if number < self._ready_at or not messages.repeat_record(line, number, outer, events):
                     self._general(line, None, number, events)
+                else:
+                    tally.recognised += 1
+            elif (routine := routine_of(shape := line.encode().translate(ZEROS), SEEN)) is SEEN:
+                self._new_shape(line, shape, number, events)
             elif number < self._routine_at:
                 self._general(line, None, number, events)
-            elif (routine := routine_of(shape := line.encode().translate(ZEROS), SEEN)).is_idle:
+            elif routine.is_idle:
                 tally.recognised += routine.is_known
                 if routine.lends_year:
                     messages.unread_stamp = line
-            elif routine is SEEN:
-                self._new_shape(line, shape, number, events)
-            elif repeated := messages.repeat(routine, line, number, self._outer_stamp):
-                events += repeated[0]
-                tally.recognised += repeated[1]
-            else:
+            elif (is_known := messages.repeat(routine, line, number, outer, events)) is None:
                 self._general(line, None, number, events)
-
-    def _record(self, line: str, number: int, events: list[Event]) -> bool:
-        """Reads a record of NCCL's or Inspector's by a short path, and says whether that worked."""
-        if line[:9] == '{"header"':
-            try:
-                events.append(parse_record(line, self.source, number))
-            except (ValueError, RecursionError):
-                return False  # the general path says why
-        elif (found := self._messages.repeat_record(line, number, self._outer_stamp)) is None:
-            return False
-        else:
-            events += found
-        self._tally.recognised += 1
-        return True
+            else:
+                tally.recognised += is_known
 
     def _new_shape(self, line: str, shape: bytes, number: int, events: list[Event]) -> None:
-        if self._routines.has_no_word(line) and (labels := self._messages.skip(line)):
+        """Reads a line whose shape has no routine yet."""
+        if not line or (number >= self._ready_at and self._is_inspectors(line, number, events)):
+            return
+        if number < self._routine_at or line.startswith('{"header"'):
+            self._general(line, None, number, events)
+        elif labels := self._messages.skip(line):
             self._routines.learn(shape, line, labels, False)
         else:
             self._general(line, shape, number, events)
 
-    def _outer_stamp(self, number: int) -> Stamp | None:
-        """Returns the stamp that a line's wrapper had."""
-        return self._stamps.find(self._outer[1][number - self._outer[0]]) if self._outer else None
-
-    def _wrapper_time(self, number: int) -> float | None:
-        """Returns the time of that stamp, more quickly where it is in the same second as the last."""
-        assert self._outer
-        text = self._outer[1][number - self._outer[0]]
-        second, whole = self._outer_second
-        digits = text[_SECOND + 1 : -1]
-        is_usual = text[-1:] == "Z" and len(digits) <= 9 and digits.isdigit() and digits.isascii()
-        if is_usual and text[: _SECOND + 1] == second:
-            return whole + float(text[_SECOND:-1])
-        stamp = self._outer_stamp(number)
-        if stamp and is_usual and stamp.fraction[0] == _SECOND + 1:
-            self._outer_second = text[: _SECOND + 1], round(stamp.time - float("." + digits))
-        return stamp.time if stamp else None
+    def _is_inspectors(self, line: str, number: int, events: list[Event]) -> bool:
+        """Reads the line if it is a whole record of Inspector's."""
+        if not line.startswith('{"header"'):
+            return False
+        try:
+            events.append(parse_record(line, self.source, number))
+        except (ValueError, RecursionError):
+            return False  # the general path says why
+        self._tally.recognised += 1
+        return True
 
     def _general(self, line: str, shape: bytes | None, number: int, events: list[Event]) -> None:
         """Offers a line to every parser, and prepares the short paths for lines like it."""
         messages, inner = self._messages, None
         messages.catch_up()
         try:
-            if not self._outer and (inner := self._wrappers.unwrap(line, number)):
+            if not self._outer.texts and (inner := self._wrappers.unwrap(line, number)):
                 self._unwrapped(inner, number, events)
             else:
                 self._one(line, number, events)
@@ -221,7 +218,7 @@ class Parser:
 
     def _is_bare(self, line: str) -> bool:
         """Whether the line would be read as it is, also if it came without a wrapper around it."""
-        return not (self._outer and (line.startswith("{") or is_wrapped(line)))
+        return not (self._outer.texts and (line.startswith("{") or is_wrapped(line)))
 
     def _bad(self, number: int, error: Exception) -> None:
         self._tally.problem("bad_line")
@@ -236,15 +233,15 @@ class Parser:
 
     def _unwrapped(self, inner: Unwrapped, number: int, events: list[Event]) -> None:
         pieces = self._framer.clean(inner.text).replace("\r", "\n").split("\n")
-        self._outer = number, [inner.stamp]
+        self._outer.first, self._outer.texts = number, [inner.stamp]
         self._each([(number, piece) for piece in pieces], events)
-        self._outer = None
+        self._outer.texts = ()
 
     def _one(self, line: str, number: int, events: list[Event]) -> None:
         messages, documents = self._messages, self._documents
         messages.plain_record = messages.routine = None
         bare = without_kubectl(line)
-        outer = self._outer_stamp(number)
+        outer = self._outer.stamp(number)
         if documents.open and documents.is_torn_by(bare):
             self._close_document(events)
         found = documents.parse(bare, number)
@@ -261,5 +258,5 @@ class Parser:
             events += found
         if (record := messages.plain_record) and self._is_bare(line):
             if found and isinstance(found[-1], Collective):
-                (self._wrapped_calls if self._outer else self._calls).remember(line, found[-1], record)
+                (self._wrapped_calls if self._outer.texts else self._calls).remember(line, found[-1], record)
             messages.remember_record(line, record)

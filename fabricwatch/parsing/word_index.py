@@ -8,13 +8,16 @@ places. A ``Plan`` keeps that result, and names the few rows that must be tried 
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 from ahocorasick_rs import BytesAhoCorasick
 
 ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+# For messages with addresses, which have other letters each time.
+HEX_ZEROS = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 
 # Where a pattern holds digits without looking for one of them: counts, the full range and groups' names.
 _NO_DIGIT = re.compile(r"(?<!\\)\{\d*,?\d*\}|0-9|\(\?P<\w+>")
@@ -39,11 +42,6 @@ def shape_of(text: str) -> bytes:
     return text.lower().encode(errors="replace").translate(ZEROS)
 
 
-def scanner(words: Iterable[str]) -> BytesAhoCorasick:
-    """Makes a scanner that finds any of the words in a shape."""
-    return BytesAhoCorasick(list({shape_of(word) for word in words}))
-
-
 class _Patterns:
     """One row's tests."""
 
@@ -66,12 +64,22 @@ class _Patterns:
         return [(name, *m.span(name)) for m in matches for name, value in m.groupdict().items() if value]
 
 
+class _Compiled(dict[int, _Patterns]):
+    """The rows' tests by their number, each compiled when it is first asked for."""
+
+    def __init__(self, rows: Sequence[Matchable]) -> None:
+        self._rows = rows
+
+    def __missing__(self, number: int) -> _Patterns:
+        return self.setdefault(number, _Patterns(self._rows[number]))
+
+
 class Table(Generic[Row]):
-    """Rows of which the first that matches wins. A row's patterns are compiled when it is first tried."""
+    """Rows of which the first that matches wins."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
-        self._patterns: dict[int, _Patterns] = {}
+        self._patterns = _Compiled(rows)
 
     @cached_property
     def _index(self) -> tuple[BytesAhoCorasick, list[list[int]]]:
@@ -86,11 +94,11 @@ class Table(Generic[Row]):
         scan, rows = self._index
         if not (hits := scan.find_matches_as_indexes(shape_of(text), overlapping=True)):
             return []
-        numbers = sorted({number for word, _, _ in hits for number in rows[word]})
-        for number in numbers:
-            if number not in self._patterns:
-                self._patterns[number] = _Patterns(self.rows[number])
-        return numbers
+        return sorted({number for word, _, _ in hits for number in rows[word]})
+
+    def matches(self, number: int, text: str) -> bool:
+        """Says whether one row matches a text, if that holds one of the row's words."""
+        return self._patterns[number].spans(text) is not None
 
     def match(self, text: str) -> tuple[Row, dict[str, str]] | None:
         """Returns the first row that matches, and its named groups."""

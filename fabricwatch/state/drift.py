@@ -14,6 +14,7 @@ The measured leads, the controls and the limits are in docs/drift.md.
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -106,10 +107,10 @@ class _Window(Struct):
         self.samples.append(sample)
 
     def judge(self, limit: _Limit, coarser: list["_Window"], witness: list[float] | None) -> float:
-        if len(self.samples) < _BASELINE + _SHORTEST_RAMP:
+        recent = self.samples[-_LATEST:]
+        if len(self.samples) < _BASELINE + _SHORTEST_RAMP or max(recent) < limit.floor / 2:
             return 0.0
-        latest = median(self.samples[-_LATEST:])
-        if latest < limit.floor / 2:
+        if (latest := median(recent)) < limit.floor / 2:
             return 0.0
         size = limit.size(latest, _upper_quartile(self.samples[:_BASELINE]))
         if size < _WORTH_A_FIT:  # nearly every call has ended by here
@@ -139,9 +140,12 @@ class _Signal(Struct):
     hold: int = 0
 
     def add(self, sample: float, limit: _Limit, witness: list[float] | None = None) -> None:
-        for scale, window in enumerate(self.windows):
-            window.push(sample, keep_baseline=window.score > _SUSPECT)
-            window.score = window.judge(limit, self.windows[scale + 1 :], witness)
+        scale, has_score = 0, self.score > 0
+        for window in self.windows:
+            scale += 1
+            window.push(sample, window.score > _SUSPECT)
+            window.score = window.judge(limit, self.windows[scale:], witness)
+            has_score |= window.score > 0
             window.block.append(sample)
             if len(window.block) < _BLOCK:
                 break
@@ -149,7 +153,8 @@ class _Signal(Struct):
             sample = fmean(window.block) if limit is _RETRIES else median(window.block)
             window.block.clear()
             witness = None
-        self._update_score()
+        if has_score:
+            self._update_score()
 
     def _update_score(self) -> None:
         alarmed = self.score > 1
@@ -157,7 +162,7 @@ class _Signal(Struct):
             self.hold -= 1
         else:
             self.score *= _FADE
-        worst = max(self.windows, key=lambda window: window.score)
+        worst = max(self.windows, key=attrgetter("score"))
         if worst.score > self.score:
             self.score = worst.score
             if not alarmed:
@@ -179,6 +184,7 @@ class Drift(Struct):
     retries: _Signal = field(default_factory=_Signal)
     steps: _Window = field(default_factory=_Window)
     new_retries: float = 0.0
+    had_retries: bool = False
 
     def add_step(self, seconds: float) -> None:
         """Takes one step time, or the mean over a log interval."""
@@ -206,7 +212,10 @@ class Drift(Struct):
             self._count_retries()
 
     def _count_retries(self) -> None:
-        self.retries.add(self.new_retries, _RETRIES)
+        # Most jobs never report a retry. Once the windows are full of zeros, another changes nothing.
+        self.had_retries |= self.new_retries > 0 or self.retries.score > 0
+        if self.had_retries or len(self.retries.windows[-1].samples) < _WINDOW:
+            self.retries.add(self.new_retries, _RETRIES)
         self.new_retries = 0.0
 
     @property

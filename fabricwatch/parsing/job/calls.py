@@ -2,18 +2,21 @@
 
 The first record of each kind takes the general path, which fills the caches here. The rest are cut up by
 one pattern for the whole block, and cost a few look-ups each. Every part of such a line is looked up or
-checked, so both paths give the same events.
+checked, so both paths give the same events. A block of nothing but such records is read column by column,
+which takes half the time again.
 """
 
 import math
 import re
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from itertools import count, repeat
+from operator import add, itemgetter
+from typing import NamedTuple, Protocol
 
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.job.nccl import BUFFERS, CallFields
-from fabricwatch.parsing.lines.stamps import Stamp
+from fabricwatch.parsing.lines.stamps import Stamp, last_seconds
 
 MAX_CACHED = 65_536
 MAX_LINE = 1024
@@ -21,8 +24,7 @@ MAX_LINE = 1024
 _WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\] NCCL INFO [A-Za-z]+", re.ASCII)
 _RECORD = re.compile(rf": opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count (.*+)\n")
 
-# By the text before a stamp's fraction: the time, the fraction's width and scale, and the text after it.
-Seconds = dict[str, tuple[float, int, float, str]]
+Seconds = dict[str, tuple[float, int, float, str]]  # see ``Calendar.seconds``
 # Reads lines by the general path, from the given number on. Returns the number of the last, and whether
 # the next can be read by itself.
 Others = Callable[[str, int, list[Event]], tuple[int, bool]]
@@ -42,9 +44,14 @@ class PlainRecord(NamedTuple):
     outranked: bool  # the time is that of a container runtime's wrapper, and not that stamp's
 
 
+class WrapperTimes(Protocol):
+    def times(self) -> list[float | None]:
+        """Returns the time of each line of the text that is being read, by its wrapper."""
+
+
 class Calls:
-    def __init__(self, source: str, seconds: Seconds, wrapper_time: Callable[[int], float | None] | None):
-        self._source, self._seconds, self._wrapper_time = source, seconds, wrapper_time
+    def __init__(self, source: str, seconds: Seconds, wrapper: WrapperTimes | None):
+        self._source, self._seconds, self._wrapper = source, seconds, wrapper
         # A record's lead is all of its line before ": opCount". Its tail is all after the buffers.
         self._tails: dict[str, CallFields] = {}
         self._unstamped: dict[str, _Caller] = {}  # by the whole lead
@@ -57,11 +64,71 @@ class Calls:
         self, text: str, number: int, ready: bool, others: Others, events: list[Event]
     ) -> tuple[int, int]:
         """Reads a block. Returns the number of the line at its end, and how many took the short path."""
-        source, append, wrapper_time = self._source, events.append, self._wrapper_time
+        if ": opCount " not in text:
+            return others(text, number, events)[0], 0
+        *pieces, last = _RECORD.split(text)
+        outer = self._wrapper.times() if self._wrapper else None
+        if ready and pieces and (calls := self._all_at_once(pieces[::2], pieces[1::2], number, outer)):
+            events += calls
+            number, cached = number + len(calls), len(calls)
+        else:
+            number, cached = self._one_by_one(text, pieces, number, ready, outer, others, events)
+        return others(last, number, events)[0], cached
+
+    def _all_at_once(
+        self, leads: list[str], tails: list[str], first: int, outer: list[float | None] | None
+    ) -> list[Event] | None:
+        """Reads records that follow each other. Returns None unless all are of known kinds, and stamped alike."""
+        source, known = self._source, self._tails
+        times: Iterable[float | None] = outer or repeat(None)
+        try:
+            if leads[0] in self._unstamped:
+                callers, zone = map(self._unstamped.__getitem__, leads), ""
+            elif stamped := self._stamps_at_once(leads):
+                own, end, zone = stamped
+                callers, times = map(self._callers.__getitem__, map(itemgetter(end), leads)), own or times
+            else:
+                return None
+            calls: list[Event] = [
+                Collective(time, host, source, line, pid, op, size, kind, total, root, comm, ranks)
+                for line, time, (host, pid, op, after), (size, kind, total, root, comm, ranks) in zip(
+                    count(first), times, callers, map(known.__getitem__, tails)
+                )
+                if after == zone
+            ]
+        except KeyError:
+            return None
+        return calls if len(calls) == len(leads) else None
+
+    def _stamps_at_once(self, leads: list[str]) -> tuple[Iterable[float | None] | None, slice, str] | None:
+        """Returns the leads' times, or None if a wrapper's outrank them; where their callers stand; and the zone."""
+        cut = leads[0].rfind(".") - 1
+        if leads[0][:cut] not in self._seconds or leads[-1][:cut] not in self._seconds:
+            return None
+        starts = list(map(itemgetter(slice(cut)), leads))
+        stamps = {start: self._seconds[start] for start in set(starts)}
+        _, width, scale, zone = stamps[starts[0]]
+        end = cut + 2 + width
+        if any(stamp[1:] != (width, scale, zone) for stamp in stamps.values()):
+            return None
+        if not (seconds := last_seconds(list(map(itemgetter(slice(cut, end)), leads)))):
+            return None
+        wholes = map(itemgetter(0), map(stamps.__getitem__, starts))
+        return None if scale == math.inf else map(add, wholes, seconds), slice(end, None), zone
+
+    def _one_by_one(
+        self,
+        text: str,
+        pieces: list[str],
+        number: int,
+        ready: bool,
+        outer: list[float | None] | None,
+        others: Others,
+        events: list[Event],
+    ) -> tuple[int, int]:
+        source, append = self._source, events.append
         unstamped, callers, tails, seconds = self._unstamped, self._callers, self._tails, self._seconds
-        pieces = _RECORD.split(text) if ": opCount " in text else [text]
-        last, cached, first = pieces.pop(), len(pieces) // 2, number
-        each = iter(pieces)
+        cached, first, each = len(pieces) // 2, number, iter(pieces)
         lines: list[str] = []
         # Other lines may come before a record's lead, in the same piece.
         for lead, tail in zip(each, each, strict=True):
@@ -70,22 +137,22 @@ class Calls:
                     time: float | None = None
                     if not (caller := unstamped and unstamped.get(lead)):
                         second, _, rest = lead.rpartition(".")
-                        if not (stamp := seconds.get(second)):
+                        if not (stamp := seconds.get(second[:-1])):
                             caller, time = self._by_whole_seconds(lead)
                         else:
                             whole, width, scale, zone = stamp
-                            caller, digits = callers.get(rest[width:]), rest[:width]
-                            if caller and caller[3] == zone and digits.isdecimal():
+                            caller, digits = callers.get(rest[width:]), second[-1:] + rest[:width]
+                            if caller and caller[3] == zone and digits.isdecimal() and digits.isascii():
                                 time = whole + int(digits) / scale
                             else:
                                 caller = None
                     if caller:
                         host, pid, op, _ = caller
-                        count, kind, size, root, comm, ranks = fields  # quicker than a starred call
-                        time = time or (wrapper_time and wrapper_time(number))
+                        size, kind, total, root, comm, ranks = fields  # quicker than a starred call
+                        time = time or (outer[number - first] if outer else None)
                         append(
                             Collective(
-                                time, host, source, number, pid, op, count, kind, size, root, comm, ranks
+                                time, host, source, number, pid, op, size, kind, total, root, comm, ranks
                             )
                         )
                         break
@@ -98,7 +165,7 @@ class Calls:
                 number, ready = others(earlier, number, events)
                 number += 1
             number += 1
-        return others(last, number, events)[0], cached
+        return number, cached
 
     def _by_whole_seconds(self, lead: str) -> tuple[_Caller | None, float | None]:
         cut = _start_of_host(lead)
@@ -126,14 +193,14 @@ class Calls:
         second, _, fraction = before.rpartition(".")
         if not stamp:
             self._unstamped[lead] = host, pid, event.op, ""
-        elif stamp.fraction[0] == len(second) + 1 and second:
+        elif stamp.fraction[0] == len(second) + 1 and len(second) > 1:
             width = stamp.fraction[1] - stamp.fraction[0]
             whole, zone = (
-                float(round(stamp.time - float("." + fraction[:width]))),
+                float(round(stamp.time - float(f"{second[-1]}.{fraction[:width]}"))),
                 sys.intern(fraction[width:]),
             )
             # A time of 0 is replaced by the wrapper's.
-            self._seconds[second] = (
+            self._seconds[second[:-1]] = (
                 (0.0, width, math.inf, zone) if outranked else (whole, width, 10.0**width, zone)
             )
             self._callers[zone + who] = host, pid, event.op, zone

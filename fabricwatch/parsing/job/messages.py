@@ -4,25 +4,28 @@ import math
 import re
 from collections.abc import Callable
 
-from fabricwatch.events import Collective, Event, Fault, JobEnd, Loss, NcclWarning, Setup, short_host
+from msgspec.structs import replace
+
+from fabricwatch.events import Channel, Collective, Event, Fault, JobEnd, Loss, NcclWarning, Setup, short_host
 from fabricwatch.parsing.job import nccl, pytorch
 from fabricwatch.parsing.job.calls import PlainRecord
 from fabricwatch.parsing.job.faults import Faults, Writer, amended
+from fabricwatch.parsing.job.heads import MAX_HEAD, Heads
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
 from fabricwatch.parsing.job.ras import RasText
-from fabricwatch.parsing.job.routines import Routine, has_year, routines_of, starts_plainly
+from fabricwatch.parsing.job.routines import CHANNEL, Routine, has_year, routines_of, starts_plainly
 from fabricwatch.parsing.job.stacks import StackText
-from fabricwatch.parsing.job.tracebacks import CLOCK, Place, Tracebacks
+from fabricwatch.parsing.job.tracebacks import Place, Tracebacks
 from fabricwatch.parsing.job.trainers import progress_events
 from fabricwatch.parsing.lines.hosts import OPENING, HostNames, Sighting
 from fabricwatch.parsing.lines.labels import Labels, Tasks, split_labels
 from fabricwatch.parsing.lines.stamps import Stamp, Stamps, overhang
 from fabricwatch.parsing.tables import ProgressLine, Tables
-from fabricwatch.parsing.word_index import ZEROS
+from fabricwatch.parsing.word_index import HEX_ZEROS, ZEROS
 
 MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as evidence
-MAX_HEAD = 512
+MAX_PREFIXES = 4096
 MAX_WRITERS = 100_000
 
 _LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN)\b ?")
@@ -32,7 +35,7 @@ _FULL_NAME = re.compile(r"[A-Za-z][\w-]*(?:\.[A-Za-z][\w-]*)+", re.ASCII)
 _ALIAS = re.compile(r"([A-Za-z0-9][\w.-]{0,252}): (?:\[[^\]]{1,64}\] )?", re.ASCII)
 _TORN_PREFIX = re.compile(r"(?:^|[\s\]:])([\w.-]+):(?:\d+:)?$", re.ASCII)
 
-OuterStamp = Callable[[int], Stamp | None]  # the stamp of a line's wrapper, by the line's number
+OuterStamp = Callable[[int], Stamp | None] | None  # the stamp of a line's wrapper, by the line's number
 Process = tuple[str | None, int | None]
 
 
@@ -74,9 +77,8 @@ class Messages:
         self.plain_record: PlainRecord | None = None
         self.routine: tuple[Labels, bool] | None = None
         self.unread_stamp = ""  # the latest skipped line whose stamp has a year to lend
-        # By what precedes a record's level, less its clock: the host, the pid, the length of their part,
-        # and whether there was a stamp.
-        self._heads: dict[str, tuple[str, int | None, int, bool]] = {}
+        self._heads = Heads()
+        self._prefixes: dict[str, Labels] = {}  # routine lines' labels, by their text
         self._has_stamp = False
 
     @property
@@ -93,9 +95,11 @@ class Messages:
             self.unread_stamp = ""
 
     def skip(self, line: str) -> Labels | None:
-        """Passes over a line that has no word of interest. Returns None if its start needs the general path."""
+        """Passes over a line that nothing takes an interest in. Returns None if it needs the general path."""
         labels = self._labels(line)
-        if not starts_plainly(line, labels):
+        if len(line) - len(labels.body) > MAX_HEAD or not starts_plainly(line, labels):
+            return None
+        if self._routines.may_matter(line, labels.body[:MAX_MESSAGE].strip()):
             return None
         self._tasks.rank(labels)
         if has_year(labels):
@@ -103,8 +107,8 @@ class Messages:
         return labels
 
     def repeat(
-        self, routine: Routine, line: str, number: int, outer: OuterStamp
-    ) -> tuple[list[Event], bool] | None:
+        self, routine: Routine, line: str, number: int, outer: OuterStamp, events: list[Event]
+    ) -> bool | None:
         """Reads a line of a known shape, and says whether a row matched it.
 
         Returns None if its digits make it no routine line after all.
@@ -119,52 +123,69 @@ class Messages:
             return None
         if not (found := self._tables.progress.follow(routine.progress, text)):
             self.unread_stamp = line if routine.lends_year else self.unread_stamp
-            return [], False
+            return False
+        stamp = outer(number) if outer else None
         if routine.labelled or routine.dated:
-            self.unread_stamp = "" if routine.lends_year else self.unread_stamp
-            self.catch_up()
-            writer = self._writer(labels or self._labels(line), number, outer(number), routine.dated)
+            if routine.lends_year:
+                self.unread_stamp = ""
+            elif self.unread_stamp and routine.dated:
+                self.catch_up()
+            labels = labels or self._known_labels(line, routine.labelled)
+            writer = self._writer(labels, number, stamp, routine.dated)
         else:
-            stamp = outer(number)
             writer = Writer(Origin(stamp.time if stamp else None, None, self._source, number), None, None)
-        return self._progress(found[0], found[1], text, writer), True
+        events += self._progress(found[0], found[1], text, writer)
+        return True
+
+    def _known_labels(self, line: str, length: int) -> Labels:
+        """Returns the labels of a line, given how long they are."""
+        if not length:
+            return Labels("", line)
+        if labels := self._prefixes.get(line[:length]):
+            return replace(labels, body=line[length:])
+        labels = self._labels(line)
+        if not labels.stamp and len(line) - len(labels.body) == length and len(self._prefixes) < MAX_PREFIXES:
+            self._prefixes[line[:length]] = replace(labels, body="")
+        return labels
 
     def remember_record(self, line: str, record: PlainRecord) -> None:
         """Learns whose records start as this line does."""
         head, found, _ = line.partition(" NCCL INFO ")
-        key = CLOCK.sub("", head) if record.stamp else head
-        start = max(head.rfind(f"{record.host}:"), head.rfind(f"{record.host}."))
-        # Not where the name was mended, or where the stamp touches it.
-        is_whole = start >= 0 and not head[start - 1 : start].isalnum() and key.endswith(head[start:])
-        if found and is_whole and self._hosts.is_settled(record.host) and len(head) < MAX_HEAD:
-            if len(self._heads) >= MAX_WRITERS:
-                self._heads.clear()
-            self._heads[key] = record.host, record.pid, len(head) - start, bool(record.stamp)
+        if found and self._hosts.is_settled(record.host):
+            self._heads.remember(head, record)
 
-    def repeat_record(self, line: str, number: int, outer: OuterStamp) -> list[Event] | None:
-        """Reads an INFO record with a known prefix. Returns None if it needs the general path."""
+    def repeat_record(self, line: str, number: int, outer: OuterStamp, events: list[Event]) -> bool:
+        """Reads an INFO record of a known process. Returns False if it needs the general path."""
         head, _, message = line.partition(" NCCL INFO ")
-        known = exact = self._heads.get(head)
-        if not (known := known or self._heads.get(CLOCK.sub("", head))):
-            return None
+        if not (known := self._heads.unstamped.get(head) or self._heads.find(head)):
+            return False
         host, pid, width, dated = known
         # With its level, a message's shape is that of no other line.
-        routine = self._routines.by_shape.get(shape := line[len(head) :].encode().translate(ZEROS))
+        shape = line[len(head) :].encode().translate(HEX_ZEROS if "0x" in message else ZEROS)
+        routine = self._routines.by_shape.get(shape)
+        found: list[Event]
         if routine and routine.is_idle:
-            events = []
+            found = []
+        elif routine is CHANNEL:
+            found = (
+                [Channel(None, host, self._source, number, pid, *to)] if (to := nccl.channel(message)) else []
+            )
         elif _is_plain(message):
-            events = self._message(message, "INFO", Origin(None, host, self._source, number), pid, "")
-            if not events and not routine:
+            found = self._message(message, "INFO", Origin(None, host, self._source, number), pid, "")
+            if not routine:
                 self._routines.learn_record(shape, message)
         else:
-            return None
-        self._last_host, undated = host, exact and not dated
-        if not events:
-            self.unread_stamp = self.unread_stamp if undated else head
-        elif stamp := outer(number) if undated else self._record_stamp(head[:-width], outer(number))[0]:
-            for event in events:
+            return False
+        self._last_host = host
+        if not found:
+            self.unread_stamp = head if dated else self.unread_stamp
+            return True
+        stamp = outer(number) if outer else None
+        if stamp := self._record_stamp(head[:-width], stamp)[0] if dated else stamp:
+            for event in found:
                 event.time = stamp.time
-        return events
+        events += found
+        return True
 
     def _record_stamp(self, lead: str, outer: Stamp | None) -> tuple[Stamp | None, Stamp | None, Labels]:
         """Returns a record's time, the stamp in the text before its host, and that text's labels."""
@@ -311,7 +332,7 @@ class Messages:
         if ".cpp:" in labels.body and (start := pytorch.START.search(labels.body)) and start.start():
             # Glued to a progress bar or to a torn prefix.
             inner = split_labels(labels.body[start.start() :], (), self._stamps)
-            labels = labels._replace(body=inner.body, rank=labels.rank if inner.rank is None else inner.rank)
+            labels = replace(labels, body=inner.body, rank=labels.rank if inner.rank is None else inner.rank)
         events = self._recognise(labels, number, outer)
         if labels is not whole:
             self.routine = None
@@ -366,7 +387,7 @@ class Messages:
         """Tries the formats that have a parser of their own."""
         at, pid, rank = writer
         if pytorch.is_cut_short(text):
-            self.held = labels._replace(rank=rank), at
+            self.held = replace(labels, rank=rank), at
             return []
         if (events := self._pytorch.parse(text, at, rank)) is not None:
             self._faults.explained_at = at.line

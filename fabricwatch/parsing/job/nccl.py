@@ -5,6 +5,7 @@ grow suffixes.
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from fabricwatch.events import Channel, Communicator, Event, Setup
@@ -25,6 +26,8 @@ class Origin(NamedTuple):
 
 
 CallFields = tuple[int, str, int | None, int, str, int | None]
+Route = tuple[str, int, int, str | None, int | None, bool | None]  # a ``Channel``'s fields after the pid
+MAX_ROUTE = 256
 
 _POINTER = r"(?:0x[0-9a-f]{1,16}+|\(nil\))"
 BUFFERS = re.compile(rf"{_POINTER} recvbuff {_POINTER}(?: acc {_POINTER})?")
@@ -40,8 +43,10 @@ _COMM_FIELD = re.compile(
     re.ASCII,
 )
 _COMM_STATE = re.compile(r"- (Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE)|- COMPLETE")
-_CHANNEL = re.compile(
-    r"(?:Channel|Ring) \d+(?:/\d+)? : (\d{1,7})(?:\[\w+\])? -> (\d{1,7})(?:\[\w+\])? "
+CHANNEL_WORDS = ("Channel ", "Ring ")
+_CHANNEL = re.compile(r"(?:Channel|Ring) \d+(?:/\d+)? : ", re.ASCII)
+_ROUTE = re.compile(
+    r"(\d{1,7})(?:\[\w+\])? -> (\d{1,7})(?:\[\w+\])? "
     r"(?:\[(send|receive)\] )?via (?:NET/([^/]{1,40})/(\d{1,4})(\S*)|(P2P|SHM|direct shared memory))",
     re.ASCII,
 )
@@ -78,21 +83,26 @@ def call(message: str) -> tuple[str, CallFields, bool] | None:
 
 
 def may_set_up(message: str) -> bool:
-    """Whether ``set_up`` may find something in this message, or in one that has other digits."""
+    """Whether ``set_up`` may find something in this message, or in one that has other digits or addresses."""
     return (
-        "comm " in message
-        or message.startswith(("Channel ", "Ring ", "NET/IB"))
+        "omm 0x" in message  # the word's first letter is a hexadecimal digit
+        or message.startswith(CHANNEL_WORDS)
+        or _lists_devices(message)
         or bool(_ANY_FACT.match(message))
     )
 
 
 def set_up(message: str, at: Origin, pid: int | None) -> list[Event]:
     """What an INFO message says about communicators, channels and the choices made at start-up."""
-    if message.startswith(("Channel ", "Ring ")):
-        return _channel(message, at, pid)
+    if message.startswith(CHANNEL_WORDS):
+        return (
+            [Channel(at.time, at.host, at.source, at.line, pid, *found)]
+            if (found := channel(message))
+            else []
+        )
     if "comm 0x" in message:
         return _communicator(message, at, pid)
-    if message.startswith("NET/IB") and "Using [" in message[:20].replace("{", ""):
+    if _lists_devices(message):
         # Merged ports are printed as a group, and an index stands for the whole group.
         devices = " ".join(f"{name}/{link}" for _, name, link in _DEVICE.findall(message))
         events: list[Event] = [Setup(*at, pid, "rdma_devices", devices)] if devices else []
@@ -109,13 +119,23 @@ def set_up(message: str, at: Origin, pid: int | None) -> list[Event]:
     return []
 
 
-def _channel(message: str, at: Origin, pid: int | None) -> list[Event]:
-    if not (match := _CHANNEL.match(message)):
-        return []
-    ends = int(match[1]), int(match[2])
+def _lists_devices(message: str) -> bool:
+    return message.startswith("NET/IB") and "Using [" in message[:20].replace("{", "")
+
+
+def channel(message: str) -> Route | None:
+    """Returns what a message says about a channel's route."""
+    return _route(message[start.end() :][:MAX_ROUTE]) if (start := _CHANNEL.match(message)) else None
+
+
+@lru_cache(maxsize=1024)  # all channels to one peer have the same
+def _route(text: str) -> Route | None:
+    if not (match := _ROUTE.match(text)):
+        return None
+    sender, receiver = int(match[1]), int(match[2])
     if not match[4]:
-        return [Channel(*at, pid, "P2P" if match[7] == "P2P" else "SHM", *ends)]
-    return [Channel(*at, pid, f"NET/{match[4]}", *ends, match[3], int(match[5]), "/GDRDMA" in match[6])]
+        return "P2P" if match[7] == "P2P" else "SHM", sender, receiver, None, None, None
+    return f"NET/{match[4]}", sender, receiver, match[3], int(match[5]), "/GDRDMA" in match[6]
 
 
 def _communicator(message: str, at: Origin, pid: int | None) -> list[Event]:

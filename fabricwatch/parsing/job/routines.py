@@ -1,6 +1,7 @@
 """Remembers what lines of one shape came to, so that the next of that shape skips the parsers.
 
-The first line of a shape is skipped if one scan finds no word in it that anything looks for.
+The first line of a shape is skipped if one scan finds no word in it that a parser looks for, and no row
+whose words it holds matches it.
 
 A shape is a line with every digit made 0 (see ``word_index``). A line is routine if no parser claimed it,
 no parser was in the middle of something, and it gave no fault. Then all that another line of its shape
@@ -10,7 +11,9 @@ Those are either kept in the routine and tried again, or they bar the shape from
 
 import re
 from functools import lru_cache
+from typing import Any
 
+from ahocorasick_rs import BytesAhoCorasick
 from msgspec import Struct
 
 from fabricwatch.parsing.job import nccl, pytorch, ras, stacks, tracebacks
@@ -18,7 +21,7 @@ from fabricwatch.parsing.lines.labels import Labels, may_be_labelled_otherwise
 from fabricwatch.parsing.lines.wrappers import is_wrapped, without_kubectl
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.parsing.tool_output import TOOL_WORDS, may_be_telemetry, starts_like_telemetry
-from fabricwatch.parsing.word_index import Plan, scanner, shape_of
+from fabricwatch.parsing.word_index import Plan, Table, shape_of
 
 MAX_LINE = 2048
 MAX_BYTES = 3 << 20
@@ -57,6 +60,7 @@ class Routine(Struct, gc=False):
 
 SEEN = Routine()  # stands for a shape that has come once
 _IDLE = Routine(is_idle=True)
+CHANNEL = Routine()  # for an INFO message that describes a channel, and in which no signature has a word
 
 
 def has_year(labels: Labels) -> bool:
@@ -79,12 +83,25 @@ class Routines:
         self._tables = tables
         self.by_shape: dict[bytes, Routine] = {}
         self._bytes = 0
-        rows = [*tables.signatures.rows, *tables.progress.rows]
-        self._scan = scanner([*_WORDS, *(word for row in rows for word in row.contains)])
+        # For each word, the rows that have it, or None if a parser looks for it.
+        rows: dict[bytes, list[tuple[Table[Any], int]]] = {}
+        table: Table[Any]
+        for table in tables.signatures, tables.progress:
+            for number, row in enumerate(table.rows):
+                for word in row.contains:
+                    rows.setdefault(shape_of(word), []).append((table, number))
+        owners = {**rows, **dict.fromkeys(map(shape_of, _WORDS))}
+        self._scan, self._owners = BytesAhoCorasick(list(owners)), list(owners.values())
 
-    def has_no_word(self, line: str) -> bool:
-        """Whether the line lacks every word that a parser or a table looks for."""
-        return not self._scan.find_matches_as_indexes(shape_of(line))
+    def may_matter(self, line: str, text: str) -> bool:
+        """Whether a parser looks for a word of the line, or a row matches the text that the tables see of it."""
+        for word in {hit[0] for hit in self._scan.find_matches_as_indexes(shape_of(line), overlapping=True)}:
+            if (rows := self._owners[word]) is None:
+                return True
+            for table, number in rows:
+                if table.matches(number, text):
+                    return True
+        return False
 
     def learn(self, shape: bytes, line: str, labels: Labels, has_stamp: bool) -> None:
         """Notes a routine line. A shape is worked out when it comes again, since many never do."""
@@ -95,11 +112,18 @@ class Routines:
             self._keep(shape, routine)
 
     def learn_record(self, shape: bytes, message: str) -> None:
-        """Notes an INFO message that gave no event, if none of its shape can."""
-        # An address has letters too, so its shape seldom comes again.
-        if len(shape) <= MAX_LINE and "0x" not in message and not nccl.may_set_up(message):
-            plan = self._tables.signatures.plan(message.rstrip())
-            self._keep(shape, _IDLE if all(spans is not None for _, spans in plan) else SEEN)
+        """Notes what is left to do for INFO messages of this one's shape."""
+        if len(shape) > MAX_LINE:
+            return
+        plan = self._tables.signatures.plan(message.rstrip())
+        if not nccl.may_set_up(message):
+            is_idle = not plan or ("0x" not in message and self._is_harmless(plan))
+            self._keep(shape, _IDLE if is_idle else SEEN)
+        else:
+            self._keep(shape, CHANNEL if message.startswith(nccl.CHANNEL_WORDS) and not plan else SEEN)
+
+    def _is_harmless(self, plan: Plan) -> bool:
+        return plan[0][1] is not None and self._tables.signatures.rows[plan[0][0]].role == "harmless"
 
     def _keep(self, shape: bytes, routine: Routine) -> None:
         self._bytes += len(shape) + _ENTRY_BYTES * (1 if routine is SEEN else 4)

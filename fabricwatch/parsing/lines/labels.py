@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Container
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from fabricwatch.events import short_host
 from fabricwatch.parsing.lines.stamps import Stamp, Stamps
@@ -40,7 +41,7 @@ _LAUNCHER = re.compile("|".join(map(re.escape, _LAUNCHER_WORDS)))
 MAX_TASKS = 100_000
 
 
-class Labels(NamedTuple):
+class Labels(Struct, gc=False):
     writer: str  # the labels that tell writers apart; "" without any
     body: str
     rank: int | None = None

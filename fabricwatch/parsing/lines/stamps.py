@@ -8,7 +8,8 @@ begins within that hour takes the later one: if that is wrong, its time steps ba
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from typing import NamedTuple
+
+import msgspec
 
 _MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
 _CLOCK = r"(?P<clock>\d\d:\d\d:\d\d)"
@@ -30,9 +31,12 @@ _ENDING = re.compile(
 _LEAD = 48  # how far into a line its own stamp may start; later ones belong to the message
 _DISORDER = 300  # seconds by which a line may be older than the one before it
 _SAYS_WHEN = ("AT ", "datetime: ")
+_LONGEST = len("2026-03-02T14:07:11.123456789 +01:00 ")
+_LAST_SECONDS = re.compile(r"(?:\d(?:\.\d{1,9}+)?+,)*+", re.ASCII)
+_decode_numbers = msgspec.json.Decoder(list[float]).decode
 
 
-class Stamp(NamedTuple):
+class Stamp(msgspec.Struct, gc=False):
     time: float
     zoned: bool
     start: int
@@ -52,8 +56,8 @@ class Calendar:
 
     zone: tzinfo | None  # None is the local one
     reference: float  # a stamp without a year takes the one that puts it just before this time
-    # The parsers' cache, by the text before a stamp's fraction: the time, the fraction's width and scale,
-    # and the text after it.
+    # The parsers' cache, by the text before the last digit of a stamp's seconds: the time if that digit were 0,
+    # the fraction's width and scale, and the text after it.
     seconds: dict[str, tuple[float, int, float, str]] = field(default_factory=dict)
 
 
@@ -69,16 +73,20 @@ class Stamps:
     def find(self, text: str) -> Stamp | None:
         text = text[:256]
         try:
+            if text.count(":") < 2:
+                return self._epoch(text)
             return self._full(text) or self._epoch(text) or self._yearless(text)
         except (ValueError, OverflowError, OSError):
             return None
 
     def _full(self, text: str) -> Stamp | None:
-        match = _FULL.search(text)
-        if not match or (match.start() > _LEAD and not text[: match.start()].endswith(_SAYS_WHEN)):
-            return None
+        match = _FULL.search(text, 0, _LEAD + _LONGEST)
+        if not match or (start := match.start()) > _LEAD:
+            match = _FULL.search(text) if any(map(text.__contains__, _SAYS_WHEN)) else None
+            if not match or not text.endswith(_SAYS_WHEN, 0, start := match.start()):
+                return None
         end, zone_text = match.end("clock"), match["zone"] or ""
-        minute, second, repeats = text[match.start() : end - 2], int(text[end - 2 : end]), False
+        minute, second, repeats = text[start : end - 2], int(text[end - 2 : end]), False
         if minute == self._minute[0] and zone_text == self._minute[1] and second < 60:
             time = self._latest_local = self._minute[2] + second
         else:
@@ -87,7 +95,8 @@ class Stamps:
             time, repeats = stamp.time, stamp.repeats
             self._minute = "" if repeats else minute, zone_text, time - second
         self._latest = time
-        return Stamp(time + _fraction(match), bool(zone_text), *match.span(), match.span("fraction"), repeats)
+        fraction = match.span("fraction")
+        return Stamp(time + _fraction(match), bool(zone_text), start, match.end(), fraction, repeats)
 
     def _stamp(self, moment: datetime, match: re.Match[str]) -> Stamp:
         """Places a moment in time, on the right side of the end of daylight saving."""
@@ -132,6 +141,15 @@ def overhang(before: str, name: str) -> int:
         if match.start() <= len(before) < match.end():
             return match.end() - len(before)
     return 0
+
+
+def last_seconds(texts: list[str]) -> list[float] | None:
+    """Reads the ends of many stamps, such as ``7.123456``, at once. Returns None if any is something else."""
+    joined = ",".join(texts)
+    if not _LAST_SECONDS.fullmatch(joined + ","):
+        return None
+    numbers = _decode_numbers(f"[{joined}]")  # several times as quick as float()
+    return numbers if len(numbers) == len(texts) else None
 
 
 def first_full_stamp(text: str, zone: tzinfo | None) -> float | None:

@@ -1,19 +1,23 @@
 """Records that wrap a line: those of Kubernetes CRI and Docker, which split long lines, and of log stores."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC
 from io import StringIO
+from operator import add, attrgetter, itemgetter
 from typing import NamedTuple
 
 import msgspec
 
 from fabricwatch.parsing.exports.records import as_printed, line_record, stamp_of
 from fabricwatch.parsing.lines.framing import MAX_LINE
+from fabricwatch.parsing.lines.stamps import Stamp, Stamps, last_seconds
 
 _CRI = re.compile(
     r"(\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d)) (stdout|stderr) ([FP])(?: |$)", re.ASCII
 )
+_LAST_DIGIT = len("2026-03-02T14:07:1")  # where that of a stamp's seconds stands
 _KUBECTL = re.compile(r"(?:\[pod/[^\]\s]{1,512}\] )?(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z )?", re.ASCII)
 
 
@@ -37,12 +41,32 @@ class Unwrapped(NamedTuple):
     text: str  # empty while the line is still incomplete
 
 
-_decode_lines = msgspec.json.Decoder(_Docker).decode_lines
+class _OnlyDocker(_Docker, gc=False):
+    kubernetes: None = None  # a log shipper's record has labels under this key, and is not Docker's
+
+
+_decode_lines = msgspec.json.Decoder(_OnlyDocker).decode_lines
 
 
 def is_wrapped(text: str) -> bool:
     """Whether the text starts as a container runtime's record does."""
     return text.startswith('{"log":') or (text[10:11] == "T" and bool(_CRI.match(text)))
+
+
+def docker_records(block: str) -> tuple[list[str], str] | None:
+    """Unwraps a block of Docker's records into their stamps and one text. Returns None unless each is one line."""
+    if not block.startswith("{") or not block.endswith("\n") or "\r" in block:
+        return None
+    try:
+        records = _decode_lines(block)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    logs = list(map(attrgetter("log"), records))
+    text = "".join(logs)
+    is_line_for_line = block.count('}\n{"log":') + 1 == len(logs) == text.count("\n")
+    if not is_line_for_line or "" in logs or set(map(itemgetter(-1), logs)) != {"\n"}:
+        return None
+    return list(map(attrgetter("time"), records)), text
 
 
 def whole_records(lines: list[str]) -> tuple[list[str], list[str]]:
@@ -56,13 +80,36 @@ def whole_records(lines: list[str]) -> tuple[list[str], list[str]]:
         texts = [f"{m.string[m.end() :]}\n" if m and m[3] == "F" else "" for m in matches]
         return [m[1] if m else "" for m in matches], texts
     records = []
-    if "\r" not in block and '"kubernetes"' not in block and block.count('\n{"log":') == len(lines) - 1:
+    if "\r" not in block and block.count('\n{"log":') == len(lines) - 1:
         with suppress(msgspec.DecodeError, RecursionError):
             records = _decode_lines(block)
     if len(records) != len(lines):
         return [""] * len(lines), [""] * len(lines)
     texts = [log if (log := record.log).find("\n") == len(log) - 1 else "" for record in records]
     return [record.time for record in records], texts
+
+
+class WrapperStamps:
+    """The stamps that the wrappers had, while unwrapped text is read."""
+
+    def __init__(self, stamps: Stamps) -> None:
+        self._stamps = stamps
+        self.first = 0  # the number of the text's first line
+        self.texts: Sequence[str] = ()  # one for each line; none while text without wrappers is read
+
+    def stamp(self, number: int) -> Stamp | None:
+        return self._stamps.find(self.texts[number - self.first]) if self.texts else None
+
+    def times(self) -> list[float | None]:
+        """Returns the time of each line, and reads a stamp whole only once in ten seconds."""
+        starts = list(map(itemgetter(slice(_LAST_DIGIT)), self.texts))
+        seconds = last_seconds(list(map(itemgetter(slice(_LAST_DIGIT, -1)), self.texts)))
+        if seconds and set(map(itemgetter(-1), self.texts)) == {"Z"}:
+            found = {start: self._stamps.find(start + "0Z") for start in dict.fromkeys(starts)}
+            wholes = {start: stamp.time for start, stamp in found.items() if stamp and stamp.zoned}
+            if len(wholes) == len(found):
+                return list(map(add, map(wholes.__getitem__, starts), seconds))
+        return [stamp.time if stamp else None for stamp in map(self._stamps.find, self.texts)]
 
 
 def _exported(line: str) -> Unwrapped | None:
