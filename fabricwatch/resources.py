@@ -1,12 +1,12 @@
 """Finds the shipped ``parsers/`` and ``alerts/`` folders, and reads the TOML tables in the first."""
 
-import tomllib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
+import tomli  # the standard library's reader, compiled: every command reads the shipped tables
 
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.text import decode
@@ -36,7 +36,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_TOML_BYTES + 1)
         if len(data) > MAX_TOML_BYTES:
             raise FabricwatchError(f"{path}: larger than the limit of 1 MiB")
-        return tomllib.loads(decode(data).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomli.loads(decode(data).replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise FabricwatchError(f"cannot read {path}: {reason(error)}") from None
     except ValueError as error:  # also a number with thousands of digits

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that --help stays quick."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -57,7 +58,10 @@ def _dispatch() -> int:
 
 
 def main() -> None:
+    # Imports make many objects and little garbage.
+    gc.set_threshold(20_000)
     status = run_quietly(_dispatch)
+    gc.freeze()  # the process is about to end, so a last collection would only cost time
     # Output that could not be written must not fail a second time at exit.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.exit(status)

@@ -140,9 +140,8 @@ class _Signal(Struct):
     hold: int = 0
 
     def add(self, sample: float, limit: _Limit, witness: list[float] | None = None) -> None:
-        scale, has_score = 0, self.score > 0
-        for window in self.windows:
-            scale += 1
+        has_score = self.score > 0
+        for scale, window in enumerate(self.windows, 1):
             window.push(sample, window.score > _SUSPECT)
             window.score = window.judge(limit, self.windows[scale:], witness)
             has_score |= window.score > 0
