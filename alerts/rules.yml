@@ -48,6 +48,7 @@ groups:
             {{- if eq $labels.cause "network_congestion" }}Look for incast and uneven hashing towards that port.{{ end }}
             {{- if eq $labels.cause "pfc_storm" }}Check that host's NIC and PCIe link, and drain it if it goes on sending pause.{{ end }}
             {{- if eq $labels.cause "checkpoint_contention" }}Move storage traffic off the training fabric, or stagger the saves.{{ end }}
+            {{- if eq $labels.cause "unexplained_slowdown" }}Run fabricwatch diagnose on the job's logs: it gives the first slow step, and what began then.{{ end }}
           runbook: fabricwatch rules --runbook TrainingIncident
 
       # One node going quiet while another goes on is no stall.
@@ -63,6 +64,19 @@ groups:
           description: >-
             Job {{ $labels.job_id }} has shown no progress on any node for {{ $value | humanizeDuration }}.
           runbook: fabricwatch rules --runbook SilentStall
+
+      # The sidecar that reads the step lines decides, since only it sees batch sizes, saves and
+      # evaluation.
+      - alert: StepTimeHigh
+        expr: |-
+          max by (job_id) (fabricwatch_job_step_loss_ratio) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A training job's steps have become slower."
+          description: >-
+            Job {{ $labels.job_id }} loses {{ $value | humanizePercentage }} of its time to slow steps.
+          runbook: fabricwatch rules --runbook StepTimeHigh
 
       - alert: DeviationRising
         expr: |-

@@ -130,6 +130,29 @@ tests:
     alert_rule_test:
       - {alertname: SilentStall, eval_time: 1m, exp_alerts: []}
 
+  - name: "StepTimeHigh fires: one of two sidecars reads the step lines"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_job_step_loss_ratio{instance="a", job_id="j"}', values: _ 0.25}
+      - {series: 'fabricwatch_job_ranks{instance="b", job_id="j"}', values: 8 8}
+    alert_rule_test:
+      - alertname: StepTimeHigh
+        eval_time: 15s
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: j}
+            exp_annotations:
+              summary: A training job's steps have become slower.
+              description: Job j loses 25% of its time to slow steps.
+              runbook: fabricwatch rules --runbook StepTimeHigh
+
+  - name: "StepTimeHigh stays quiet: steps grow with the batch, or have recovered"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_job_step_seconds{job_id="larger"}', values: 4 8 8 8 8}
+      - {series: 'fabricwatch_job_step_loss_ratio{job_id="recovered"}', values: 0.25 0.25 stale}
+    alert_rule_test:
+      - {alertname: StepTimeHigh, eval_time: 1m, exp_alerts: []}
+
   - name: "DeviationRising fires: one sidecar's score passes 1"
     interval: 15s
     input_series:

@@ -93,4 +93,9 @@ CAUSES: dict[str, Cause] = {
         "Move storage traffic off the training fabric, or stagger the saves.",
         outranked_by=frozenset({"pfc_storm", "network_congestion"}),
     ),
+    "unexplained_slowdown": Cause(
+        "job", "investigate",
+        "Run fabricwatch diagnose on the job's logs: it gives the first slow step, and what began then.",
+        listed=1, never_pages=True, outranked_by=_EXPLANATIONS | {"link_fault", "unknown"},
+    ),
 }  # fmt: skip

@@ -131,6 +131,7 @@ class LatencyConfig(_Section):
     tail_rise: Share = 0.15
     baseline_steps: Steps = 12
     persist_steps: Steps = 10
+    spike_share: Share = 0.1
 
 
 class BufferConfig(_Section):

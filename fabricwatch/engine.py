@@ -30,6 +30,7 @@ from fabricwatch.diagnosis.evidence.stored import StoredCase, course_of
 from fabricwatch.diagnosis.failure import PATIENCE, failures
 from fabricwatch.diagnosis.incidents import job_incidents, with_storms
 from fabricwatch.diagnosis.laggards import laggards
+from fabricwatch.diagnosis.slow_steps import step_slowdowns
 from fabricwatch.diagnosis.storms import track_storm
 from fabricwatch.events import Event, Fault, Link, Neighbour
 from fabricwatch.parsing.tables import Tables
@@ -70,6 +71,7 @@ class _Memo:
     clear_at: int = -1  # the revision at which it had outlived all its errors
     last_case: StoredCase | None = None  # of the final tick, for the report
     rounds: int = 0
+    step_blocks: int = 0
     findings: Findings = Findings()  # noqa: RUF009 (immutable)
 
 
@@ -216,7 +218,8 @@ class Engine:
             return []
         if job.failure and (self._finished or has_settled(job.failure_since, self.state.now)):
             return job.failures
-        return [s.incident for s in job.slowdowns.values() if s.incident.resolved_at is None and not job.end]
+        slow = [s.incident for s in job.slowdowns.values() if s.incident.resolved_at is None]
+        return [] if job.end else slow + job.step_times.incidents
 
     def report(self, blind_spots: Iterable[str] = (), among_others: bool = False) -> Report:
         """Returns the diagnosis. ``among_others`` says that it will be joined with other jobs'."""
@@ -232,6 +235,7 @@ class Engine:
             summary.laggards = laggards(case, memo.findings.late)
             report.jobs.append(summary)
             slow = [slowdown.incident for slowdown in job.slowdowns.values()]
+            slow += step_slowdowns(job.step_times, case, slow, with_past=finished)
             report.incidents += job_incidents(case, job.failures, slow, with_past=finished)
             if finished or not job.end or job.failure:
                 prefix = f"job {summary.name}: " if among_others or len(state.jobs) > 1 else ""
@@ -293,7 +297,7 @@ class Engine:
             job.failure_since = now
         if self._is_calm(job, memo):
             yield from self._speed_conditions(job, memo, None)
-            if job.slowdowns:
+            if job.slowdowns or job.step_times.incidents:
                 yield from page_conditions(self.open_incidents(job), job.id)
             return
         silence, is_history = self.silence(job), self.is_history(job)
@@ -359,4 +363,7 @@ class Engine:
                 case = self._case(job, silence)
                 memo.findings = findings_of(case.timings, config, memo.findings)
                 slowdowns.track(job.slowdowns, case, memo.findings)
+        if (times := job.step_times).blocks != memo.step_blocks:
+            memo.step_blocks, timed = times.blocks, (slow.incident for slow in job.slowdowns.values())
+            times.incidents = step_slowdowns(times, self._case(job, silence), timed, with_past=False)
         return latency_conditions(job, memo.findings)

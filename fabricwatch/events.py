@@ -158,6 +158,11 @@ class Step(Event, tag="step"):
     step: int | None = None
     total: int | None = None
     duration: float | None = None
+    # How much work the step did, as far as the line says.
+    batch: float | None = None  # samples or tokens
+    sequence_length: float | None = None
+    tokens: float | None = None  # so far
+    throughput: float | None = None  # samples or tokens a second
 
 
 class Pause(Event):

@@ -1,4 +1,4 @@
-"""The alerts on a job's speed: a node that is late, slow transfers, a heavier tail, and drift."""
+"""The alerts on a job's speed: a node that is late, slow transfers, a heavier tail, slow steps, and drift."""
 
 from collections.abc import Callable, Iterator
 
@@ -28,6 +28,13 @@ def latency_conditions(job: Job, findings: Findings) -> Iterator[Condition]:
         if not series.complete:
             summary += f" ({len(series.members)} of {series.nranks} ranks seen: this may be waiting)"
         yield Condition("CollectiveLatencyHigh", {"job_id": job.id, "op": series.op}, summary, ratio)
+    for incident in job.step_times.incidents:
+        yield Condition(
+            "StepTimeHigh",
+            {"job_id": job.id},
+            incident.summary,
+            incident.harm.step_share if incident.harm else 0,
+        )
     if (score := job.drift.score) > 1:
         yield Condition("DeviationRising", {"job_id": job.id}, job.drift.reason(), score, "info")
 

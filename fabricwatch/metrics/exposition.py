@@ -41,6 +41,10 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "job_silence_seconds": ("gauge", "Time since the last progress."),
     "job_stall_limit_seconds": ("gauge", "The silence that is a stall now."),
     "job_step_seconds": ("gauge", "Recent step time."),
+    "job_step_loss_ratio": (
+        "gauge",
+        "The share of time lost to slow steps that no collective timing explains.",
+    ),
     "drift_score": ("gauge", "The drift score, as a multiple of its threshold."),
     "incident": ("gauge", "1 for each open incident."),
     "collective_duration_seconds": ("summary", "A rank's time in one operation, waiting included."),

@@ -97,6 +97,10 @@ def _add_job(out: Exposition, job: Job, engine: Engine) -> None:
         out.add("job_stall_limit_seconds", silence.limit, labels)
     if step := job.progress.step_seconds:
         out.add("job_step_seconds", step, labels)
+    if shares := [
+        slow.harm.step_share for slow in job.step_times.incidents if slow.harm and not job.stalled_at
+    ]:
+        out.add("job_step_loss_ratio", max(shares), labels)
     out.add("drift_score", 0 if job.stalled_at else job.drift.score, labels)
 
 

@@ -158,6 +158,7 @@ class Summary:
         """Adds what this sidecar can prove alone, as one with RAS can."""
         job, case = self._job, self._case
         slow = [s.incident for s in job.slowdowns.values() if s.incident.resolved_at is None and not job.end]
+        slow += [] if job.end else job.step_times.incidents
         if not job.failure and not slow:
             return
         expected = case.ranks_expected
@@ -167,7 +168,9 @@ class Summary:
             self._add(
                 "verdict_timestamp_seconds", incident.started_at or self._engine.state.now, cause=incident.cause,
                 confidence=incident.confidence, severity=incident.severity, owner=incident.owner,
-                view="job" if whole else "node", state="stopped" if job.failure else "slow",
+                # A step line speaks for the whole job, whichever node prints it.
+                view="job" if whole or incident in job.step_times.incidents else "node",
+                state="stopped" if job.failure else "slow",
             )  # fmt: skip
             culprit = incident.culprit
             named = [

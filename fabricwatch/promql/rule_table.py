@@ -131,7 +131,16 @@ def _jobs(config: Config) -> Group:
         'The drift score of job {{ $labels.job_id }} is {{ $value | printf "%.2f" }} times its threshold.',
         severity="info",
     )
-    return Group("fabricwatch-jobs", "Needs sidecars that read the job's logs.", [incident, stall, drift])
+    steps = Alert(
+        "StepTimeHigh",
+        "max by (job_id) (fabricwatch_job_step_loss_ratio) > 0",
+        "A training job's steps have become slower.",
+        "Job {{ $labels.job_id }} loses {{ $value | humanizePercentage }} of its time to slow steps.",
+        note="The sidecar that reads the step lines decides, since only it sees batch sizes, saves and evaluation.",
+    )
+    return Group(
+        "fabricwatch-jobs", "Needs sidecars that read the job's logs.", [incident, stall, steps, drift]
+    )
 
 
 def _latency(config: Config) -> Group:

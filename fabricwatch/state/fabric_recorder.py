@@ -72,6 +72,7 @@ class FabricRecorder:
         topology, key = self._state.topology, f"{event.source}|{event.host}|{event.index}"
         known = topology.gpus.get(event.host or "", {}).get(str(event.index))
         topology.add(event)
+        topology.note_throttling(event, known, time)
         if time and len(topology.gpus_since) < MAX_ENTRIES:
             topology.gpus_since.setdefault(key, time)
         if not known or not event.xid or event.xid == known.xid:

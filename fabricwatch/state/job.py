@@ -23,6 +23,7 @@ from fabricwatch.events import (
 from fabricwatch.state.drift import Drift
 from fabricwatch.state.latency import Latency
 from fabricwatch.state.progress import Progress
+from fabricwatch.state.step_times import StepTimes
 from fabricwatch.state.timesheet import Timesheet
 from fabricwatch.verdict import Incident
 
@@ -188,6 +189,7 @@ class Job(Struct):
     other_failures: list[Incident] = []  # that are independent of the main one
     workload: str | None = None  # its scheduler's id for it
     placements: dict[str, Placement] = {}  # by the host name that its processes print
+    step_times: StepTimes = field(default_factory=StepTimes)
     timesheet: Timesheet = field(default_factory=Timesheet)
 
     @property
@@ -345,6 +347,7 @@ class Job(Struct):
         self.progress.absorb(other.progress)
         self.timesheet = self.timesheet.fuller(other.timesheet)
         self.latency.absorb(other.latency)
+        self.step_times.absorb(other.step_times)
         self.faults.update(other.faults)
         self.warning = self.warning or other.warning
         self.timeouts.update(other.timeouts)

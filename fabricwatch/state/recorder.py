@@ -302,6 +302,9 @@ class Recorder:
         self._heard_from(job, time)
         job.timesheet.step(event, time)
         duration = job.progress.step(event, time, self._config.stall)
+        job.step_times.add(
+            event, time or self.state.now, event.trainer in self._smoothed, self._latency_config
+        )
         # Two trainers' lines would count each step twice.
         is_main = (job.drift_trainer or event.trainer) == event.trainer
         if duration and is_main and event.trainer not in self._smoothed:
@@ -315,6 +318,7 @@ class Recorder:
         job = self.jobs.of_source(event.source)
         job.timesheet.announce(event, time)
         job.progress.announce(event, time or self.state.now)
+        job.step_times.pause(event)
         self._touch(job, time)
 
     def _end(self, event: e.JobEnd, time: float, job: Job | None = None) -> None:

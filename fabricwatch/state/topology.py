@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from fabricwatch.events import Gpu, Link, Neighbour
 
 MAX_ENTRIES = 200_000
+SAME_THROTTLING = 120  # seconds between two samples of one spell
 
 Fact = TypeVar("Fact", Gpu, Link, Neighbour)
 
@@ -27,12 +28,31 @@ def _merge(store: dict[str, Fact], key: str, event: Fact) -> bool:
     return key in store
 
 
+class Throttling(Struct):
+    """The latest spell in which a GPU was throttled."""
+
+    sample: Gpu
+    since: float  # 0 if it already was when first seen
+    until: float
+
+
 class Topology(Struct):
     nics: dict[str, dict[str, Link]] = {}  # by host, then device
     neighbours: dict[str, Neighbour] = {}  # by switch port
     gpus: dict[str, dict[str, Gpu]] = {}  # by host, then index
     dropped: int = 0
     gpus_since: dict[str, float] = {}  # when each source first told of each GPU
+    throttling: dict[str, Throttling] = {}  # by GPU, with its power cap apart from the other reasons
+
+    def note_throttling(self, sample: Gpu, before: Gpu | None, time: float) -> None:
+        if not sample.throttled:
+            return
+        key = f"{sample.host}|{sample.index}|{sample.throttled == ['power_cap']}"
+        if (spell := self.throttling.get(key)) and time - spell.until < SAME_THROTTLING:
+            spell.until = time
+        elif spell or len(self.throttling) < MAX_ENTRIES:
+            is_new = before is not None and before.throttled not in (None, sample.throttled)
+            self.throttling[key] = Throttling(sample, time if is_new else 0.0, time)
 
     def add(self, event: Gpu | Link | Neighbour) -> None:
         if isinstance(event, Neighbour):

@@ -4,6 +4,8 @@ from fabricwatch.events import AllocatorRetries, Checkpoint, Evaluation, Event, 
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.tables import ProgressLine, fill
 
+_WORK = frozenset({"batch", "sequence_length", "tokens", "throughput"})
+
 
 def _number(groups: dict[str, str], name: str) -> float | None:
     if name not in groups:
@@ -43,7 +45,10 @@ def progress_events(
     step = _whole(groups, "step")
     match row.kind:
         case "step":
-            return [Step(*at, row.trainer, step, _whole(groups, "total"), _duration(groups))]
+            event = Step(*at, row.trainer, step, _whole(groups, "total"), _duration(groups))
+            for name in _WORK.intersection(groups):
+                setattr(event, name, _number(groups, name))
+            return [event]
         case "checkpoint_begin" | "checkpoint_end" | "evaluation_begin" | "evaluation_end":
             pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation
             return [pause(*at, "begin" if row.kind.endswith("begin") else "end", text, step, rank)]
