@@ -6,6 +6,7 @@ from msgspec import Struct, field, structs
 
 from fabricwatch.causes import CAUSES, Action, Owner
 from fabricwatch.events import Alert, Severity
+from fabricwatch.masking import mask
 
 Confidence = Literal["proved", "likely", "unproven"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
@@ -56,6 +57,9 @@ class Lead(Suspects):
 
     why: str = ""
 
+    def __post_init__(self) -> None:
+        self.why = mask(self.why)
+
 
 class Standing(Struct):
     """Ranks that stood at the same place when the job stopped."""
@@ -70,6 +74,9 @@ class Evidence(Struct):
     line: int
     text: str
     note: str = ""  # what it shows, where the text doesn't say
+
+    def __post_init__(self) -> None:
+        self.text = mask(self.text)
 
 
 class Harm(Struct):
@@ -116,7 +123,12 @@ class Incident(Struct):
     message: str | None = None  # the job's own words, which the summary ends with
 
     def __post_init__(self) -> None:
-        """Fills in the cause's defaults, also for an incident that an earlier release stored."""
+        """Masks secrets and fills in the cause's defaults, also for an incident that an earlier release stored."""
+        # The message is masked by itself, so that the summary still holds it word for word.
+        words = f": {self.message}" if self.message else ""
+        around = self.summary.split(words) if words else [self.summary]
+        self.message, self.next_step = self.message and mask(self.message), mask(self.next_step)
+        self.summary = f": {self.message}".join(map(mask, around))
         self.reason = self.reason or self.cause
         self.action = self.action or CAUSES[self.cause].action
         if self.action == "drain" and not (self.confidence == "proved" and self.culprit.hosts):
@@ -179,3 +191,6 @@ class Report(Struct):
     jobs: list[JobSummary] = []
     events: dict[str, int] = {}
     repeat_offenders: list[Offender] = []  # from Prometheus only
+
+    def __post_init__(self) -> None:
+        self.blind_spots = [mask(spot) for spot in self.blind_spots]

@@ -31,7 +31,7 @@ def report(
     ] = None,
     baseline: Baseline = None,
     redact: Annotated[
-        bool, typer.Option("--redact", help="Replace host names, switch names and addresses.")
+        bool, typer.Option("--redact", help="Replace host names, switch names, addresses and GUIDs.")
     ] = False,
     timezone: Timezone = None,
     config: ConfigFile = None,

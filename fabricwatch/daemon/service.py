@@ -118,6 +118,8 @@ class Service:
         self._sender.close(2)
         if self._events:
             self._events.close(1)
+            if self._events.lost:
+                log.warning("%d events did not reach %s", self._events.lost, self.engine.config.run.events)
         if self._store:
             self._store.wait(3)
         self.sources.join(0.5)

@@ -8,6 +8,7 @@ from fabricwatch.diagnosis.evidence.standings import named
 from fabricwatch.diagnosis.evidence.stored import StoredCase
 from fabricwatch.diagnosis.settings import SOCKETS
 from fabricwatch.events import GroupStatus
+from fabricwatch.masking import mask
 from fabricwatch.state.job import Job
 from fabricwatch.state.scheduling import scheduling_of
 from fabricwatch.state.state import State
@@ -75,7 +76,7 @@ def summary(case: StoredCase) -> JobSummary:
         signals(job), step.step if step else None, job.progress.step_seconds, job.progress.last or None,
         workload=scheduling_of(job).workload,
         sources=sorted(job.sources), started_at=job.first_seen or None,
-        ended_at=(course.ended_at or job.last_active or None) if job.end else None, end_reason=end_reason,
+        ended_at=(course.ended_at or job.last_active or None) if job.end else None, end_reason=end_reason and mask(end_reason),
     )  # fmt: skip
 
 
@@ -156,6 +157,6 @@ def fabric_blind_spots(state: State, live: bool) -> Iterator[str]:
     if stuck := sorted({f"{port.name} {meter.last.name}" for port, meter in meters if meter.saturated}):
         yield f"saturated counters show no further errors: {listed(stuck)}"
     for loss in state.unusable:
-        yield f"skipped {loss.source}: {loss.text}"
+        yield f"skipped {loss.source}: {mask(loss.text)}"
     if state.dropped:
         yield f"{state.dropped} samples were dropped: too many ports, devices or kinds of collective"

@@ -21,6 +21,7 @@ from fabricwatch.doctor.versions import (
 )
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
+from fabricwatch.masking import mask
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.node.sysfs import NicReader
 from fabricwatch.text import printable
@@ -34,7 +35,7 @@ def _shown(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         printable(name): "(hidden)"
         if _SECRET_NAME.search(name)
-        else _SECRET_IN_URL.sub("(hidden)", printable(value))
+        else _SECRET_IN_URL.sub("(hidden)", mask(printable(value)))
         for name, value in sorted(environment.items())
         if name.startswith(("NCCL_", "RCCL_", "TORCH_"))
     }

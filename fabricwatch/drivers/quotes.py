@@ -6,6 +6,7 @@ Frequent events keep no text, which would double their cost for the sake of the 
 from collections.abc import Mapping
 
 from fabricwatch.errors import FabricwatchError
+from fabricwatch.masking import mask
 from fabricwatch.parsing.lines.framing import Framer
 from fabricwatch.sources.logs.files import FileReader
 from fabricwatch.sources.logs.inflate import Damaged
@@ -27,7 +28,7 @@ def requote(report: Report, readers: Mapping[str, FileReader]) -> None:
         numbers = [last + 1 - evidence.line if last else evidence.line for evidence in items]
         lines = _lines(reader, set(numbers)) if reader else {}
         for evidence, number in zip(items, numbers, strict=True):
-            line = lines.get(number, "").strip()
+            line = mask(lines.get(number, "").strip())
             if _says_more(line, evidence.text):
                 evidence.text = line
 

@@ -18,11 +18,18 @@ from fabricwatch.errors import FabricwatchError
 
 BLOCK = 1 << 20
 MAX_BEHIND = 32 << 20
+MAX_WAITING = 32 << 20  # for the output
+RETRY_AFTER = 0.25
+LAST_CHANCE = 10.0  # seconds for which a full disk may hold up the end of the pipeline
 USAGE_ERROR = 2
 PATIENCE = 30.0  # seconds for which a stuck analysis may hold up the end of the pipeline
 _DROPPED = (
     b'\n{"kind":"loss","time":null,"host":null,"source":"<stdin>","line":0,"reason":"torn",'
     b'"text":"the analysis fell behind, and lines were passed on unread"}\n'
+)
+_GAP = (
+    b'\n{"kind":"loss","time":null,"host":null,"source":"","line":0,"reason":"torn",'
+    b'"text":"fabricwatch lost lines here, since its output could not be written"}\n'
 )
 
 
@@ -52,7 +59,13 @@ def tee(analyse: Callable[[int], int]) -> int:
         os._exit(status)
     os.close(reader)
     signal.signal(signal.SIGTERM, _hand_over)
-    return _reap(child, PATIENCE if _forward(writer) else 0)
+    output = _Output()
+    status = _reap(child, PATIENCE if _forward(writer, output) else 0)
+    if output.lost:
+        _say(
+            f"{output.lost:,} bytes of the input were lost, since the output could not be written: {output.failure}"
+        )
+    return USAGE_ERROR if output.lost else status
 
 
 def _reap(child: int, patience: float) -> int:
@@ -126,28 +139,86 @@ class _Backlog:
         self._blocks.clear()
 
 
-def _forward(analysis: int) -> bool:
+class _Output:
+    """Standard output. While it cannot be written, as on a full disk, the input waits here and not in the job."""
+
+    def __init__(self) -> None:
+        self._blocks: deque[memoryview] = deque()
+        self._size = 0
+        self._has_reader = True
+        self._has_gap = False  # at the end of the blocks
+        self.failure: str | None = None  # the latest
+        self.lost = 0  # bytes
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    def add(self, data: bytes) -> None:
+        if not self._has_reader:
+            return
+        if self._size >= MAX_WAITING:
+            self.lost += len(data)
+            data, self._has_gap = b"" if self._has_gap else _GAP, True
+        else:
+            self._has_gap = False
+        if data:
+            self._blocks.append(memoryview(data))
+            self._size += len(data)
+
+    def flush(self) -> None:
+        """Writes all that waits, or as much as can be written now."""
+        while self._blocks:
+            try:
+                sent = os.write(1, self._blocks[0])
+            except BlockingIOError:
+                select.select([], [1], [])
+            except BrokenPipeError:
+                self._has_reader = False
+                self._blocks.clear()
+            except OSError as error:
+                if not self.failure:
+                    _say(f"cannot write the output, and will keep trying: {error.strerror}")
+                self.failure = error.strerror
+                return
+            else:
+                self._size -= sent
+                if rest := self._blocks.popleft()[sent:]:
+                    self._blocks.appendleft(rest)
+
+    def close(self) -> None:
+        """Ends the output, after a last chance for what waits. Its reader sees the end now, not after the analysis."""
+        deadline = time.monotonic() + LAST_CHANCE
+        while self and time.monotonic() < deadline:
+            time.sleep(RETRY_AFTER)
+            self.flush()
+        self.lost += sum(len(block) for block in self._blocks if block.obj is not _GAP)
+        self._blocks.clear()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _forward(analysis: int, output: _Output) -> bool:
     """Copies the input to the output and to the analysis, until it ends. False if the analysis got stuck."""
     # A file can wait for the analysis. A job's pipe must not.
     from_file = stat.S_ISREG(os.fstat(0).st_mode)
     backlog = _Backlog(analysis)
-    passing, reading, stuck = True, True, False
+    reading, stuck = True, False
     while reading or backlog:
         wanted = [0] if reading and not (from_file and backlog) else []
-        readable, writable, _ = select.select(
-            wanted, [analysis] if backlog else [], [], None if wanted else PATIENCE
-        )
-        if not readable and not writable:
+        timeout = PATIENCE if not wanted else RETRY_AFTER if output else None
+        readable, writable, _ = select.select(wanted, [analysis] if backlog else [], [], timeout)
+        if not (wanted or writable):
             stuck = True
             backlog.give_up()
+        # What waits goes first, which makes room for what is new.
+        output.flush()
         data = _read() if readable else None
         if data:
-            passing = passing and _write(data)
+            output.add(data)
+            output.flush()
             backlog.add(data)
         elif data is not None:
-            # Whoever reads our output sees its end now, and not when the analysis is done.
             reading = False
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            output.close()
         if writable:
             backlog.send()
     os.close(analysis)
@@ -162,21 +233,3 @@ def _read() -> bytes | None:
         return None
     except OSError:
         return b""
-
-
-def _write(data: bytes) -> bool:
-    """Passes data on.
-
-    Returns false once nothing more can be written. The input is then drained all the same.
-    """
-    view = memoryview(data)
-    while view:
-        try:
-            view = view[os.write(1, view) :]
-        except BlockingIOError:
-            select.select([], [1], [])
-        except OSError as error:
-            if not isinstance(error, BrokenPipeError):
-                _say(f"cannot write the output: {error.strerror}")
-            return False
-    return True

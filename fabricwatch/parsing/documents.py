@@ -91,7 +91,11 @@ class Documents:
         return None if self._depth > 0 else self.close()
 
     def _recorded(self, text: str) -> list[Event] | None:
-        return parse_event(text) if '"source"' in text else None
+        events = parse_event(text) if '"source"' in text else None
+        for event in events or ():
+            # A note that --tee leaves in a log cannot know the name that the log will be read by.
+            event.source = event.source or self._source
+        return events
 
     def _document(self, text: str, number: int) -> list[Event] | None:
         # First, so that the environment in a damaged file is not read as a log line.

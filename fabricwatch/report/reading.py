@@ -56,7 +56,10 @@ class Reading:
             for suspects in (incident.culprit, incident.victims):
                 names |= dict.fromkeys(suspects.hosts, "host")
                 names |= {port.rpartition(":")[0]: "switch" for port in suspects.switch_ports}
-        return Redactor(names)
+        incidents = self._report.incidents
+        return Redactor(
+            names, [i.summary for i in incidents] + [e.text for i in incidents for e in i.evidence]
+        )
 
     def html(self, redactor: Redactor | None) -> str:
         from fabricwatch.report.render import Page  # matplotlib takes half a second to import

@@ -16,6 +16,7 @@ from fabricwatch.breakdown.tables import Table
 from fabricwatch.config import Config
 from fabricwatch.errors import plain
 from fabricwatch.events import Alert
+from fabricwatch.masking import mask
 from fabricwatch.report import acceptance, canvas, latency, ports, ranks
 from fabricwatch.report.history import History
 from fabricwatch.report.timeline import timeline
@@ -84,7 +85,7 @@ class Page:
         if isinstance(value, Markup):
             return value
         # A cut can halve a name, so the one that shows is made after hiding.
-        text = plain(self._canvas.hide(str(value)[: 8 * MAX_TEXT]))
+        text = plain(self._canvas.hide(mask(str(value)[: 8 * MAX_TEXT])))
         return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…"
 
     def _each_job(self, draw: Callable[[Job], Iterable[canvas.Picture | None]]) -> list[Block]:

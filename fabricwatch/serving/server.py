@@ -1,9 +1,10 @@
 """The daemon's HTTP endpoint."""
 
+import contextlib
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.serving.access import Access
 
 MAX_CONNECTIONS = 32
+ROOM_WAIT = 1  # seconds for a dropped connection's thread to end
 
 
 class Response(NamedTuple):
@@ -41,9 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.access and not self.server.access.allows(path, self.headers.get("Authorization", "")):
             route = _refuse
         try:
-            response = (
-                route(self.headers.get("Accept", "")) if route else text(404, f"try {', '.join(routes)}")
-            )
+            with self.server.answering(self.request):
+                accept = self.headers.get("Accept", "")
+                response = route(accept) if route else text(404, f"try {', '.join(routes)}")
         except Exception:
             self.server.bug()
             response = text(500, "internal error; see the daemon's log")
@@ -80,6 +82,8 @@ class Server(socketserver.ThreadingTCPServer):
         self.routes, self.bug, self.access = routes, bug, access
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._room = threading.Semaphore(MAX_CONNECTIONS)
+        self._lock = threading.Lock()
+        self._idle: dict[socket.socket, None] = {}  # those that wait for their peer, the longest first
         try:
             super().__init__((host, port), _Handler)
         except (OSError, UnicodeError) as error:
@@ -95,7 +99,34 @@ class Server(socketserver.ThreadingTCPServer):
         return request, peer
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
+        """Makes room for a connection, if need be by dropping the one that has been idle for longest."""
+        if not self._room.acquire(blocking=False):
+            with self._lock, contextlib.suppress(OSError):
+                if oldest := next(iter(self._idle), None):
+                    del self._idle[oldest]
+                    # TLS's own shutdown would take the connection's state from under its thread.
+                    socket.socket.shutdown(oldest, socket.SHUT_RDWR)
+            if not self._room.acquire(timeout=ROOM_WAIT):
+                return False
+        with self._lock:
+            self._idle[request] = None
+        return True
+
+    @contextlib.contextmanager
+    def answering(self, request: socket.socket) -> Iterator[None]:
+        """Keeps a connection from being dropped while its answer is made."""
+        with self._lock:
+            self._idle.pop(request, None)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._idle[request] = None
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._lock:
+            self._idle.pop(request, None)
+        super().shutdown_request(request)
 
     def process_request_thread(self, request: Any, client_address: Any) -> None:
         try:

@@ -11,6 +11,7 @@ from rich.text import Text
 from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.course import OUTCOMES
 from fabricwatch.errors import plain
+from fabricwatch.masking import mask
 from fabricwatch.verdict import Incident, JobSummary, Lead, Report, Suspects, listed
 
 MAX_NOTABLE = 30
@@ -87,7 +88,7 @@ class Terminal:
                         tag := str(event.__struct_config__.tag), tag
                     )
                     host = f"{event.host}: " if event.host else ""
-                    self._line(event.time or event.observed, tag, "dim", _cut(host + event.text, 200))
+                    self._line(event.time or event.observed, tag, "dim", _cut(host + mask(event.text), 200))
 
     def verdict(self, report: Report, recognised: bool = True) -> None:
         if self._shown or self._alerts:

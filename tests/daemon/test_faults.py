@@ -202,8 +202,8 @@ def test_a_full_disk_costs_events_but_neither_alerts_nor_the_last_snapshot(run, 
     daemon.wait_until(lambda: "cannot save the state" in daemon.blind_spots(), "a failed save")
     assert "cannot write /dev/full" in daemon.blind_spots()
     assert daemon.metric("problems_total", reason="state_not_saved") > 0
-    assert daemon.metric("problems_total", reason="events_dropped") > 0
     assert daemon.stop() == 0
+    assert "events did not reach /dev/full" in daemon.log()
     assert (daemon.state / "state.json").read_bytes() == good
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
@@ -13,7 +15,8 @@ from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from tests.logs import command, environment, job
+from tests.logs import analyse, command, environment, job
+from tests.services import wait_for
 
 DATA = Random(1).randbytes(100_000) + b"\r\n\x1b[0m\0\n" + job().encode() + b"no newline"
 IMPATIENT = (
@@ -84,3 +87,39 @@ def test_the_input_is_drained_after_the_output_has_closed():
         process.stdout.close()
         assert process.stdin.write(bytes(8 << 20)) == 8 << 20
     assert process.returncode == 0
+
+
+def fill_the_disk(process, output):
+    """Returns what makes room again."""
+    limits = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (output.stat().st_size + 100, limits[1]))
+    return lambda: resource.prlimit(process.pid, resource.RLIMIT_FSIZE, limits)
+
+
+def test_writing_resumes_when_a_full_disk_has_room_again(tmp_path):
+    with running(output := tmp_path / "out", stderr=PIPE) as (process, _):
+        make_room = fill_the_disk(process, output)
+        process.stdin.write(DATA)
+        process.stdin.flush()
+        while b"cannot write the output" not in process.stderr.readline():
+            assert process.poll() is None
+        make_room()
+        wait_for(lambda: output.stat().st_size > len(DATA), "what had waited, with no more input")
+        process.communicate(b"the rest", timeout=60)
+    assert (process.returncode, output.read_bytes()) == (0, b"\n" + DATA + b"the rest")
+
+
+def test_what_a_full_disk_costs_is_told_and_the_gap_accuses_no_rank(tmp_path):
+    filler = (b"x" * 1023 + b"\n") * (40 << 10)
+    with running(output := tmp_path / "out", stderr=PIPE) as (process, _):
+        make_room = fill_the_disk(process, output)
+        process.stdin.write(filler)
+        process.stdin.flush()
+        make_room()
+        told = process.communicate(job().encode(), timeout=60)[1]
+    before, note, after = re.split(rb'\n(\{"kind":"loss".*)\n', output.read_bytes())
+    lost = int(re.search(rb"([\d,]+) bytes of the input were lost", told)[1].replace(b",", b""))
+    assert (process.returncode, len(before + after) + lost) == (2, 1 + len(filler) + len(job().encode()))
+    assert after.endswith(job().encode())
+    output.write_bytes(note + b"\n" + job().encode())
+    assert any("torn" in spot for spot in analyse(output)[1].blind_spots)

@@ -7,6 +7,7 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Step
 from fabricwatch.sinks import jsonl
+from tests.logs import coll, read
 from tests.services import wait_for
 
 
@@ -58,3 +59,19 @@ def test_a_blocked_file_takes_bounded_memory_and_blocks_nobody(tmp_path, monkeyp
     assert "does not keep up" in file.trouble
     file.close(0.01)
     assert path.read_text().count("\n") == 2
+
+
+def test_a_replay_is_told_whose_calls_were_lost(tmp_path, monkeypatch):
+    file, lost = start(path := tmp_path / "events")
+    with monkeypatch.context() as full:
+        full.setattr(jsonl, "MAX_QUEUED", 0)
+        file.write(read(coll()))
+    file.write(steps(1))
+    file.close(60)
+    written = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [(event["kind"], event["source"]) for event in written] == [
+        ("loss", "job.log"),
+        ("step", "train.log"),
+    ]
+    assert lost == {"events_dropped": 1}
+    assert "has a gap" in file.trouble
