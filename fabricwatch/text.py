@@ -19,7 +19,7 @@ class Decoder:
     def decode(self, data: bytes, final: bool = False) -> str:
         text: str = self._decoder.decode(data, final)
         # Files joined by cat keep their marks, and a file truncated under its writer has a hole of NULs.
-        return text.replace("\ufeff", "").replace("\0", "")
+        return (text.replace("\0", "") if "\0" in text else text).replace("\ufeff", "")
 
 
 def decode(data: bytes) -> str:

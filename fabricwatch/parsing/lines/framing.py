@@ -23,7 +23,7 @@ class Framer:
     def feed(self, data: bytes, final: bool = False) -> str:
         """Gives the lines that these bytes complete."""
         text = self._decoder.decode(data, final)
-        lines = "".join(self._whole(text[at : at + MAX_LINE]) for at in range(0, len(text), MAX_LINE))
+        lines = "".join([self._whole(text[at : at + MAX_LINE]) for at in range(0, len(text), MAX_LINE)])
         if final:
             lines, self._partial = lines + self._partial, ""
         return self.clean(lines)
