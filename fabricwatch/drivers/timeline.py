@@ -16,6 +16,7 @@ JUMP = 900  # the smallest difference between time zones
 MAX_HELD = 200_000
 # NCCL stamps its warnings in local time, even amid lines in UTC. A jump there is no time passing.
 _INCIDENTAL = (e.NcclWarning, e.Fault, e.Setup, e.Channel, e.Communicator)
+_TIME = attrgetter("time")
 _PROGRESS = (e.Step, e.Collective, e.Pause)
 
 
@@ -90,14 +91,16 @@ class Timeline:
             self._engine.lose_sight()
         # A live run would have paged within a gap, on a failure that is stale by its end.
         for later in self._timers if self._second else ():
-            if self._second + later < second:
-                self._emit(self._engine.tick(self._second + later))
+            if self._second + later >= second:
+                break
+            self._emit(self._engine.tick(self._second + later))
         self._second = second
         self._emit(self._engine.tick(second))
 
     def flush(self) -> None:
-        timings, self._timings = self._timings, []
-        self._feed(sorted(timings, key=attrgetter("time")))
+        if self._timings:
+            timings, self._timings = self._timings, []
+            self._feed(sorted(timings, key=_TIME))
 
     def _feed(self, events: list[e.Event]) -> None:
         if events:

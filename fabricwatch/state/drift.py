@@ -107,10 +107,10 @@ class _Window(Struct):
         self.samples.append(sample)
 
     def judge(self, limit: _Limit, coarser: list["_Window"], witness: list[float] | None) -> float:
-        recent = self.samples[-_LATEST:]
-        if len(self.samples) < _BASELINE + _SHORTEST_RAMP or max(recent) < limit.floor / 2:
+        if len(self.samples) < _BASELINE + _SHORTEST_RAMP:
             return 0.0
-        if (latest := median(recent)) < limit.floor / 2:
+        recent = sorted(self.samples[-_LATEST:])
+        if (latest := (recent[_LATEST // 2 - 1] + recent[_LATEST // 2]) / 2) < limit.floor / 2:  # the median
             return 0.0
         size = limit.size(latest, _upper_quartile(self.samples[:_BASELINE]))
         if size < _WORTH_A_FIT:  # nearly every call has ended by here
@@ -183,7 +183,7 @@ class Drift(Struct):
     retries: _Signal = field(default_factory=_Signal)
     steps: _Window = field(default_factory=_Window)
     new_retries: float = 0.0
-    had_retries: bool = False
+    zeros: int = 0  # steps without a retry that ``retries`` has not been given
 
     def add_step(self, seconds: float) -> None:
         """Takes one step time, or the mean over a log interval."""
@@ -211,11 +211,18 @@ class Drift(Struct):
             self._count_retries()
 
     def _count_retries(self) -> None:
-        # Most jobs never report a retry. Once the windows are full of zeros, another changes nothing.
-        self.had_retries |= self.new_retries > 0 or self.retries.score > 0
-        if self.had_retries or len(self.retries.windows[-1].samples) < _WINDOW:
-            self.retries.add(self.new_retries, _RETRIES)
-        self.new_retries = 0.0
+        # Most jobs never report a retry, so their zeros are only counted until the first comes.
+        if not self.new_retries and not self.retries.windows[0].samples:
+            self.zeros += 1
+            return
+        for _ in range(min(self.zeros, _WINDOW * _BLOCK ** (_SCALES - 1))):
+            self.retries.add(0.0, _RETRIES)
+        self.retries.add(self.new_retries, _RETRIES)
+        self.new_retries, self.zeros = 0.0, 0
+
+    @property
+    def is_rising(self) -> bool:
+        return self.jitter.score > 1 or self.skew.score > 1 or self.retries.score > 1
 
     @property
     def score(self) -> float:

@@ -131,7 +131,7 @@ class Messages:
             elif self.unread_stamp and routine.dated:
                 self.catch_up()
             labels = labels or self._known_labels(line, routine.labelled)
-            writer = self._writer(labels, number, stamp, routine.dated)
+            writer = self._writer(labels, self._tasks.known_rank(labels), number, stamp, routine.dated)
         else:
             writer = Writer(Origin(stamp.time if stamp else None, None, self._source, number), None, None)
         events += self._progress(found[0], found[1], text, writer)
@@ -340,7 +340,7 @@ class Messages:
 
     def _recognise(self, labels: Labels, number: int, outer: Stamp | None) -> list[Event] | None:
         text = labels.body[:MAX_MESSAGE].rstrip()
-        writer = self._writer(labels, number, outer)
+        writer = self._writer(labels, self._tasks.rank(labels), number, outer)
         ended, in_dump = self._stacks.parse(text, labels.writer, writer)
         events = [] if in_dump else self._line(labels, text, writer)
         return ended + (events or []) if ended else events
@@ -372,13 +372,15 @@ class Messages:
             self._faults.logged = None
         return events
 
-    def _writer(self, labels: Labels, number: int, outer: Stamp | None, dated: bool = True) -> Writer:
+    def _writer(
+        self, labels: Labels, rank: int | None, number: int, outer: Stamp | None, dated: bool = True
+    ) -> Writer:
         host, pid = self._writers.get(labels.writer, (None, None))
         own = self._stamps.find(labels.body) if dated else None
         stamp, self._has_stamp = _best(own, labels.stamp or outer), own is not None
         # NCCL's name for a host is better than pdsh's address for it.
         host = host if host and labels.host and labels.host[0].isdigit() else labels.host or host
-        pid, rank = labels.pid or pid, self._tasks.rank(labels)
+        pid = labels.pid or pid
         if not pid and labels.writer in self._writers:
             rank = labels.rank  # NCCL has shown several processes behind this label
         return Writer(Origin(stamp.time if stamp else None, host, self._source, number), pid, rank)

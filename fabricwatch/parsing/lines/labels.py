@@ -115,7 +115,12 @@ class Tasks:
         self._launches = False  # some task has more than one process, or may have
         self._dead: set[int] = set()
 
+    def known_rank(self, labels: Labels) -> int | None:
+        """Returns the rank of a line that has been learned from, or that can teach nothing."""
+        return labels.task if self._are_ranks and labels.task is not None else labels.rank
+
     def rank(self, labels: Labels) -> int | None:
+        """Learns from a line, and returns its rank."""
         if labels.task is None or self._are_ranks is False:
             return labels.rank
         shown, text = labels.rank, labels.body[:256].lower()
