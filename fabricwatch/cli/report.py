@@ -1,6 +1,5 @@
 """``fabricwatch report``."""
 
-import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -11,7 +10,6 @@ import typer
 from fabricwatch.cli.analyse import start
 from fabricwatch.cli.exits import complain
 from fabricwatch.cli.options import Baseline, ConfigFile, Paths, Timezone, settings
-from fabricwatch.errors import FabricwatchError
 
 
 class Format(StrEnum):
@@ -39,17 +37,13 @@ def report(
     """Show where the time goes, or write one HTML page with the verdict and its pictures."""
     from fabricwatch.archive.file import load_archive
     from fabricwatch.report.reading import Reading
-    from fabricwatch.sinks.atomic import check_writable, write_atomically
+    from fabricwatch.sinks.atomic import check_output, write_atomically
     from fabricwatch.sinks.breakdown import as_json, as_metrics, as_text, hidden
 
     loaded = settings(config, timezone, baseline)
     baseline = loaded.baseline.archive
     if output:
-        check_writable(output)
-        if os.path.realpath(output) in map(
-            os.path.realpath, filter(None, [*(paths or []), baseline, config])
-        ):
-            raise FabricwatchError(f"{output} is also an input: write to another file")
+        check_output(output, [*(paths or []), baseline, config])
     archive = load_archive(baseline) if baseline and output else None
     analysis = start(loaded, paths, split=False)
     reading = Reading(analysis, loaded, paths or [], archive, pictures=bool(output or redact))

@@ -73,7 +73,7 @@ class Analysis:
     def _replay(self, paths: Sequence[Path], piped: FileReader | None, emit: Emit) -> None:
         config, given = self._config, Input(piped, STDIN, True) if piped else None
         self._files = saved_readers(expand(paths), self._tables.counters, config.zone, given)
-        found = bundles(self._files, config.zone, self._is_telemetry)
+        found = bundles(self._files, config.zone, lambda file: is_telemetry(file, config, self._tables))
         found = found if self._split else [[file for bundle in found for file in bundle]]
         with progress_bar([file.reader for bundle in found for file in bundle]) as advance:
             if len(found) == 1:
@@ -111,15 +111,6 @@ class Analysis:
                 advance()
         return [judged[at] for at in range(len(found))]
 
-    def _is_telemetry(self, file: Input) -> bool:
-        """Says whether a file begins with counters or the like, in any of the forms that are read."""
-        events = []
-        with suppress(FabricwatchError):
-            head = reader.peek(2 * HEAD) if (reader := file.reader.reopen()) else b""
-            calendar = Calendar(self._config.zone, time.time())
-            events = EventReader(self._tables, calendar, file.name, Tally()).feed(head, final=True)
-        return any(isinstance(event, OF_HOSTS) for event in events)
-
     @property
     def recognised(self) -> bool:
         kinds = {*self.engine.state.seen, *(kind for judged in self._judged for kind in judged.report.events)}
@@ -152,6 +143,16 @@ class Analysis:
         report.blind_spots[:0] = self.notes()
         requote(report, {file.name: file.reader for file in self._files})
         return report
+
+
+def is_telemetry(file: Input, config: Config, tables: Tables) -> bool:
+    """Says whether a file begins with counters or the like, in any of the forms that are read."""
+    events = []
+    with suppress(FabricwatchError):
+        head = reader.peek(2 * HEAD) if (reader := file.reader.reopen()) else b""
+        calendar = Calendar(config.zone, time.time())
+        events = EventReader(tables, calendar, file.name, Tally()).feed(head, final=True)
+    return any(isinstance(event, OF_HOSTS) for event in events)
 
 
 def _joined(reports: list[Report]) -> Report:

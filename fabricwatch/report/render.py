@@ -1,12 +1,8 @@
-"""Puts the page together. Every value is hidden (if asked) and escaped on its way into the template."""
+"""Puts the page together."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import NamedTuple
-
-from jinja2 import Environment, StrictUndefined
-from markupsafe import Markup
 
 from fabricwatch.archive.expected import Expected
 from fabricwatch.baseline.compare import Comparison
@@ -14,19 +10,16 @@ from fabricwatch.breakdown import tables as words
 from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.breakdown.tables import Table
 from fabricwatch.config import Config
-from fabricwatch.errors import plain
 from fabricwatch.events import Alert
-from fabricwatch.masking import mask
 from fabricwatch.report import acceptance, canvas, latency, ports, ranks
 from fabricwatch.report.history import History
+from fabricwatch.report.templates import render
 from fabricwatch.report.timeline import timeline
 from fabricwatch.state.job import Job
 from fabricwatch.verdict import SEVERITIES, Report, listed
-from fabricwatch.version import __version__
 
 MAX_PICTURED_JOBS = 3
 MAX_TABLED_JOBS = 10
-MAX_TEXT = 1200
 
 
 class Block(NamedTuple):
@@ -65,28 +58,14 @@ class Page:
         )
 
     def html(self) -> str:
-        environment = Environment(
-            autoescape=True,
-            finalize=self._text,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
         with canvas.style():
             sections = self._sections()
-        return template.render(
+        return render(
+            "report/page.html", self._canvas.hide,
             report=self.report, sections=sections, checks=self.checks, passed=acceptance.passed(self.checks),
             jobs=self._job_table(), when=self._canvas.when, redacted=bool(self.hide),
-            cost=words.own_cost(self.breakdown.cost), version=__version__,
+            cost=words.own_cost(self.breakdown.cost),
         )  # fmt: skip
-
-    def _text(self, value: object) -> object:
-        if isinstance(value, Markup):
-            return value
-        # A cut can halve a name, so the one that shows is made after hiding.
-        text = plain(self._canvas.hide(mask(str(value)[: 8 * MAX_TEXT])))
-        return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…"
 
     def _each_job(self, draw: Callable[[Job], Iterable[canvas.Picture | None]]) -> list[Block]:
         return [

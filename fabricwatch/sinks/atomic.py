@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from fabricwatch.errors import FabricwatchError, reason
@@ -18,6 +19,13 @@ def check_writable(path: Path) -> None:
         raise FabricwatchError(f"cannot write {path}: its folder does not exist")
     if not os.access(target.parent, os.W_OK):
         raise FabricwatchError(f"cannot write {path}: its folder is not writable")
+
+
+def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
+    """Checks that a command can write there, and would not replace what it was given to read."""
+    check_writable(path)
+    if os.path.realpath(path) in map(os.path.realpath, filter(None, inputs)):
+        raise FabricwatchError(f"{path} is also an input: write to another file")
 
 
 def write_atomically(path: Path, data: bytes) -> None:

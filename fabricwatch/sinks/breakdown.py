@@ -33,8 +33,8 @@ def as_metrics(breakdown: Breakdown) -> str:
     return out.text().decode()
 
 
-def _table(table: Table) -> Iterator[str]:
-    """Never wrapped or cut to a terminal's width, so that it can be pasted."""
+def table_lines(table: Table, json_flag: str = "--format json") -> Iterator[str]:
+    """Lays a table out. It is never wrapped or cut to a terminal's width, so that it can be pasted."""
     rows = [table.head, *([plain(cell) for cell in row] for row in table.rows[:MAX_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("", f"{table.title}:")
@@ -45,7 +45,7 @@ def _table(table: Table) -> Iterator[str]:
         )
         yield "  " + "  ".join(cells)
     if table.rows[MAX_ROWS:]:
-        yield f"  and {len(table.rows) - MAX_ROWS:,} more: --format json lists all"
+        yield f"  and {len(table.rows) - MAX_ROWS:,} more: {json_flag} lists all"
     if table.note:
         yield f"  {table.note}"
 
@@ -57,7 +57,7 @@ def as_text(breakdown: Breakdown) -> str:
             lines += [
                 f"Job {job.job_id}",
                 *sentences(job),
-                *(line for table in found for line in _table(table)),
+                *(line for table in found for line in table_lines(table)),
                 "",
             ]
     return "".join(plain(line) + "\n" for line in (*(lines or [NO_TIMING]), own_cost(breakdown.cost)))
