@@ -14,6 +14,7 @@ import typer
 
 import fabricwatch
 from fabricwatch import events as e
+from fabricwatch.accept.document import Acceptance
 from fabricwatch.baseline.compare import Comparison
 from fabricwatch.breakdown import metrics as breakdown
 from fabricwatch.breakdown.document import Breakdown
@@ -61,6 +62,7 @@ def surface():
         "events": (f"{kind}.{key}" for kind, schema in events.items() for key in of(schema)),
         "diagnosis": of(msgspec.json.schema(Report)),
         "causes": CAUSES,
+        "acceptance": of(msgspec.json.schema(Acceptance)),
         "comparison": of(msgspec.json.schema(Comparison)),
         "breakdown": of(msgspec.json.schema(Breakdown)),
         "metrics": [*FAMILIES, *(f"breakdown_{name}" for name in breakdown.FAMILIES)],

@@ -20,7 +20,8 @@ umask 022
 baseline=${1:?usage: sbatch baseline.sbatch BASELINE TEXTFILE}
 textfile=${2:?usage: sbatch baseline.sbatch BASELINE TEXTFILE}
 # The step ends before the job does, so that a hung sweep still leaves a result.
-sweep=(srun --time=20 all_reduce_perf -b 8 -e 8G -f 2 -g 1)
+# Without MPI each task would be a sweep of its own. `srun --mpi=list` shows what this cluster has.
+sweep=(srun --mpi=pmix --time=20 all_reduce_perf -b 8 -e 8G -f 2 -g 1)
 
 if [[ ! -e $baseline ]]; then
     fabricwatch baseline record --output "$baseline" --launch -- "${sweep[@]}"

@@ -9,18 +9,21 @@ from msgspec import Struct
 from fabricwatch.archive.file import Archive, Series, Shape
 from fabricwatch.baseline.judge import Result, Verdict, judge, not_comparable
 from fabricwatch.baseline.measured import Collector, Measured
-from fabricwatch.baseline.pairs import Pairwise, better_pairs, locate
-from fabricwatch.baseline.sweeps import Sweep, same_factor, series_by_hosts
+from fabricwatch.baseline.pairs import Hosts, Outcomes, Pairwise, better_pairs, locate
+from fabricwatch.baseline.sweeps import ONE_RANK, Sweep, same_factor, series_by_hosts
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.verdict import listed
 
+Problem = Literal["incomplete", "wrong_values", "one_rank"]
+_PROBLEMS = {"incomplete": "incomplete", "wrong_values": "with wrong values", "one_rank": "of one rank"}
+
 
 class Failure(Struct):
     """A sweep that fails whatever its times are."""
 
-    problem: Literal["incomplete", "wrong_values"]
+    problem: Problem
     source: str
     line: int
     hosts: list[str]
@@ -39,10 +42,26 @@ class Comparison(Struct, kw_only=True):
 
 
 def _failure(sweep: Sweep) -> Failure | None:
-    if sweep.finished and not sweep.wrong:
+    problem: Problem
+    if sweep.is_corrupt:
+        problem = "wrong_values"
+    elif sweep.nranks == 1:
+        problem = "one_rank"
+    elif sweep.failure or not sweep.finished:
+        problem = "incomplete"
+    else:
         return None
-    problem: Literal["incomplete", "wrong_values"] = "wrong_values" if sweep.wrong else "incomplete"
-    return Failure(problem, sweep.source, sweep.line, list(sweep.hosts), sweep.identify()[0])
+    hosts = list(sweep.hosts or sweep.launched_on)
+    return Failure(problem, sweep.source, sweep.line, hosts, sweep.identify()[0])
+
+
+def _pairwise(results: list[Result], failures: list[Failure]) -> Pairwise | None:
+    def pairs(verdict: Verdict) -> set[Hosts]:
+        return {tuple(r.hosts) for r in results if len(r.hosts) == 2 and r.verdict == verdict}
+
+    slow = pairs("regression")
+    incomplete = {tuple(f.hosts) for f in failures if len(f.hosts) == 2 and f.problem == "incomplete"}
+    return locate(Outcomes(pairs("pass") - slow - incomplete, slow, incomplete), pairs("not_comparable"))
 
 
 def _counterpart(known: dict[Shape, Series], now: Series) -> Series | None:
@@ -64,7 +83,7 @@ def _summary(results: list[Result], failures: list[Failure], pairwise: Pairwise 
     apart = sum(result.verdict == "not_comparable" for result in results)
     parts = [f"{slow} of {len(results) - apart} compared series slower"] if len(results) > apart else []
     parts += [f"{apart} series not comparable"] if apart else []
-    for problem, words in (("incomplete", "incomplete"), ("wrong_values", "with wrong values")):
+    for problem, words in _PROBLEMS.items():
         if count := sum(failure.problem == problem for failure in failures):
             parts.append(f"{count} sweep{'s' * (count > 1)} {words}")
     if pairwise and pairwise.slow_pairs:
@@ -104,7 +123,9 @@ def compare(archive: Archive, measured: Measured, tolerance: float) -> Compariso
     if unused:
         notes.append(f"in the baseline but not measured: {listed([str(shape) for shape in unused])}")
     failures = [failure for sweep in measured.sweeps if (failure := _failure(sweep))]
-    pairwise = locate(results, (tuple(f.hosts) for f in failures if f.problem == "incomplete"))
+    pairwise = _pairwise(results, failures)
+    notes += pairwise.leads() if pairwise else []
+    notes += [f"{f.source}: {ONE_RANK}" for f in failures if f.problem == "one_rank"][:1]
     verdict: Verdict = "pass"
     if any(r.verdict == "regression" for r in results) or any(f.problem == "wrong_values" for f in failures):
         verdict = "regression"

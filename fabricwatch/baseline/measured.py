@@ -24,11 +24,10 @@ class Collector:
         self._sweeps, self._transfers = Sweeps(), Transfers()
 
     def feed(self, events: Sequence[e.Event]) -> None:
+        self._sweeps.feed(events)
         for event in events:
             if type(event) is e.Timing:
                 self._transfers.add(event)
-            elif type(event) is not e.Collective:
-                self._sweeps.add(event)
 
     def close(self) -> Measured:
         """Raises FabricwatchError if there was nothing to measure."""
@@ -41,6 +40,8 @@ class Collector:
                 if transfers.records
                 else "the input holds no nccl-tests sweep and no Inspector timings"
             )
+        if over_tcp := sum(len(sweep.hosts) > 1 and sweep.transport.is_tcp for sweep in sweeps):
+            notes.append(f"{over_tcp:,} of {len(sweeps):,} sweeps ran over TCP, and used no RDMA")
         if transfers.partial:
             notes.append("some ranks' timings are missing, so transfer times may include waiting for them")
         if transfers.unjoined:

@@ -1,12 +1,13 @@
 """Sweeps between pairs of nodes: which pairs are slow, and whether that proves a node bad."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping, Set
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fabricwatch.archive.file import Point, Series, Shape
-from fabricwatch.baseline.judge import Result
 
 Hosts = tuple[str, ...]
 MIN_PAIRS = 3
@@ -17,6 +18,44 @@ class Pairwise(Struct):
     slow_pairs: list[list[str]]
     incomplete_pairs: list[list[str]]
     bad_nodes: list[str]
+    # Neither is proof. They are null for fewer than two such pairs.
+    in_every_slow_pair: str | None = None
+    in_every_incomplete_pair: str | None = None
+
+    def leads(self) -> list[str]:
+        """Says which nodes are common to the pairs that failed, without being proved bad."""
+        kinds = (
+            (self.in_every_slow_pair, self.slow_pairs, "slow"),
+            (self.in_every_incomplete_pair, self.incomplete_pairs, "unfinished"),
+        )
+        return [
+            f"{host} is in each of the {len(pairs):,} {kind} pairs, which makes it a suspect and is no proof"
+            for host, pairs, kind in kinds
+            if host and host not in self.bad_nodes
+        ]
+
+
+class Outcomes(NamedTuple):
+    """Pairs of nodes, by how their sweeps went. A pair can be both slow and incomplete."""
+
+    good: set[Hosts]
+    slow: set[Hosts]
+    incomplete: set[Hosts]
+
+    @property
+    def cleared(self) -> set[str]:
+        return {host for pair in self.good for host in pair}
+
+    @property
+    def bad_nodes(self) -> list[str]:
+        """The nodes that are good with no partner, and fail with several that are good with others."""
+        cleared, weight = self.cleared, Counter[str]()
+        # A sweep also stops for a time limit, so that weighs less than a measurement: it takes three, not two.
+        for pair in self.slow | self.incomplete:
+            for host, partner in (pair, pair[::-1]):
+                if host not in cleared and partner in cleared:
+                    weight[host] += 3 if pair in self.slow else 2
+        return sorted(host for host, total in weight.items() if total >= 6)
 
 
 def better_pairs(by_hosts: Mapping[Hosts, list[Series]]) -> dict[Shape, Series]:
@@ -41,24 +80,16 @@ def better_pairs(by_hosts: Mapping[Hosts, list[Series]]) -> dict[Shape, Series]:
     return references
 
 
-def locate(results: list[Result], unfinished: Iterable[Hosts]) -> Pairwise | None:
-    """A node is bad if it is good with no partner, and fails with several that are good with others."""
-    slow = {tuple(r.hosts) for r in results if len(r.hosts) == 2 and r.verdict == "regression"}
-    incomplete = {hosts for hosts in unfinished if len(hosts) == 2}
-    measured = {tuple(r.hosts) for r in results if len(r.hosts) == 2}
-    if len(measured | incomplete) < MIN_PAIRS:
+def _common_node(pairs: set[Hosts]) -> str | None:
+    return min(set.intersection(*map(set, pairs)), default=None) if len(pairs) > 1 else None
+
+
+def locate(outcomes: Outcomes, unjudged: Set[Hosts] = frozenset()) -> Pairwise | None:
+    """Says which nodes the failed pairs point at. Returns None for too few pairs."""
+    good, slow, incomplete = outcomes
+    if (count := len(good | slow | incomplete | unjudged)) < MIN_PAIRS:
         return None
-    good = {tuple(r.hosts) for r in results if len(r.hosts) == 2 and r.verdict == "pass"} - slow - incomplete
-    cleared = {host for pair in good for host in pair}
-    # A sweep also stops for a time limit, so that weighs less than a measurement: it takes three, not two.
-    weight: dict[str, float] = {}
-    for pair in slow | incomplete:
-        for host, partner in (pair, pair[::-1]):
-            if host not in cleared and partner in cleared:
-                weight[host] = weight.get(host, 0) + (3 if pair in slow else 2)
     return Pairwise(
-        len(measured | incomplete),
-        sorted(map(list, slow)),
-        sorted(map(list, incomplete)),
-        sorted(host for host, total in weight.items() if total >= 6),
-    )
+        count, sorted(map(list, slow)), sorted(map(list, incomplete)), outcomes.bad_nodes,
+        _common_node(slow), _common_node(incomplete),
+    )  # fmt: skip

@@ -4,7 +4,7 @@ from fabricwatch.archive.file import Archive
 from fabricwatch.baseline.judge import judge
 from fabricwatch.baseline.measured import Measured
 from fabricwatch.baseline.pairs import better_pairs
-from fabricwatch.baseline.sweeps import series_by_hosts, series_of
+from fabricwatch.baseline.sweeps import ONE_RANK, series_by_hosts, series_of
 from fabricwatch.errors import FabricwatchError
 
 MIN_SIZES = 5
@@ -14,8 +14,9 @@ def record(measured: Measured, tolerance: float, now: float) -> tuple[Archive, l
     """The archive, and warnings."""
     warnings, sweeps = list(measured.notes), []
     for sweep in measured.sweeps:
-        if sweep.wrong:
-            warnings.append(f"{sweep.source}:{sweep.line}: left out, since it computed wrong values")
+        if sweep.is_corrupt or sweep.nranks == 1:
+            why = "it computed wrong values" if sweep.is_corrupt else ONE_RANK
+            warnings.insert(0, f"{sweep.source}:{sweep.line}: left out, since {why}")
             continue
         if not sweep.finished:
             warnings.append(f"{sweep.source}:{sweep.line}: the sweep did not finish")

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from fabricwatch.cli.accept import accept
 from fabricwatch.cli.analyse import diagnose, parse
 from fabricwatch.cli.baseline import baseline
 from fabricwatch.cli.doctor import doctor
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (parse, diagnose, report, run, top, node_check, doctor, rules, simulate):
+for command in (parse, diagnose, report, run, top, node_check, doctor, accept, rules, simulate):
     app.command()(until_output_closes()(command))
 app.add_typer(baseline)
 

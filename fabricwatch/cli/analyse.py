@@ -68,6 +68,12 @@ def _escaped(json: bytes) -> bytes:
     return re.sub(rb"\x7f|\xc2[\x80-\x9f]", lambda match: b"\\u%04x" % match[0][-1], json)
 
 
+def print_json(document: object) -> None:
+    import msgspec
+
+    sys.stdout.buffer.write(_escaped(msgspec.json.format(msgspec.json.encode(document), indent=1)) + b"\n")
+
+
 def _json_lines(stream: TextIO) -> "Emit":
     from fabricwatch.sinks.jsonl import encode, write_events
 
@@ -188,11 +194,7 @@ def diagnose(
     status = 1 if report.incidents else 0 if recognised else 3
     with until_output_closes(status):
         if json:
-            import msgspec
-
-            sys.stdout.buffer.write(
-                _escaped(msgspec.json.format(msgspec.json.encode(report), indent=1)) + b"\n"
-            )
+            print_json(report)
         elif get:
             _print_answers(get, report, recognised)
         else:

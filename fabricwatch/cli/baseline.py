@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fabricwatch.cli.analyse import print_json
 from fabricwatch.cli.exits import complain, until_output_closes
 from fabricwatch.cli.options import ConfigFile, settings
 from fabricwatch.errors import FabricwatchError
@@ -40,6 +41,14 @@ Launch = Annotated[
 ]
 
 
+def paths_of(inputs: list[str]) -> list[Path]:
+    if "" in inputs:
+        raise FabricwatchError("a path is empty")
+    if not inputs and sys.stdin and sys.stdin.isatty():
+        complain("reading standard input; name a file or a folder, or end with Ctrl-D")
+    return [Path(name) for name in inputs]
+
+
 def _measure(inputs: list[str], launch: bool, config: "Config") -> "Measured":
     from fabricwatch.baseline.compare import measure
     from fabricwatch.baseline.launch import launched
@@ -50,11 +59,7 @@ def _measure(inputs: list[str], launch: bool, config: "Config") -> "Measured":
         for sweep in measured.sweeps:
             sweep.source = output.name
         return measured
-    if "" in inputs:
-        raise FabricwatchError("a path is empty")
-    if not inputs and sys.stdin and sys.stdin.isatty():
-        complain("reading standard input; name a file or a folder, or end with Ctrl-D")
-    return measure([Path(name) for name in inputs], config)
+    return measure(paths_of(inputs), config)
 
 
 def _check_output(output: Path, inputs: list[str]) -> None:
@@ -105,8 +110,6 @@ def compare(
     config: ConfigFile = None,
 ) -> int:
     """Compare with an archive. Exits 0 on a pass, 1 if slower or incomplete, 3 if not comparable."""
-    import msgspec
-
     from fabricwatch.archive.file import load_archive
     from fabricwatch.baseline.compare import compare as make_comparison
     from fabricwatch.baseline.show import as_metrics, as_text
@@ -129,7 +132,7 @@ def compare(
         write_atomically(textfile, as_metrics(comparison, archive.stem, time.time()))
     with until_output_closes(STATUS[comparison.verdict]):
         if json:
-            sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(comparison), indent=1) + b"\n")
+            print_json(comparison)
         else:
             sys.stdout.write(as_text(comparison))
     return STATUS[comparison.verdict]

@@ -117,6 +117,10 @@ class Analysis:
         return bool(kinds - {"loss"})
 
     @property
+    def file_names(self) -> set[str]:
+        return {file.name for file in self._files}
+
+    @property
     def skipped(self) -> list[str]:
         """The files that could not be used, and why."""
         losses = (*self.engine.state.unusable, *(loss for judged in self._judged for loss in judged.skipped))

@@ -43,8 +43,8 @@ def parse_time(text: str, flag: str, zone: tzinfo | None) -> float:
     )
 
 
-def diagnose(fleet: Fleet, since: float | None, until: float | None) -> Report:
-    """Returns the verdict over a range, whose times are as ``parse_time`` gives them."""
+def bounds(fleet: Fleet, since: float | None, until: float | None) -> tuple[float, float]:
+    """Returns a range's start and end by the server's clock, from times as ``parse_time`` gives them."""
     now = fleet.server.now()
     end = now if until is None else min(now, until if until > 0 else now + until)
     start = end if since is None else since if since > 0 else now + since
@@ -52,6 +52,12 @@ def diagnose(fleet: Fleet, since: float | None, until: float | None) -> Report:
         raise FabricwatchError("--since is later than --until, or than Prometheus's present")
     if end - start > MAX_SPAN:
         raise FabricwatchError(f"--since: the range is over the limit of {MAX_SPAN // 86400} days")
+    return start, end
+
+
+def diagnose(fleet: Fleet, since: float | None, until: float | None) -> Report:
+    """Returns the verdict over a range, whose times are as ``parse_time`` gives them."""
+    start, end = bounds(fleet, since, until)
     report = fleet.judge(end).report
     if start < end:
         _add_past(report, fleet, start, end)

@@ -29,7 +29,6 @@ class History:
         self.sizes: dict[tuple[Series, int], int] = {}  # a real one of each class
         self.pauses: deque[e.Pause] = deque(maxlen=MAX_PAUSES)
         self.names: dict[str | None, str] = {}  # "host", "switch" or "address"
-        self.wrong_rows = self.torn_rows = 0
         self._last_steps: dict[str, e.Step] = {}
 
     def add(self, events: Sequence[e.Event]) -> None:
@@ -74,9 +73,6 @@ class History:
                 names[event.address] = "address"
             case e.Neighbour():
                 names.setdefault(event.remote_host, "host")
-            case e.Benchmark():
-                self.wrong_rows += bool(event.wrong)
-                self.torn_rows += event.duration is None
 
     def _step(self, event: e.Step) -> None:
         last = self._last_steps.get(event.source)

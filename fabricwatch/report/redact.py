@@ -10,6 +10,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from fabricwatch.verdict import Report
+
 _EDGE, _END = r"(?<![a-z0-9])", r"(?![a-z0-9])"
 _FILE = r"(?:log|out|err|txt|gz|jsonl?|prom|pkl|pickle|csv|toml|stdout|stderr)"
 # What follows a host up to a file's extension, a pid or a port.
@@ -124,3 +126,14 @@ class Redactor:
 
 def _host(match: re.Match[str]) -> str:
     return (match["placed"] or match["name"] or match["qualified"] or "").lower().partition(".")[0]
+
+
+def redactor_for(report: Report, names: Mapping[str | None, str]) -> Redactor:
+    """Returns a redactor for these names and for the report's own. A wiring file can name what no event does."""
+    names = dict(names)
+    for incident in report.incidents:
+        for suspects in (incident.culprit, incident.victims):
+            names |= dict.fromkeys(suspects.hosts, "host")
+            names |= {port.rpartition(":")[0]: "switch" for port in suspects.switch_ports}
+    quotes = [i.summary for i in report.incidents] + [e.text for i in report.incidents for e in i.evidence]
+    return Redactor(names, quotes)

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fabricwatch.accept.document import Acceptance
+from fabricwatch.accept.judge import TITLES
+from fabricwatch.accept.tables import matrices, sweep_tables
 from fabricwatch.archive.expected import Expected
 from fabricwatch.baseline.compare import Comparison
 from fabricwatch.breakdown import tables as words
@@ -11,7 +14,7 @@ from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.breakdown.tables import Table
 from fabricwatch.config import Config
 from fabricwatch.events import Alert
-from fabricwatch.report import acceptance, canvas, latency, ports, ranks
+from fabricwatch.report import canvas, latency, ports, ranks
 from fabricwatch.report.history import History
 from fabricwatch.report.templates import render
 from fabricwatch.report.timeline import timeline
@@ -42,14 +45,12 @@ class Page:
     report: Report
     breakdown: Breakdown
     history: History
+    acceptance: Acceptance
     comparison: Comparison | str | None = None
     expected: Expected | None = None
     hide: Callable[[str], str] | None = None
 
     def __post_init__(self) -> None:
-        self.checks = acceptance.checks(
-            self.report, self.comparison, self.history.wrong_rows, self.history.torn_rows
-        )
         self._canvas = canvas.Canvas(self.config.zone, self.hide or str)
         troubled = {incident.job_id for incident in self.report.incidents}
         jobs = self.history.ledger.state.jobs.values()
@@ -62,8 +63,9 @@ class Page:
             sections = self._sections()
         return render(
             "report/page.html", self._canvas.hide,
-            report=self.report, sections=sections, checks=self.checks, passed=acceptance.passed(self.checks),
-            jobs=self._job_table(), when=self._canvas.when, redacted=bool(self.hide),
+            report=self.report, sections=sections, acceptance=self.acceptance, titles=TITLES,
+            sweep_tables=[*matrices(self.acceptance), *sweep_tables(self.acceptance)],
+            jobs=job_table(self.report), when=self._canvas.when, redacted=bool(self.hide),
             cost=words.own_cost(self.breakdown.cost),
         )  # fmt: skip
 
@@ -174,16 +176,19 @@ class Page:
             else None
         )
 
-    def _job_table(self) -> Table:
-        rows = [
-            [
-                job.job_id, "no end seen" if job.state == "running" else job.state,
-                listed(job.hosts, 3) or "-", listed(job.versions) or "-", listed(job.networks) or "-",
-                f"{job.ranks_seen:,} of {words.count(job.ranks_expected)}" if job.ranks_expected else str(job.ranks_seen),
-                words.count(job.step), words.seconds(job.step_seconds),
-            ]
-            for job in self.report.jobs
-        ]  # fmt: skip
-        note = f"Pictures show {MAX_PICTURED_JOBS} of {len(rows):,} jobs: those with an incident, then the largest."
-        head = ["Job", "State", "Hosts", "NCCL", "Network", "Ranks seen", "Last step", "Step time"]
-        return Table("", head, rows, note * (len(rows) > MAX_PICTURED_JOBS), words=5)
+
+def job_table(report: Report) -> Table:
+    rows = [
+        [
+            job.job_id, "no end seen" if job.state == "running" else job.state,
+            listed(job.hosts, 3) or "-", listed(job.versions) or "-", listed(job.networks) or "-",
+            f"{job.ranks_seen:,} of {words.count(job.ranks_expected)}" if job.ranks_expected else str(job.ranks_seen),
+            words.count(job.step), words.seconds(job.step_seconds),
+        ]
+        for job in report.jobs
+    ]  # fmt: skip
+    note = (
+        f"Pictures show {MAX_PICTURED_JOBS} of {len(rows):,} jobs: those with an incident, then the largest."
+    )
+    head = ["Job", "State", "Hosts", "NCCL", "Network", "Ranks seen", "Last step", "Step time"]
+    return Table("", head, rows, note * (len(rows) > MAX_PICTURED_JOBS), words=5)

@@ -13,7 +13,7 @@ from fabricwatch.state.job import Job
 from fabricwatch.verdict import SEVERITIES, Report
 
 MAX_LANES = 16
-_COLOURS = {"critical": c.RED, "warning": c.AMBER, "info": c.BLUE}
+COLOURS = {"critical": c.RED, "warning": c.AMBER, "info": c.BLUE}
 
 Span = tuple[float, float | None, str]  # an open one has no end
 
@@ -41,7 +41,7 @@ def _lanes(history: History, report: Report, job: Job | None) -> dict[str, list[
     for alert in report.alerts:
         if alert.fired_at and (not job or alert.labels.get("job_id", job.id) == job.id):
             lanes.setdefault(alert.name, []).append(
-                (alert.fired_at, alert.resolved_at, _COLOURS[alert.severity])
+                (alert.fired_at, alert.resolved_at, COLOURS[alert.severity])
             )
     return dict([lane for lane in lanes.items() if lane[1]][:MAX_LANES])
 
@@ -79,10 +79,10 @@ def _draw_steps(axes: Axes, row: Row, width: float) -> None:
     axes.grid(axis="y")
 
 
-def _draw_lanes(axes: Axes, lanes: dict[str, list[Span]], start: float, end: float, canvas: c.Canvas) -> None:
+def draw_lanes(axes: Axes, lanes: dict[str, list[Span]], start: float, end: float, canvas: c.Canvas) -> None:
     thinnest = (end - start) / 400
     for number, spans in enumerate(lanes.values()):
-        for colour in (c.GREEN, c.PURPLE, *(_COLOURS[severity] for severity in SEVERITIES)):
+        for colour in (c.GREEN, c.PURPLE, *(COLOURS[severity] for severity in SEVERITIES)):
             # A storm fires thousands at once: those that touch are drawn as one.
             merged: list[list[float]] = []
             for since, until in sorted(
@@ -131,7 +131,7 @@ def timeline(history: History, report: Report, job: Job | None, canvas: c.Canvas
         panels[0].bar([index * width for index in calls], rates, width, align="edge", color=c.BLUE)
         panels[0].set_ylabel("COLL lines a second")
     if lanes:
-        _draw_lanes(panels[-1], lanes, start, end + margin, canvas)
+        draw_lanes(panels[-1], lanes, start, end + margin, canvas)
     began = [i.started_at for i in report.incidents if job and i.job_id == job.id and i.started_at]
     for axes in panels:
         for time in began[:5]:

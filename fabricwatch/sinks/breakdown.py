@@ -33,9 +33,9 @@ def as_metrics(breakdown: Breakdown) -> str:
     return out.text().decode()
 
 
-def table_lines(table: Table, json_flag: str = "--format json") -> Iterator[str]:
+def table_lines(table: Table, json_flag: str = "--format json", limit: int = MAX_ROWS) -> Iterator[str]:
     """Lays a table out. It is never wrapped or cut to a terminal's width, so that it can be pasted."""
-    rows = [table.head, *([plain(cell) for cell in row] for row in table.rows[:MAX_ROWS])]
+    rows = [table.head, *([plain(cell) for cell in row] for row in table.rows[:limit])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("", f"{table.title}:")
     for row in rows:
@@ -44,8 +44,8 @@ def table_lines(table: Table, json_flag: str = "--format json") -> Iterator[str]
             for at, cell in enumerate(row)
         )
         yield "  " + "  ".join(cells)
-    if table.rows[MAX_ROWS:]:
-        yield f"  and {len(table.rows) - MAX_ROWS:,} more: {json_flag} lists all"
+    if table.rows[limit:]:
+        yield f"  and {len(table.rows) - limit:,} more: {json_flag} lists all"
     if table.note:
         yield f"  {table.note}"
 

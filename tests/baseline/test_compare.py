@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from fabricwatch.archive.file import Archive
 from fabricwatch.baseline.compare import compare, measure
 from fabricwatch.baseline.measured import Collector
 from fabricwatch.baseline.record import record
 from fabricwatch.baseline.show import as_text
+from fabricwatch.baseline.sweeps import series_of
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.quantiles import _bucket
@@ -205,3 +207,17 @@ def test_a_job_is_judged_by_transfer_and_not_by_waiting(transfers, verdict):
 def test_recording_a_sick_job_warns():
     _, warnings = record(measure([ROOT / "sample_logs/compute_straggler"], Config()), 0.15, 0)
     assert any("not healthy" in warning for warning in warnings)
+
+
+def test_tasks_without_mpi_are_neither_recorded_nor_passed(tmp_path):
+    alone = table(GOOD, hosts="a", gpus=1) * 16
+    with pytest.raises(FabricwatchError, match=r"nothing to record: .* one rank.*--mpi"):
+        compared(tmp_path, alone, alone)
+    # An earlier release did record them.
+    archive = Archive(recorded_at=0, series=series_of((found := measured(tmp_path / "again", alone)).sweeps))
+    assert compare(archive, found, 0.15).summary.endswith("16 sweeps of one rank")
+    assert compare(archive, found, 0.15).verdict == "incomplete"
+
+
+def test_millions_of_wrong_values_are_a_regression(tmp_path):
+    assert compared(tmp_path, table(GOOD), table(GOOD, wrong="3.35544e+07")).verdict == "regression"

@@ -1,4 +1,3 @@
-import base64
 import json
 import os
 import re
@@ -6,35 +5,21 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from fabricwatch.cli import app
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.simulate import Options, simulate
 from tests.breakdown.records import record, write
+from tests.report.pages import command, drawn_text, section
 from tests.services import program
 
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>{{7*7}}"
 OFFLINE = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
 
 
-def command(*words):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False, standalone_mode=False)
-
-
 def page(path, *flags):
     output = path.parent / f"{path.name}.html"
     assert command("report", path, "-o", output, *flags).return_value == 0
     return output.read_text()
-
-
-def section(html, name):
-    return re.search(rf'<section id="{name}">(.*?)</section>', html, re.S)[1]
-
-
-def drawn_text(html):
-    pictures = (base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)', html))
-    return "\n".join(text for svg in pictures for text in re.findall(r"<text[^>]*>([^<]*)", svg))
 
 
 def sweep(path, slowdown=1.0, wrong=0):
@@ -94,6 +79,7 @@ def test_a_part_without_data_says_what_would_provide_it(tmp_path):
     html = page(tmp_path / "job.log")
     hints = {"timeline": "trainer", "lateness": "Inspector", "latency": "--baseline", "fabric": "counters", "buffers": "telemetry", "breakdown": "Inspector"}  # fmt: skip
     assert [name for name, hint in hints.items() if hint not in section(html, name)] == []
+    assert ">Not judged<" in section(html, "acceptance").partition("</h2>")[0]
 
 
 def test_a_thousand_ranks_stay_small_and_name_the_late_one(tmp_path):
@@ -109,13 +95,22 @@ def test_a_thousand_ranks_stay_small_and_name_the_late_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("slowdown", "wrong", "result"), [(1.02, 0, "Pass"), (1.4, 0, "Fail"), (1, 3, "Fail")]
+    ("slowdown", "wrong", "least", "result"),
+    [(1.02, 0, 10, "Pass"), (1.4, 0, 10, "Fail"), (1, 3, 10, "Fail"), (1, 0, None, "Not judged")],
 )
-def test_acceptance_follows_the_baseline(tmp_path, slowdown, wrong, result):
+def test_acceptance_takes_a_specification_and_follows_the_baseline(tmp_path, slowdown, wrong, least, result):
     command("baseline", "record", sweep(tmp_path / "old.log"), "-o", tmp_path / "base.json")
-    html = page(sweep(tmp_path / "new.log", slowdown, wrong), "--baseline", tmp_path / "base.json")
+    (spec := tmp_path / "spec.toml").write_text(f"acceptance.min_bus_bandwidth = {least}" if least else "")
+    html = page(
+        sweep(tmp_path / "new.log", slowdown, wrong), "--baseline", tmp_path / "base.json", "--config", spec
+    )
     assert f">{result}<" in section(html, "acceptance").partition("</h2>")[0]
     assert ("Acceptance failed" in section(html, "verdict")) == (result == "Fail")
+
+
+def test_each_sweep_of_a_log_prints_its_table(tmp_path):
+    (path := tmp_path / "both.log").write_text(sweep(path).read_text() * 2)
+    assert command("report", path).stdout.count("AllReduce, 2 ranks on node00, node01 (") == 2
 
 
 def test_a_comparison_that_cannot_be_made_is_no_pass(tmp_path):

@@ -1,0 +1,55 @@
+"""The result of ``fabricwatch accept``. Its JSON is a public format (docs/acceptance.md): add to it, never rename."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from fabricwatch.baseline.pairs import Pairwise
+
+Verdict = Literal["pass", "fail", "not_judged"]
+State = Literal["pass", "warning", "fail", "not_judged"]
+
+
+class Check(Struct):
+    name: str
+    state: State
+    detail: str
+
+
+class Row(Struct):
+    """One size of a sweep, by the better of its two halves."""
+
+    bytes: int
+    seconds: float
+    bus_bandwidth: float  # bytes per second
+    wrong: int | None
+
+
+class JudgedSweep(Struct):
+    source: str
+    line: int
+    op: str | None
+    hosts: list[str]
+    nranks: int
+    bytes: int | None  # its largest size
+    bus_bandwidth: float | None  # at that size
+    checks: list[Check]
+    rows: list[Row]
+
+    def state_of(self, name: str) -> State | None:
+        """Returns None for a check that does not apply to this sweep."""
+        return next((check.state for check in self.checks if check.name == name), None)
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if check.state == "fail"]
+
+
+class Acceptance(Struct, kw_only=True):
+    schema: int = 1
+    verdict: Verdict
+    summary: str
+    checks: list[Check]
+    sweeps: list[JudgedSweep]
+    pairwise: Pairwise | None
+    notes: list[str]
