@@ -11,14 +11,19 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from fabricwatch.config import Config
 from fabricwatch.daemon.endpoints import Endpoints
+from fabricwatch.review.reading import review
+from fabricwatch.review.tables import as_text
 from fabricwatch.simulate import Options, simulate
 from tests.daemon_process import Daemon
 from tests.fleet import nodes
 from tests.logs import ROOT, analyse
 
 GOLDEN = Path(__file__).parent / "golden"
-SAMPLES = sorted(path.name for path in (ROOT / "sample_logs").iterdir() if path.suffix != ".json")
+SAMPLES = sorted(
+    path.name for path in (ROOT / "sample_logs").iterdir() if path.suffix != ".json" and path.name != "week"
+)
 LAYOUT = {"hosts": 2, "gpus": 2, "tp": 1, "watchdog": True, "timeout": 20}
 
 
@@ -43,6 +48,11 @@ def test_a_samples_verdict(sample, monkeypatch):
     _, report = analyse(Path("sample_logs", sample))
     document = rounded(json.loads(msgspec.json.encode(report)))
     check(f"verdict-{Path(sample).stem}.json", json.dumps(document, indent=1, ensure_ascii=False) + "\n")
+
+
+def test_the_sample_weeks_review():
+    config = Config(timezone="UTC")
+    check("review-week.txt", as_text(review([ROOT / "sample_logs/week"], [], config), config.zone))
 
 
 @pytest.mark.parametrize("scenario", ["network_congestion", "rank_missing", "link_fault"])

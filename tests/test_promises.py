@@ -27,6 +27,7 @@ from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.resources import read_toml, shipped
+from fabricwatch.review.document import Review
 from fabricwatch.verdict import Report
 
 DATA = Path(__file__).parent / "data"
@@ -61,6 +62,7 @@ def surface():
         "settings": of(Config.model_json_schema()),
         "events": (f"{kind}.{key}" for kind, schema in events.items() for key in of(schema)),
         "diagnosis": of(msgspec.json.schema(Report)),
+        "review": of(msgspec.json.schema(Review)),
         "causes": CAUSES,
         "acceptance": of(msgspec.json.schema(Acceptance)),
         "comparison": of(msgspec.json.schema(Comparison)),

@@ -14,6 +14,7 @@ from fabricwatch.cli.doctor import doctor
 from fabricwatch.cli.exits import complain, run_quietly, until_output_closes
 from fabricwatch.cli.node_check import node_check
 from fabricwatch.cli.report import report
+from fabricwatch.cli.review import review
 from fabricwatch.cli.serve import rules, run
 from fabricwatch.cli.simulate import simulate
 from fabricwatch.cli.top import top
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (parse, diagnose, report, run, top, node_check, doctor, accept, rules, simulate):
+for command in (parse, diagnose, report, review, run, top, node_check, doctor, accept, rules, simulate):
     app.command()(until_output_closes()(command))
 app.add_typer(baseline)
 

@@ -4,13 +4,33 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fabricwatch.errors import FabricwatchError
 
 _LIVE_SILENCE = 20.0
+_WEEK = "week"
+_WEEK_USAGE = (
+    "a week is written with: simulate week -o DIR [--jobs N] [--hosts N] [--gpus N] [--seed N] [--gzip]"
+)
+
+
+def _list() -> None:
+    from fabricwatch.simulate import SCENARIOS
+
+    for name, entry in SCENARIOS.items():
+        variants = f" [{', '.join(entry.variants)}]" if len(entry.variants) > 1 else ""
+        print(f"{name:22} {entry.summary}{variants}")
+    print(f"{_WEEK:22} Many jobs on one cluster, with Slurm's accounting and a bad host")
+
+
+def _write_week(output: Path, gzip: bool, **flags: int | None) -> None:
+    from fabricwatch.simulate.week import WeekOptions, record_week
+
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    record_week(WeekOptions(**given)).write(output, gzip=gzip)
 
 
 def simulate(
@@ -27,14 +47,19 @@ def simulate(
     ] = None,
     variant: Annotated[str | None, typer.Option(help="One of the scenario's variants; see --list.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same recording.")] = 0,
-    hosts: Annotated[int | None, typer.Option(help="Hosts; 4 by default. At most 1024 ranks in all.")] = None,
-    gpus: Annotated[int | None, typer.Option(help="GPUs per host, up to 16; 4 by default.")] = None,
+    hosts: Annotated[
+        int | None, typer.Option(help="Hosts; 4 by default. At most 1024 ranks in all. For week, 64.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(help="GPUs per host, up to 16; 4 by default, and 8 for week.")
+    ] = None,
     steps: Annotated[
         int | None, typer.Option(help="Training steps. Ranks x steps is at most 100,000.")
     ] = None,
     step_seconds: Annotated[
         float | None, typer.Option(help="A healthy step, 0.05 to 60; 1 by default.")
     ] = None,
+    jobs: Annotated[int | None, typer.Option(help="For week: its jobs; 400 by default.")] = None,
     random: Annotated[
         bool, typer.Option("--random", help="Draw the size, layout, NCCL version and sources from the seed.")
     ] = False,
@@ -46,9 +71,12 @@ def simulate(
     from fabricwatch import simulate as simulator
 
     if list_:
-        for name, entry in simulator.SCENARIOS.items():
-            variants = f" [{', '.join(entry.variants)}]" if len(entry.variants) > 1 else ""
-            print(f"{name:22} {entry.summary}{variants}")
+        _list()
+        return
+    if scenario == _WEEK or jobs is not None:
+        if scenario != _WEEK or output is None or any((variant, steps, step_seconds, random, live)):
+            raise FabricwatchError(_WEEK_USAGE)
+        _write_week(output, gzip, seed=seed, jobs=jobs, hosts=hosts, gpus=gpus)
         return
     if gzip and (live or output is None):
         raise FabricwatchError("--gzip needs --output, and cannot be used with --live")

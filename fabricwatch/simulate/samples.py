@@ -9,6 +9,7 @@ from pathlib import Path
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.simulate import Options, Recording, simulate
 from fabricwatch.simulate.recording import require_empty
+from fabricwatch.simulate.week import WeekOptions, record_week
 
 _PLAIN_BYTES = 40_000
 _FOLDERS = {
@@ -18,6 +19,7 @@ _FOLDERS = {
     "network_congestion": Options(gpus=2, steps=64),
 }
 _HANG = Options(seed=1, hosts=2, gpus=2, steps=16, inspector=False, nics=False, switches=False, watchdog=True)
+_WEEK = WeekOptions(seed=7, jobs=60, hosts=8, gpus=4)
 
 
 def samples() -> Iterator[tuple[str, bytes]]:
@@ -33,6 +35,11 @@ def samples() -> Iterator[tuple[str, bytes]]:
     recording = simulate("rank_missing", _HANG)
     yield "hang.json", _label(recording)
     yield "hang.log", recording.console().encode()
+    recording = record_week(_WEEK)
+    yield "week.json", _label(recording)
+    for path, data in recording.files():
+        is_log = path.endswith(".out")
+        yield f"week/{path}{'.gz' * is_log}", gzip.compress(data, mtime=0) if is_log else data
 
 
 def _label(recording: Recording) -> bytes:

@@ -111,8 +111,11 @@ class Timesheet(Struct):
 
     @property
     def main(self) -> Tally:
-        """The tally that shows the most work."""
-        return max(self.tallies.values(), key=lambda tally: (tally.total, tally.lines), default=Tally())
+        """The tally that shows the most work. Of two that show about as much, the one with times is better."""
+        tallies = self.tallies.values()
+        return max(
+            tallies, key=lambda t: (t.total * (TOLERANCE if t.last_at else 1), t.lines), default=Tally()
+        )
 
     @property
     def mentions_saves(self) -> bool:

@@ -65,7 +65,10 @@ def test_any_log_gives_the_same_events_without_them(seed, wrapper):
     assert vars(tallies[0]) == vars(tallies[1])
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "sample_logs").rglob("*.*")), ids=lambda path: path.name)
+SAMPLE_FILES = [path for path in sorted((ROOT / "sample_logs").rglob("*.*")) if "week" not in path.parts[-3:]]
+
+
+@pytest.mark.parametrize("path", SAMPLE_FILES, ids=lambda path: path.name)
 def test_so_do_the_samples(path):
     lines = path.read_text(errors="replace").split("\n")[:1500]
     assert read(*lines) == by_the_general_path(*lines)

@@ -38,7 +38,7 @@ class Clock:
 
 
 def test_list_names_every_scenario():
-    assert [line.split()[0] for line in run("--list").stdout.splitlines()] == list(SCENARIOS)
+    assert [line.split()[0] for line in run("--list").stdout.splitlines()] == [*SCENARIOS, "week"]
 
 
 def test_output_is_a_folder_with_its_label_beside_it(tmp_path):

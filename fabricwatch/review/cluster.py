@@ -1,0 +1,161 @@
+"""Judges bundles on a Dask cluster. Only paths and results travel: the workers read the logs themselves."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from fabricwatch.config import Config
+from fabricwatch.errors import FabricwatchError, missing_extra, reason
+from fabricwatch.review.attempts import Judge, Judged, unread
+from fabricwatch.review.cores import KILLED, size_of
+from fabricwatch.review.reading import Bundle
+from fabricwatch.sources.logs.files import FileReader
+from fabricwatch.sources.logs.unpack import Input
+from fabricwatch.version import __version__
+
+try:
+    distributed: Any = import_module("distributed")  # most of it has no types
+except ImportError:
+    raise missing_extra("--dask", "dask") from None
+
+CONNECTING, FIRST_WORKER = 10, 120  # seconds to wait
+# A task costs the scheduler about a millisecond, so small jobs share one.
+TASK_BYTES, TASK_BUNDLES, LEAST_TASKS = 8 << 20, 50, 200
+
+
+class _Order(NamedTuple):
+    """What a worker must have in common with this machine to give the same result."""
+
+    config: Config
+    version: str
+    local_zone: tuple[int, int] | None  # None if the settings name a zone
+
+
+class _File(NamedTuple):
+    path: str
+    name: str
+    is_text: bool
+
+
+_own = threading.local()  # a worker's threads share no parser
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    # Its own messages about a lost connection would repeat the one line that tells of it.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        client = distributed.Client(address, timeout=CONNECTING, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise FabricwatchError(f"--dask: cannot reach a scheduler at {address}: {reason(error)}") from None
+    with client:
+        try:
+            client.wait_for_workers(1, FIRST_WORKER)
+        except TimeoutError:
+            raise FabricwatchError(f"--dask: no worker joined {address} within {FIRST_WORKER} s") from None
+        yield client
+
+
+def on_cluster(client: Any, judge: Judge, found: Sequence[Bundle]) -> Iterator[tuple[int, Judged]]:
+    """Dask runs a lost worker's tasks again. A task that kills several is split, to find the bundle at fault."""
+    order, running = _order(judge.config), distributed.as_completed(loop=client.loop)
+    batches: dict[str, list[int]] = {}
+
+    def start(batch: list[int]) -> None:
+        files = [
+            [_File(os.path.abspath(f.reader.path), f.name, f.reader.is_text) for f in found[at]]
+            for at in batch
+        ]
+        future = client.submit(partial(_judge, order, files), pure=False)
+        batches[future.key] = batch
+        running.add(future)
+
+    shared = [at for at, bundle in enumerate(found) if all(map(_is_shared, bundle))]
+    for batch in _batches(shared, found):
+        start(batch)
+    for at in sorted(set(range(len(found))) - set(shared)):
+        yield at, judge.judge(found[at])
+    for future in running:
+        batch = batches.pop(future.key)
+        if (results := _results(future)) is not None:
+            yield from zip(batch, results, strict=True)
+        elif batch[1:]:
+            for at in batch:
+                start([at])
+        else:
+            yield batch[0], unread([file.name for file in found[batch[0]]], KILLED)
+
+
+def _order(config: Config) -> _Order:
+    """Sends only the settings that a replay uses, which hold no secret, and with paths that are whole."""
+    settings = config.model_dump(exclude={"run", "prometheus", "fleet"}, by_alias=True)
+    settings["parser_dirs"] = [folder.absolute() for folder in config.parser_dirs]
+    settings["wiring"] = config.wiring and config.wiring.absolute()
+    settings["baseline"]["archive"] = config.baseline.archive and config.baseline.archive.absolute()
+    return _Order(Config.model_validate(settings), __version__, None if config.zone else _local_zone())
+
+
+def _local_zone() -> tuple[int, int]:
+    return time.timezone, time.altzone
+
+
+def _is_shared(file: Input) -> bool:
+    """Says whether a worker can open it. What was unpacked from an archive is on this machine only."""
+    return type(file.reader) is FileReader and not file.reader.keeps and os.path.isfile(file.reader.path)
+
+
+def _batches(indexes: list[int], found: Sequence[Bundle]) -> Iterator[list[int]]:
+    most, sizes = (
+        min(TASK_BUNDLES, 1 + len(indexes) // LEAST_TASKS),
+        {at: size_of(found[at]) for at in indexes},
+    )
+    batch: list[int] = []
+    for at in sorted(indexes, key=lambda at: -sizes[at]):
+        batch.append(at)
+        if len(batch) == most or sum(map(sizes.__getitem__, batch)) >= TASK_BYTES:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _results(future: Any) -> list[Judged] | None:
+    """Returns None if the task killed every worker that tried it."""
+    try:
+        results: list[Judged] = future.result()
+    except distributed.KilledWorker:
+        return None
+    except FabricwatchError:
+        raise
+    except Exception as error:
+        raise FabricwatchError(
+            f"--dask: {type(error).__name__}: {reason(error)}. The scheduler and its workers must stay up, "
+            f"and have fabricwatch {__version__}"
+        ) from None
+    return results
+
+
+def _judge(order: _Order, bundles: list[list[_File]]) -> list[Judged]:
+    """Runs on a worker."""
+    if order.version != __version__:
+        raise FabricwatchError(f"--dask: a worker has fabricwatch {__version__}, and this is {order.version}")
+    if order.local_zone not in (None, _local_zone()):
+        raise FabricwatchError("--dask: a worker is in another time zone than this machine: give --timezone")
+    if getattr(_own, "config", None) != order.config:
+        _own.judge, _own.config = Judge(order.config), order.config
+    return [_own.judge.judge([_open(file) for file in files]) for files in bundles]
+
+
+def _open(file: _File) -> Input:
+    # A single log may have been removed since it was listed, and then costs only its own job.
+    if not os.path.isdir(folder := os.path.dirname(file.path)):
+        raise FabricwatchError(f"--dask: a worker cannot see {folder}: all need the logs under the same path")
+    reader = FileReader(file.path)
+    reader.is_text = file.is_text
+    return Input(reader, file.name, False)
