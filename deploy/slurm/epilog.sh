@@ -7,6 +7,7 @@
 # Slurm gives an epilog no PATH, and none of the job's own variables.
 export PATH=${FABRICWATCH_EPILOG_PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}
 seconds=${FABRICWATCH_EPILOG_SECONDS:-20}
+settings=${FABRICWATCH_EPILOG_SETTINGS:-/etc/fabricwatch/fabricwatch.toml}
 
 become_owner() {
     local uid=$SLURM_JOB_UID gid=${SLURM_JOB_GID:-} groups=--init-groups
@@ -23,8 +24,8 @@ become_owner() {
     fi
     # Without PYTHONNOUSERSITE, Python would run code from the owner's home, outside the job's limits.
     exec "${become[@]}" env -i PATH="$PATH" LC_ALL=C PYTHONUTF8=1 PYTHONNOUSERSITE=1 ${SLURM_CONF:+"SLURM_CONF=$SLURM_CONF"} \
-        bash -c "$(declare -f field expand diagnose)"'; diagnose "$@"' fabricwatch-epilog \
-        "$SLURM_JOB_ID" "$SLURMD_NODENAME" "${SLURM_JOB_NODELIST:+chosen}" "$1"
+        bash -c "$(declare -f field expand followed_folders add_nccl_files diagnose)"'; diagnose "$@"' fabricwatch-epilog \
+        "$SLURM_JOB_ID" "$SLURMD_NODENAME" "${SLURM_JOB_NODELIST:+chosen}" "$1" "$2"
 }
 
 # A value of `scontrol show job` that has a line to itself. It may hold spaces and line breaks.
@@ -58,8 +59,43 @@ expand() {
     printf %s "$rest"
 }
 
+# The folders in which the daemon follows logs: the part of each glob of run.logs before its first wildcard.
+followed_folders() {
+    local rest glob list='(^|[^a-z_])logs *= *\[(("[^"]*"|[^]"])*)' string=$'["\'](/[^"\']*)["\'](.*)'
+    [[ -r $settings && $(grep -v '^ *#' "$settings") =~ $list ]] && rest=${BASH_REMATCH[2]}
+    echo /var/log/nccl
+    while [[ $rest =~ $string ]]; do
+        glob=${BASH_REMATCH[1]} rest=${BASH_REMATCH[2]}
+        [[ -d $glob ]] && glob+=/
+        glob=${glob%%[*?[]*}
+        echo "${glob%/*}"
+    done
+}
+
+# Adds the files that `fabricwatch doctor` has NCCL and PyTorch write, which hold the job's id in their names.
+add_nccl_files() {
+    local folder host path folders=() found=() names=() since=()
+    mapfile -t folders < <(followed_folders | sort -u)
+    folders+=("$(field WorkDir)")
+    for folder in "${folders[@]}"; do
+        for path in "$folder"/nccl.*".job$id.log" "$folder/nccl_trace.job${id}_rank_"*; do
+            [[ -f $path && -r $path ]] && found+=("$path")
+        done
+    done
+    # Variables that were set before the job was submitted have no id, so its hosts and its start must do.
+    if ((!${#found[@]})) && [[ $job =~ \ NodeList=([^[:space:]]+) ]]; then
+        for host in $(scontrol show hostnames "${BASH_REMATCH[1]}"); do
+            names+=(-o -name "nccl.${host%%.*}.*.log")
+        done
+        [[ $job =~ \ StartTime=([0-9][0-9T:-]+) ]] && since=(-newermt "${BASH_REMATCH[1]}")
+        mapfile -d '' found < <(find -H "${folders[@]}" -maxdepth 1 -type f -readable "${since[@]}" \
+            \( -false "${names[@]}" \) ! -name '*.job[0-9]*.log' -print0)
+    fi
+    files+=("${found[@]}")
+}
+
 diagnose() {
-    local id=$1 node=$2 chosen=$3 seconds=$4 job batch_host name path files=()
+    local id=$1 node=$2 chosen=$3 seconds=$4 settings=$5 job batch_host name path files=()
     job=$(scontrol show job "$id") || return
     # An array's own id lists all of its tasks.
     job=$'\n\n'$job
@@ -75,7 +111,8 @@ diagnose() {
     done
     ((${#files[@]})) || return
 
-    local settings=/etc/fabricwatch/fabricwatch.toml verdict status
+    local verdict status outputs=("${files[@]}")
+    add_nccl_files
     [[ -r $settings ]] && export FABRICWATCH_CONFIG=$settings
     ulimit -v $((4 << 20)) -c 0
     verdict=$(timeout -s KILL "$seconds" nice fabricwatch diagnose -- "${files[@]}" 2>&1)
@@ -83,7 +120,7 @@ diagnose() {
     case $status in
         0 | 1) ;;
         3 | 126 | 127) return ;; # not a training job, or fabricwatch is not installed here
-        124 | 137) verdict="No diagnosis within $seconds s. Run: fabricwatch diagnose ${files[*]@Q}" ;;
+        124 | 137) verdict="No diagnosis within $seconds s. Run: fabricwatch diagnose ${outputs[*]@Q}, with NCCL's own files" ;;
         *) verdict="No diagnosis. $verdict" ;;
     esac
 
@@ -99,7 +136,7 @@ diagnose() {
 [[ $seconds =~ ^[1-9][0-9]*$ ]] || seconds=20
 (
     cd / && timeout -s KILL $((seconds + 3)) \
-        bash -c "$(declare -f become_owner field expand diagnose)"'; become_owner "$1"' fabricwatch-epilog "$seconds"
+        bash -c "$(declare -f)"'; become_owner "$@"' fabricwatch-epilog "$seconds" "$settings"
     true
 ) </dev/null >/dev/null 2>&1
 exit 0

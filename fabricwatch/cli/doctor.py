@@ -27,7 +27,11 @@ def doctor(
 ) -> None:
     """Show what this node lets fabricwatch see, what is blind, and the settings to add."""
     from fabricwatch.doctor.examine import examine
+    from fabricwatch.doctor.folders import SITE_SETTINGS
 
+    # The advice must fit the daemon that this node runs.
+    if not (config or os.environ.get("FABRICWATCH_CONFIG")) and os.access(SITE_SETTINGS, os.R_OK):
+        config = SITE_SETTINGS
     findings = examine(settings(config, sysfs_root=sysfs_root, ras=ras), logs or [], nccl_version, os.environ)
     if json:
         from json import dumps

@@ -3,6 +3,7 @@
 A setting is left out if the environment has it, or if the job's logs show it at work.
 """
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -10,11 +11,13 @@ from dataclasses import dataclass
 
 from fabricwatch import events as e
 from fabricwatch.doctor.findings import Setting
+from fabricwatch.doctor.folders import JOB_TAG, SITE_FOLDER
 from fabricwatch.doctor.logs import Logs
 from fabricwatch.doctor.versions import Version
 
 INSPECTOR = "libnccl-profiler-inspector.so"
 _INTERVAL = "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
+_MAKE_FOLDER = 'mkdir -p "$NCCL_INSPECTOR_DUMP_DIR"'
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Situation:
     environment: Mapping[str, str]
     logs: Logs
     inspector: str | None = None  # the plugin's path, if it was found
+    folder: str | None = None  # that the daemon follows
 
     def since(self, *version: int) -> bool:
         """An unknown version is taken to be recent. So is the patch of one given without it."""
@@ -121,9 +125,16 @@ def _files(s: Situation) -> Iterator[Setting]:
     path = s.get("NCCL_DEBUG_FILE")
     if not (("%h" in path and "%p" in path) or path.startswith("/dev/")):
         shared = " Processes that share the present path overwrite each other." if path else ""
+        start = shlex.quote(os.path.join(s.folder or "", "nccl.%h.%p"))
+        where = (
+            "where the daemon and the Slurm epilog look"
+            if s.folder
+            else f"in the job's folder. The Slurm epilog looks there, and a daemon only if run.logs says so: make "
+            f"{SITE_FOLDER}, or give --config"
+        )
         yield Setting(
-            "files", s.exports(NCCL_DEBUG_FILE="nccl.%h.%p.log"),
-            f"A file for each process, in the job's folder, with no line torn, held back or lost.{shared}",
+            "files", [f"export NCCL_DEBUG_FILE={start}{JOB_TAG}.log"],
+            f"A file for each process, with no line torn, held back or lost, {where}.{shared}",
             "The files are never rotated. NCCL's warnings go only there, so give fabricwatch both them and "
             "the job's output.",
         )  # fmt: skip
@@ -172,19 +183,29 @@ def _inspector(s: Situation) -> Iterator[Setting]:
         lines += s.exports(NCCL_INSPECTOR_PROM_DUMP="0")
     if s.number("NCCL_INSPECTOR_DUMP_THREAD_ENABLE") == 0:
         lines += s.exports(NCCL_INSPECTOR_DUMP_THREAD_ENABLE="1")
+    lines += _inspector_folder(s)
     volume = (
-        "A record of about 500 bytes for each operation of 8 KiB or more"
+        "A record of about 500 bytes for each operation of 8 KiB or more, but only for the first of a group of calls"
         if s.since(2, 30)
         else "This version records only each communicator's latest collective in an interval, and no Send or Recv"
     )
     unconfirmed = " These names are confirmed up to NCCL 2.30.7." * bool(s.nccl and s.nccl > (2, 30, 7))
-    folder = "NCCL_INSPECTOR_DUMP_DIR" if s.get("NCCL_INSPECTOR_DUMP_DIR") else "nccl-inspector-*/"
     yield Setting(
         "inspector", lines,
-        f"Measured times, in {folder}: percentiles, stragglers, compute against network." + s.needs("2.28"),
-        f"A plugin inside the job, whose overhead is not measured here. {volume}. The files are never rotated."
-        + cost + unconfirmed,
+        "Measured times: percentiles, stragglers, compute against network. If no file appears, add PROFILE to "
+        "NCCL_DEBUG_SUBSYS, which alone shows its errors." + s.needs("2.28"),
+        f"A plugin inside the job, whose overhead is not measured here. {volume}. Under CUDA graphs its calls "
+        "are not numbered. The files are never rotated." + cost + unconfirmed,
     )  # fmt: skip
+
+
+def _inspector_folder(s: Situation) -> list[str]:
+    """Names a folder that exists. Ranks race to make one that doesn't, and those that lose write nothing."""
+    if given := s.get("NCCL_INSPECTOR_DUMP_DIR"):
+        return [] if os.path.isdir(given) else [_MAKE_FOLDER]
+    if s.folder:
+        return s.exports(NCCL_INSPECTOR_DUMP_DIR=s.folder)
+    return [f'export NCCL_INSPECTOR_DUMP_DIR="$PWD/nccl-inspector{JOB_TAG}"', _MAKE_FOLDER]
 
 
 def _flight_recorder(s: Situation) -> Iterator[Setting]:
@@ -198,7 +219,7 @@ def _flight_recorder(s: Situation) -> Iterator[Setting]:
     if s.has_nccl2:
         lines += s.exports(TORCH_FR_DUMP_ON_TIMEOUT="1")
     if not s.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE") and not s.get("TORCH_FR_DUMP_TEMP_FILE"):
-        lines += s.exports(TORCH_NCCL_DEBUG_INFO_TEMP_FILE="nccl_trace_rank_")
+        lines += [f"export TORCH_NCCL_DEBUG_INFO_TEMP_FILE=nccl_trace{JOB_TAG}_rank_"]
     yield Setting(
         "flight_recorder", lines,
         "On a timeout, a dump from each rank of what it had queued and not finished, in the job's folder."

@@ -10,6 +10,7 @@ from fabricwatch.config import Config
 from fabricwatch.doctor import node
 from fabricwatch.doctor.advice import INSPECTOR, Situation, advise
 from fabricwatch.doctor.findings import Check, Findings
+from fabricwatch.doctor.folders import followed_folder
 from fabricwatch.doctor.logs import Logs, log_checks, sample_logs
 from fabricwatch.doctor.versions import (
     Version,
@@ -96,5 +97,7 @@ def examine(
     return Findings(
         host=host, nccl_version=spelled(version) if version else None, devices=devices, checks=checks,
         environment=_shown(environment),
-        settings=advise(Situation(version, torch, environment, sampled, _inspector(environment))),
+        settings=advise(
+            Situation(version, torch, environment, sampled, _inspector(environment), followed_folder(run.logs, host))
+        ),
     )  # fmt: skip

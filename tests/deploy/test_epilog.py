@@ -1,7 +1,9 @@
 """The epilog, with a scontrol that prints what Slurm's does."""
 
+import json
 import os
 import pwd
+import re
 import shutil
 import stat
 import subprocess
@@ -11,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from fabricwatch.sources.logs.tail_glob import Listing
 from tests.fake_job import FakeJob
+from tests.logs import ROOT, WATCHDOG, command
 from tests.services import program
 
 pytestmark = pytest.mark.real_service
@@ -78,6 +82,42 @@ def test_a_hung_job_gets_its_diagnosis_and_other_jobs_get_nothing(node, tmp_path
     assert "rank 3" in made[f"{out.name}.diagnosis.txt"]
     assert stat.S_IMODE(Path(f"{out}.diagnosis.txt").stat().st_mode) == 0o600
     assert node.end(record(node.output())) == {}
+
+
+@pytest.mark.parametrize("how", ["in the job's folder", "under the unit's settings", "before submission"])
+def test_following_doctor_gives_the_epilog_its_culprit(node, tmp_path, how):
+    node.install("fabricwatch", f'exec env PYTHONPATH={ROOT} {sys.executable} -m fabricwatch "$@"')
+    (followed := tmp_path / "followed logs").mkdir()
+    logs = [f"{followed}/**/nccl.node-a.*.log"] if "unit" in how else []
+    (settings := tmp_path / "settings.toml").write_text(
+        f'[run]\nhost = "node-a"\nsysfs_root = "{tmp_path}"\nlogs = {json.dumps(logs, indent=1)}'
+    )
+    advice = json.loads(command("doctor", "--json", "--config", settings, "--nccl-version", "2.27.7").stdout)
+    script = [line for setting in advice["settings"] for line in setting["lines"]] + [
+        'echo "$NCCL_DEBUG_FILE"'
+    ]
+    variables = {} if how == "before submission" else {"SLURM_JOB_ID": "42"}
+    pattern = subprocess.check_output(["/bin/sh", "-ec", "\n".join(script)], env=variables, text=True).strip()
+
+    def write(job, pattern):
+        for rank in job.ranks:
+            job.paths[rank] = node.home / pattern.replace("%h", job.hosts[rank]).replace(
+                "%p", str(job.pids[rank])
+            )
+        job.begin().step()
+        return job
+
+    job = write(FakeJob(tmp_path, hosts=["node-a", "node-a", "node-b", "node-b"]), pattern)
+    job.hang(missing=3)
+    write(FakeJob(tmp_path, number=2), "nccl.%h.%p.job41.log").time_out(missing=1)
+    out = node.output(
+        text="".join(f"[rank{r}]:[E ProcessGroupNCCL.cpp:616] [Rank {r}] {WATCHDOG}\n" for r in range(3))
+    )
+    made = node.end(
+        record(out).replace("/nowhere", str(node.home)), FABRICWATCH_EPILOG_SETTINGS=str(settings)
+    )
+    assert re.findall("Culprit: (.*)", made["slurm-42.out.diagnosis.txt"]) == ["rank 3 on node-b"]
+    assert sorted(Listing(logs).paths) == sorted(map(str, job.paths[:2] if logs else []))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,11 @@ from fabricwatch.doctor.show import lines
 INTERVAL = "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
 
 
+@pytest.fixture(autouse=True)
+def jobs_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def pasted(version, environment=None, logs=None, inspector=None, torch=None):
     """What a real shell has changed after the printed advice."""
     environment = environment or {}
@@ -94,3 +99,13 @@ def test_pytorchs_rewritten_backend_dumps_only_where_it_timed_out(torch, environ
     )
     assert ("export TORCH_FR_DUMP_ON_TIMEOUT=1" in setting.lines) == rewritten
     assert ("leaves none" in setting.buys) == rewritten
+
+
+def test_inspector_gets_a_folder_that_no_rank_has_to_make(tmp_path):
+    assert (
+        pasted((2, 30, 7), {"SLURM_JOB_ID": "42"})["NCCL_INSPECTOR_DUMP_DIR"]
+        == f"{tmp_path}/nccl-inspector.job42"
+    )
+    assert "NCCL_INSPECTOR_DUMP_DIR" not in pasted((2, 30, 7), {"NCCL_INSPECTOR_DUMP_DIR": "my own/times"})
+    assert (tmp_path / "nccl-inspector.job42").is_dir()
+    assert (tmp_path / "my own/times").is_dir()
