@@ -23,11 +23,14 @@ spec:
             - --ras=localhost:28028
             - --listen=$(POD_IP):9479 # not 9478, which the DaemonSet may hold on the host's network
             - --state-dir=/var/lib/fabricwatch
+            - --sysfs-root=/host/sys # a container's own /sys has no RDMA counters
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: FABRICWATCH_RUN__HOST
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: FABRICWATCH_RUN__NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           ports:
             - {name: fabricwatch, containerPort: 9479}
           resources:
@@ -43,6 +46,7 @@ spec:
           volumeMounts:
             - {name: nccl-logs, mountPath: /var/log/nccl, readOnly: true}
             - {name: fabricwatch-state, mountPath: /var/lib/fabricwatch}
+            - {name: host-sys, mountPath: /host/sys, readOnly: true}
       containers:
         - name: trainer
           image: TRAINER_IMAGE
@@ -54,3 +58,5 @@ spec:
       volumes: # copy. No sizeLimit, since passing one would evict the job
         - {name: nccl-logs, emptyDir: {}}
         - {name: fabricwatch-state, emptyDir: {}}
+        # Where Pod Security forbids this, leave it out together with its mount and --sysfs-root.
+        - {name: host-sys, hostPath: {path: /sys, type: Directory}}

@@ -15,6 +15,8 @@ from fabricwatch.sources.node.sysfs import NicReader
 
 DRAIN_INTERVAL = 1  # for channels that are pushed to, and keep what arrives until they are polled
 GPU_INTERVAL = 5
+QUICK = 1  # seconds; an exporter that takes longer rests for a multiple of its time
+REST, LONGEST_REST = 4, 60
 STAGGER = 0.5  # the most seconds between two switches' starts
 SENDER_SILENT_AFTER = 180  # three of OpenTelemetry's default export intervals
 
@@ -88,19 +90,27 @@ class _OtlpWorker(Poller):
         yield from (("otlp_sender", name, up) for name, up in self._senders().items())
 
 
-def _scrape(url: str, interval: float, host: str, tables: Tables, shared: Shared) -> Poller:
-    from fabricwatch.sources.node.scrape import Scraper
+class _ScrapeWorker(Poller):
+    def __init__(
+        self, url: str, interval: float, deadline: float | None, host: str, tables: Tables, shared: Shared
+    ) -> None:
+        from fabricwatch.sources.node.scrape import LONG_DEADLINE, Scraper
 
-    scraper = Scraper(url, tables.counters, host)
+        self._scraper = Scraper(url, tables.counters, host, deadline=deadline)
+        super().__init__(
+            "scrape", self._scraper.target, self._scrape, interval, shared, deadline=deadline or LONG_DEADLINE
+        )
 
-    def read(now: float) -> list[Event]:
-        before = scraper.bad_lines
+    def _scrape(self, now: float) -> list[Event]:
+        before = self._scraper.bad_lines
         try:
-            return scraper.poll(now)
+            return self._scraper.poll(now)
         finally:
-            shared.problems.problem("bad_line", scraper.bad_lines - before)
+            self._shared.problems.problem("bad_line", self._scraper.bad_lines - before)
 
-    return Poller("scrape", scraper.target, read, interval, shared)
+    def pause(self, took: float) -> float:
+        # An exporter may sweep the whole fabric for each request, so a slow one is left in peace most of the time.
+        return max(super().pause(took), min(REST * took, LONGEST_REST) if took > QUICK else 0)
 
 
 def _switch(switch: Switch, tables: Tables, shared: Shared) -> Poller:
@@ -118,7 +128,7 @@ def _switch(switch: Switch, tables: Tables, shared: Shared) -> Poller:
 def counter_workers(run: RunConfig, host: str, tables: Tables, shared: Shared) -> Iterator[Poller]:
     yield _NicWorker(run, host, tables, shared)
     for url in dict.fromkeys(run.scrape):
-        yield _scrape(url, run.counter_interval, host, tables, shared)
+        yield _ScrapeWorker(url, run.counter_interval, None, host, tables, shared)
     for number, switch in enumerate(run.switches):
         worker = _switch(switch, tables, shared)
         # Switches that start together go on sampling together, and their threads then fight for the GIL.

@@ -4,7 +4,7 @@ import re
 
 from tests.daemon_process import Daemon
 
-FIELDS = {"status.podIP": "127.0.0.1", "spec.nodeName": "node-a"}
+FIELDS = {"status.podIP": "127.0.0.1", "spec.nodeName": "node-a", "metadata.namespace": "ml"}
 
 
 class Pod:

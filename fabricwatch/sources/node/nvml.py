@@ -1,7 +1,7 @@
 """This node's GPUs through NVML, which only reads, and creates no CUDA context."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -48,8 +48,8 @@ class GpuReader:
     def poll(self, now: float) -> list[Event]:
         if self._closed:
             return []
-        self._collect_xids()
-        return [self._read(index, handle, bus, now) for index, (handle, bus) in self._gpus.items()]
+        xids = list(self._new_xids(now))
+        return [*xids, *(self._read(index, handle, bus, now) for index, (handle, bus) in self._gpus.items())]
 
     def close(self) -> None:
         if not self._closed:
@@ -65,12 +65,16 @@ class GpuReader:
         except self._nvml.NVMLError:
             return None
 
-    def _collect_xids(self) -> None:
+    def _new_xids(self, now: float) -> Iterator[Gpu]:
+        """Yields a sample for each Xid. A fault is a burst of them, and the last is often only the clean-up."""
         for _ in range(MAX_XIDS_PER_POLL if self._xids else 0):
             if (event := self._ask(self._nvml.nvmlEventSetWait, self._watch, 0)) is None:
                 return
-            if (index := self._ask(self._nvml.nvmlDeviceGetIndex, event.device)) is not None:
+            if (index := self._ask(self._nvml.nvmlDeviceGetIndex, event.device)) in self._gpus:
                 self._xids[index] = int(event.eventData)
+                # Only a change counts as new, so each starts from none: the same code can come again.
+                for xid in 0, self._xids[index]:
+                    yield Gpu(now, self._host, "nvml", 0, index, self._gpus[index][1], xid=xid)
 
     def _read(self, index: int, handle: Any, bus: str | None, now: float) -> Gpu:
         nvml = self._nvml

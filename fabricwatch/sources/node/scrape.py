@@ -1,6 +1,7 @@
 """Scrapes one Prometheus endpoint, such as node_exporter or rdma_exporter."""
 
 import io
+import time
 import zlib
 
 from fabricwatch.errors import FabricwatchError
@@ -8,8 +9,10 @@ from fabricwatch.events import Event, short_host
 from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.parsing.node.promtext import PromText
 from fabricwatch.serving.client import CUT_SHORT, Endpoint, RequestFailed, TooLarge
+from fabricwatch.sources.node.renewals import Renewals
 
 DEADLINE_SECONDS = 5
+LONG_DEADLINE = 60  # for an exporter that sweeps a whole fabric for each request
 MAX_BYTES = 32 << 20
 
 _HEADERS = {"Accept": "text/plain;version=0.0.4", "Accept-Encoding": "gzip"}
@@ -31,7 +34,10 @@ def _unpack(packed: bytes, limit: int) -> bytes:
 
 
 class Scraper:
-    """``target`` names the endpoint in messages. ``bad_lines`` is a total over all polls."""
+    """``target`` names the endpoint in messages. ``bad_lines`` is a total over all polls.
+
+    Without a ``deadline``, one that was slow to answer gets longer the next time.
+    """
 
     def __init__(
         self,
@@ -39,7 +45,7 @@ class Scraper:
         names: CounterNames,
         local_host: str,
         *,
-        deadline: float = DEADLINE_SECONDS,
+        deadline: float | None = None,
         max_bytes: int = MAX_BYTES,
     ) -> None:
         try:
@@ -50,15 +56,21 @@ class Scraper:
         self.bad_lines = 0
         self._host = local_host if self._endpoint.is_local else short_host(self._endpoint.host)
         self._names = names
-        self._deadline = deadline
+        self._given_deadline, self._is_slow = deadline, False
+        self._renewals = Renewals()
         self._max_bytes = max_bytes
 
     def poll(self, now: float) -> list[Event]:
         """Blocks for up to the deadline. Raises FabricwatchError if the scrape fails."""
+        began = time.monotonic()
         try:
-            body = self._download()
+            body = self._download(
+                self._given_deadline or (LONG_DEADLINE if self._is_slow else DEADLINE_SECONDS)
+            )
         except RequestFailed as error:
             raise self._error(str(error)) from None
+        finally:
+            self._is_slow = time.monotonic() - began > DEADLINE_SECONDS / 2
         parser = PromText(self._names, self.target, self._host, certain=True)
         events: list[Event] = []
         good = bad = 0
@@ -77,15 +89,16 @@ class Scraper:
         self.bad_lines += bad
         if bad and not good:
             raise self._error("the response is not Prometheus text")
+        events = self._renewals.fresh(events, now)
         for event in events:
             if event.time is None:
                 event.time = now
         return events
 
-    def _download(self) -> bytes:
+    def _download(self, deadline: float) -> bytes:
         path = self._endpoint.url.path or "/metrics"
         reply = self._endpoint.request(
-            "GET", path, headers=_HEADERS, deadline=self._deadline, max_bytes=self._max_bytes
+            "GET", path, headers=_HEADERS, deadline=deadline, max_bytes=self._max_bytes
         )
         if reply.status != 200:
             raise RequestFailed(reply.status_in_words())

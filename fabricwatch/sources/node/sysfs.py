@@ -9,6 +9,8 @@ import errno
 import math
 import os
 import re
+import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,6 +33,12 @@ REST_SECONDS = 300
 GID_SLOTS = 16
 LINK_REPEAT_SECONDS = 60
 RATE_SECONDS = 5
+# The kernel holds its one lock for all network configuration while a driver gathers its statistics.
+ETHTOOL_SHARE = 0.02  # of the time, at most
+LEAST_ETHTOOL_REST, LONGEST_ETHTOOL_REST = 0.5, 10
+
+_NOT_OFFERED = "the driver or firmware offers none that can be read"
+_OTHER_NAMESPACE = "this sysfs has no counter files, as a container's own has none: mount the host's /sys and give --sysfs-root"
 
 _Value = TypeVar("_Value")
 _Quantity = tuple[str, str | None, str | None]
@@ -45,6 +53,7 @@ class _Port:
     files: list[str] = field(default_factory=list)
     netdevs: list[str] = field(default_factory=list)
     is_covered_vf: bool = False
+    has_counters: bool = True  # any file in the folders that hold them
     failures: dict[str, int] = field(default_factory=dict)  # in a row, of the files that have worked
     resting: dict[str, float] = field(default_factory=dict)  # until when
     chosen: dict[_Quantity, str] = field(default_factory=dict)
@@ -55,6 +64,8 @@ class _Port:
     speed: float | None = None
     rated_at: float = -math.inf
     failed_reads: int = 0  # in this poll
+    statistics: set[str] = field(default_factory=set)  # the canonical names that ethtool last gave
+    ethtool_trouble: str | None = None
 
     def read(self, file: str, now: float, meaning: Callable[[str], _Value | None]) -> _Value | None:
         """None if the file has no value now. Raises FileNotFoundError if it is gone."""
@@ -133,20 +144,30 @@ class NicReader:
         self._devices = str(devices or root / "class/infiniband")
         self._inodes: dict[str, int] = {}
         self._ports: list[_Port] = []
-        self._scanned_at = -math.inf
+        self._scanned_at = self._ethtool_at = -math.inf
+        self._ethtool_took: deque[float] = deque([0.0], maxlen=3)
 
     def poll(self, now: float) -> list[Event]:
         absence = self._discover(now)
         events: list[Event] = []
         gaps: dict[tuple[str, str], list[str]] = {}
+        # The quickest of a few reads, since any one may have waited for this process's other threads.
+        rest, took = min(min(self._ethtool_took) / ETHTOOL_SHARE, LONGEST_ETHTOOL_REST), 0.0
+        is_due = not 0 <= now - self._ethtool_at < rest or rest < LEAST_ETHTOOL_REST
         for port in self._ports:
-            seen: set[str] = set()
             port.failed_reads = 0
             events += self._links(port, now)
-            trouble = self._read_ethtool(port, now, events, seen)
+            if is_due:
+                began, port.statistics = time.monotonic(), set()
+                port.ethtool_trouble = self._read_ethtool(port, now, events, port.statistics)
+                took += time.monotonic() - began
+            seen = set(port.statistics)
             self._read_files(port, now, events, seen)
-            for gap in _gaps(port, seen, trouble):
+            for gap in _gaps(port, seen):
                 gaps.setdefault(gap, []).append(port.device)
+        if is_due:
+            self._ethtool_at = now
+            self._ethtool_took.append(took)
         self.ports, self.failed_reads = len(self._ports), sum(port.failed_reads for port in self._ports)
         self.blind_spots = [
             f"no {what} on {', '.join(dict.fromkeys(devices))}: {why}"
@@ -185,6 +206,7 @@ class NicReader:
         folders = {file.partition("/")[0] for file in self._names.sysfs}
         present = {f"{folder}/{name}" for folder in folders for name in _entries(f"{port.folder}/{folder}")}
         port.files = [file for file in self._names.sysfs if file in present]
+        port.has_counters = bool(present)
         port.link_layer = read_or_empty(f"{port.folder}/link_layer")
         # A virtual function has no pause counters, or repeats those of its physical port.
         port.is_covered_vf = bool(_entries(f"{self._devices}/{port.device}/device/physfn/net"))
@@ -288,18 +310,20 @@ class NicReader:
         return meaning.event(raw, {"device": device, "port": port}, time=now, host=self._host, source=source)
 
 
-def _gaps(port: _Port, seen: set[str], trouble: str | None) -> list[tuple[str, str]]:
+def _gaps(port: _Port, seen: set[str]) -> list[tuple[str, str]]:
     """What this port does not show, and why."""
-    gaps = []
+    gaps, absent = [], _NOT_OFFERED if port.has_counters else _OTHER_NAMESPACE
     if port.link_layer not in ("Ethernet", ""):
         what = "pause counters" if "ecn_marked_packets" in seen else "pause or ECN counters"
         kind = "InfiniBand" if port.link_layer == "InfiniBand" else "not Ethernet"
         gaps.append((what, f"the link is {kind}"))
     else:
         if seen.isdisjoint(PAUSE_NAMES) and not port.is_covered_vf:
-            gaps.append(("pause counters", trouble or "PFC is off, or the driver's names are not known"))
+            gaps.append(
+                ("pause counters", port.ethtool_trouble or "PFC is off, or the driver's names are not known")
+            )
         if "ecn_marked_packets" not in seen:
-            gaps.append(("ECN counters", "the driver or firmware offers none that can be read"))
+            gaps.append(("ECN counters", absent))
     if "rx_packets" not in seen:
-        gaps.append(("RDMA packet counts", "the driver or firmware offers none that can be read"))
+        gaps.append(("RDMA packet counts", absent))
     return gaps

@@ -42,6 +42,15 @@ def test_a_dump_gives_each_quantity_once_under_the_files_name(dump):
     ]
 
 
+@pytest.mark.parametrize(
+    "fields", [{"IF_IN_ERRORS": "9", "DOT3_STATS_FCS_ERRORS": "7"}, {"IF_IN_ERRORS": "7"}]
+)
+def test_crc_errors_come_from_the_fields_that_community_sonic_polls(fields):
+    counters = {f"SAI_PORT_STAT_{name}": value for name, value in fields.items()}
+    dump = {"COUNTERS_PORT_NAME_MAP": {"Ethernet0": "oid:1"}, "COUNTERS:oid:1": counters}
+    assert brief(read(dump)) == ["tor7 Ethernet0 crc_errors 7"]
+
+
 def test_a_dump_without_names_is_a_bad_line():
     assert read({"COUNTERS:oid:1": DUMP["COUNTERS:oid:1"]}, bad=1) == []
 

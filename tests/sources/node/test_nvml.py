@@ -3,9 +3,12 @@ from types import SimpleNamespace as Record
 
 import pytest
 
+from fabricwatch.config import Config
+from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Gpu
 from fabricwatch.sources.node.nvml import GpuReader
+from tests.logs import T, info, read, tables, verdict
 
 pynvml = pytest.importorskip("pynvml")
 
@@ -51,7 +54,20 @@ def test_a_gpu_is_read_in_base_units(driver):
 def test_the_latest_xid_stays(driver):
     reader = GpuReader("n1")
     driver.xids += [13, 48]
-    assert [reader.poll(now)[0].xid for now in (1, 2)] == [48, 48]
+    assert [reader.poll(now)[-1].xid for now in (1, 2)] == [48, 48]
+
+
+@pytest.mark.parametrize("burst", [[48, 63, 45], [149, 154], [94, 94]])
+def test_every_xid_of_a_burst_counts(driver, burst):
+    engine, reader = Engine(Config(), tables()), GpuReader("gpu-a01")
+    driver.xids += burst[:1] * (burst[0] == burst[-1])
+    engine.feed(reader.poll(T - 9000))
+    opened = "ncclCommInitRank comm 0x5 rank 0 nranks 1 cudaDev 0 nvmlDev 0 busId 10a000 commId 0xc4 - Init COMPLETE"
+    engine.feed(read(f"[{T:.6f}] {info(opened)}"))
+    driver.xids += burst
+    engine.feed(reader.poll(T + 5))
+    engine.finish(T + 60)
+    assert verdict(engine.report()) == [("rank_crashed", "critical", [0], ["gpu-a01"])]
 
 
 def test_what_a_driver_does_not_offer_is_unknown(driver):

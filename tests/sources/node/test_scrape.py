@@ -7,11 +7,16 @@ from contextlib import suppress
 
 import pytest
 
+from fabricwatch.config import RunConfig
+from fabricwatch.daemon.channels import counter_workers
+from fabricwatch.daemon.workers import Shared
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.counter_names import CounterNames
+from fabricwatch.sources.node import scrape
 from fabricwatch.sources.node.scrape import Scraper
 from fabricwatch.sources.node.sysfs import NicReader
 from tests.fake_sysfs import FakeSysfs
+from tests.logs import tables
 from tests.scripted_server import ScriptedServer, answer
 from tests.services import free_port, program, wait_for
 
@@ -180,3 +185,16 @@ def test_the_real_node_exporter_agrees_with_our_own_reading_of_sysfs(tmp_path):
     assert len(own) == len(files)
     assert moving(scraped) == own | {("pause_seconds", 7.0, "n1", "mlx5_0", "1", 2.5, None)}
     assert scraper.bad_lines == 0
+
+
+def test_an_exporter_that_sweeps_a_fabric_gets_time_to_answer_and_then_a_rest(server, monkeypatch):
+    monkeypatch.setattr(scrape, "DEADLINE_SECONDS", 0.05)
+    # The rest of the answer takes a quarter of a second or more to come.
+    server.answer, server.drips = answer(SAMPLE + b"#" + b"x" * 25)[:-25], True
+    scraper = scraper_of(server)
+    with pytest.raises(FabricwatchError):
+        scraper.poll(0)
+    assert [len(scraper.poll(now)) for now in (1, 2)] == [1, 1]
+    run = RunConfig(scrape=[f"http://{server.target}"])
+    *_, worker = counter_workers(run, "n1", tables(), Shared(None, None, None))
+    assert [worker.pause(took) for took in (0.25, 10)] == [0.75, 40]

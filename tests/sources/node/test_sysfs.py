@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from fabricwatch.events import Counter, Link
@@ -154,7 +156,7 @@ def test_blind_spots_say_what_is_missing_where_and_why(tree, reader):
     tree.add("mlx5_1", "eth8")
     for device in ("mlx5_2", "mlx5_3"):
         tree.add(device, link_layer="InfiniBand", files=["counters/port_rcv_packets"])
-    tree.add("mlx5_4", files=[])
+    tree.add("mlx5_4", files=["counters/link_downed"])
     del tree.statistics["eth7"]
     reader.poll(0)
     assert reader.blind_spots == [
@@ -165,6 +167,32 @@ def test_blind_spots_say_what_is_missing_where_and_why(tree, reader):
         "no ECN counters on mlx5_4: the driver or firmware offers none that can be read",
         "no RDMA packet counts on mlx5_4: the driver or firmware offers none that can be read",
     ]
+
+
+def test_a_containers_own_sysfs_is_not_blamed_on_the_driver(tree, reader):
+    tree.add("mlx5_1", "eth7", files=[])
+    reader.poll(0)
+    assert len(reader.blind_spots) == 2
+    assert all("mount the host's /sys" in spot for spot in reader.blind_spots)
+
+
+def test_a_driver_that_is_slow_to_give_its_statistics_is_asked_less_often(tree):
+    def slow(netdev):
+        time.sleep(0.06)
+        return tree.ethtool(netdev)
+
+    reader = NicReader(tree.root, "n1", NAMES, ethtool=slow)
+    polls = [reader.poll(second) for second in (0, 1, 2, 3, 4, 13)]
+    assert [bool(values(events, "pause_frames")) for events in polls] == [
+        True,
+        True,
+        True,
+        False,
+        False,
+        True,
+    ]
+    assert all(values(events, "rx_packets") for events in polls)
+    assert reader.blind_spots == []
 
 
 def test_a_fake_tree_does_not_borrow_a_real_interface_of_the_same_name(tree):
