@@ -9,9 +9,13 @@ COPY pyproject.toml README.md ./
 COPY fabricwatch fabricwatch
 COPY parsers parsers
 COPY alerts alerts
+COPY probe probe
 RUN python -m venv /opt/fabricwatch \
     && /opt/fabricwatch/bin/pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}" \
     && mkdir /state
+# The probe is built here and left beside its source, so that the image needs no compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && cp "$(/opt/fabricwatch/bin/fabricwatch probe path)" /opt/fabricwatch/lib/*/site-packages/fabricwatch/_data/probe/
 
 FROM ${BASE}
 COPY --from=build /opt/fabricwatch /opt/fabricwatch

@@ -242,6 +242,7 @@ class RunConfig(_Section):
     exclude_devices: tuple[str, ...] = ()
     scrape: tuple[Url, ...] = ()
     ras: Annotated[str, AfterValidator(_address)] | None = None
+    probe: Path | None = None  # the folder of the probe's files
     alertmanager: tuple[Url, ...] = ()
     listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
     token: Secret | None = None

@@ -8,10 +8,11 @@ import ipaddress
 from functools import lru_cache
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Outcome = Literal["completed", "cancelled", "failed", "exited"]
 Severity = Literal["info", "warning", "critical"]
+ProcessCondition = Literal["running", "stopped", "alive", "gone"]  # "alive" is running or stopped
 
 
 @lru_cache(maxsize=4096)
@@ -114,7 +115,7 @@ class Timeout(Event, tag="timeout"):
 
 
 class Call(Struct, frozen=True, array_like=True):
-    """One collective in a Flight Recorder dump."""
+    """One collective in a Flight Recorder dump or a probe's file."""
 
     seq: int
     op: str
@@ -139,6 +140,66 @@ class GroupStatus(Event, tag="group_status"):
     counts: dict[str, int] | None = None  # RAS: by operation
     condition: Literal["unresponsive", "dead", "error"] | None = None
     signalled: bool = False  # printed at a dump signal, which gives the default group's counts whichever hung
+
+
+class CallCounts(Struct, array_like=True, gc=False):
+    queued: int = 0
+    started: int = 0  # on the GPU
+    finished: int = 0
+
+
+class Connection(Struct, array_like=True, gc=False):
+    """One direction of one network connection. Its chunks go in order, so counts say where each one is."""
+
+    peer: int  # its rank in the communicator
+    sends: bool
+    channel: int
+    for_transfers: bool  # Send and Recv have connections of their own
+    posted: int  # chunks that have a buffer
+    ready: int  # that a sender's GPU has filled
+    passed: int  # that have left or arrived
+    done: int = 0
+    bytes: int = 0
+    gpu_seconds: float = 0.0  # spent waiting for its own GPU
+    credit_seconds: float = 0.0  # for the receiver to ask for a chunk
+    wire_seconds: float = 0.0  # for the network; a receiver's includes the wait for its sender
+
+
+class ProbedCommunicator(Struct, omit_defaults=True):
+    comm_id: str
+    comm_rank: int
+    nranks: int
+    nnodes: int
+    closed: bool = False
+    collectives: CallCounts = field(default_factory=CallCounts)
+    sends: dict[int, CallCounts] = {}  # by peer
+    receives: dict[int, CallCounts] = {}
+    calls: list[Call] = []  # around the one that is running, once the process is at rest
+    connections: list[Connection] = []
+
+
+class Probe(Event, tag="probe"):
+    """All that the probe shows of one process at one moment. ``line`` counts the calls that it has timed."""
+
+    pid: int
+    file_id: int
+    moved_at: float  # when a call was last queued or finished, or a chunk last left or arrived
+    communicators: list[ProbedCommunicator]
+    condition: ProcessCondition | None = None
+    skipped: dict[str, int] = {}  # what was past the probe's limits, or lost
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every call was counted."""
+        return self.skipped.keys().isdisjoint(("communicators", "calls"))
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return any(
+            counts.started > counts.finished
+            for comm in self.communicators
+            for counts in (comm.collectives, *comm.sends.values(), *comm.receives.values())
+        )
 
 
 class Loss(Event, tag="loss"):
@@ -375,6 +436,7 @@ AnyEvent = (
     | Fault
     | Timeout
     | GroupStatus
+    | Probe
     | Loss
     | AllocatorRetries
     | Step

@@ -1,4 +1,4 @@
-"""Finds the shipped ``parsers/`` and ``alerts/`` folders, and reads the TOML tables in the first."""
+"""Finds the shipped ``parsers/``, ``alerts/`` and ``probe/`` folders, and reads the TOML tables in the first."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -22,7 +22,7 @@ MAX_TOML_BYTES = 1 << 20
 Row = TypeVar("Row")
 
 
-def shipped(name: Literal["parsers", "alerts"]) -> Path:
+def shipped(name: Literal["parsers", "alerts", "probe"]) -> Path:
     package = Path(__file__).parent
     checkout = package.parent / name
     installed = package / "_data" / name

@@ -15,7 +15,7 @@ def test_a_wheel_built_from_the_source_archive_holds_its_data_and_runs(tmp_path)
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    for source in (*ROOT.glob("parsers/**/*.*"), *ROOT.glob("alerts/**/*.*")):
+    for source in (*ROOT.glob("parsers/**/*.*"), *ROOT.glob("alerts/**/*.*"), *ROOT.glob("probe/*")):
         assert (
             tmp_path / "site/fabricwatch/_data" / source.relative_to(ROOT)
         ).read_bytes() == source.read_bytes()

@@ -13,6 +13,7 @@ from fabricwatch.cli.baseline import baseline
 from fabricwatch.cli.doctor import doctor
 from fabricwatch.cli.exits import complain, run_quietly, until_output_closes
 from fabricwatch.cli.node_check import node_check
+from fabricwatch.cli.probe import probe
 from fabricwatch.cli.report import report
 from fabricwatch.cli.review import review
 from fabricwatch.cli.serve import rules, run
@@ -29,6 +30,7 @@ app = typer.Typer(
 for command in (parse, diagnose, report, review, run, top, node_check, doctor, accept, rules, simulate):
     app.command()(until_output_closes()(command))
 app.add_typer(baseline)
+app.add_typer(probe)
 
 
 def _show_version(wanted: bool) -> None:

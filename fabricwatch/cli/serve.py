@@ -24,6 +24,9 @@ def run(
         str | None,
         typer.Option(metavar="HOST:PORT", help="The job's NCCL RAS port, usually localhost:28028."),
     ] = None,
+    probe: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the probe writes its files, usually /dev/shm.")
+    ] = None,
     prometheus: Annotated[
         str | None,
         typer.Option(
@@ -57,7 +60,7 @@ def run(
 
     loaded = settings(
         config, timezone, baseline, logs=logs, sysfs_root=sysfs_root, scrape=scrape, ras=ras, alertmanager=alertmanager,
-        listen=listen, state_dir=state_dir, events=events, prometheus=prometheus,
+        listen=listen, state_dir=state_dir, events=events, prometheus=prometheus, probe=probe,
     )  # fmt: skip
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("fabricwatch").setLevel(logging.INFO)

@@ -17,8 +17,8 @@ REPEAT_AFTER = 600
 REASONS = (
     "alert_dropped", "alertmanager_rejected", "alertmanager_unavailable", "bad_line", "bad_message",
     "buffer_full", "counter_unreadable", "events_dropped", "internal_error", "large_document", "long_line",
-    "lost_file", "nul_bytes", "poll_failed", "sample_dropped", "series_dropped", "state_damaged",
-    "state_not_saved", "switch_backlog", "torn_line", "truncated", "unreadable",
+    "lost_file", "nul_bytes", "poll_failed", "probe_record_lost", "sample_dropped", "series_dropped",
+    "state_damaged", "state_not_saved", "switch_backlog", "torn_line", "truncated", "unreadable",
 )  # fmt: skip
 
 log = logging.getLogger("fabricwatch")

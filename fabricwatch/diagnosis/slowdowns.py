@@ -5,6 +5,7 @@ from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.findings import Findings
 from fabricwatch.diagnosis.hypothesis import Hypothesis, detectors
 from fabricwatch.diagnosis.slow.straggler import is_masked
+from fabricwatch.diagnosis.slow_wires import add_slow_wires
 from fabricwatch.state.job import Slowdown
 from fabricwatch.verdict import Harm
 
@@ -21,6 +22,8 @@ def track(slowdowns: Slowdowns, case: Case, findings: Findings) -> None:
     proposed = [
         found for propose in detectors("fabricwatch.diagnosis.slow") for found in propose(case, findings)
     ]
+    for found in proposed:
+        add_slow_wires(case, found)
     if (opened := slowdowns.get("compute_straggler")) and not opened.critical and is_masked(case, findings):
         del slowdowns["compute_straggler"]
     current = {found.cause for found in proposed}

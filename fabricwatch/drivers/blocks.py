@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from fabricwatch import events as e
 from fabricwatch.parsing.content import EventReader
-from fabricwatch.parsing.forms import DUMP, TEXT
+from fabricwatch.parsing.forms import DUMP, PROBE, TEXT
 from fabricwatch.sources.logs.files import FileReader, Unreadable
 from fabricwatch.sources.logs.inflate import Damaged
+from fabricwatch.sources.node.probe import add_what_the_node_shows
 
 
 class Block(NamedTuple):
@@ -32,6 +33,8 @@ class Blocks:
         except Unreadable as error:
             events = self._events.abandon(error.why)
         self._place(events)
+        if self._events.form is PROBE and events and isinstance(events[-1], e.Probe):
+            add_what_the_node_shows(self.reader.path, events[-1])
         return Block(events, self._events.lines, self._events.form is DUMP, self._events.done)
 
     def _is_exhausted(self) -> bool:

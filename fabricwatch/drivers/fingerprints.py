@@ -9,6 +9,7 @@ from typing import Literal
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
 from fabricwatch.parsing.forms import DUMP, HEAD, form_of
+from fabricwatch.parsing.job import probe_file
 from fabricwatch.parsing.lines.stamps import first_full_stamp
 from fabricwatch.sources.logs.unpack import Input
 from fabricwatch.state import naming
@@ -64,6 +65,12 @@ def fingerprint(file: Input, zone: tzinfo | None) -> Fingerprint:
     found = Fingerprint(number=naming.job_number(file.name), head=hash(data[:HEAD].partition(b"\n")[0]))
     if not file.reader.is_text and form_of(data[:HEAD]) is DUMP:
         found.kind = "report"
+        return found
+    if data.startswith(probe_file.MAGIC):
+        found.kind = "timing"
+        with suppress(ValueError):
+            found.process, names = probe_file.identity(data)
+            found.ids = _ids([name.removeprefix("0x") for name in names])
         return found
     text = decode(data)
     head = text[: 2 * HEAD]

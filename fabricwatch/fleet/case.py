@@ -9,6 +9,7 @@ from typing import cast, get_args
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.diagnosis.evidence.adapters.counts import Counted
+from fabricwatch.diagnosis.evidence.adapters.probes import Probed, SlowWire
 from fabricwatch.diagnosis.evidence.adapters.reports import Report
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.course import Course, End
@@ -20,6 +21,7 @@ from fabricwatch.diagnosis.evidence.timings import Steps, Timings
 from fabricwatch.fleet.calls import Calls
 from fabricwatch.fleet.client import Row
 from fabricwatch.fleet.overview import JobView, Overview, Part
+from fabricwatch.fleet.probes import POSITIONS, probes_of, slow_wires_of
 from fabricwatch.fleet.ranks import Ranks
 from fabricwatch.metrics.summaries import DETAILS, SAVES
 from fabricwatch.parsing.tables import Signature, placeholders
@@ -32,7 +34,7 @@ MEMBERS = ("rank_calls",)
 EVIDENCE = (
     "rank_gone_timestamp_seconds", "rank_transfers", "rank_call_order", "rank_dispute", "comm_signatures",
     "fault_timestamp_seconds", "timeout_timestamp_seconds", "timeout_waited_seconds", "timeout_position",
-    "timeout_elements", "group_enqueued", "group_completed",
+    "timeout_elements", "group_enqueued", "group_completed", *POSITIONS,
 )  # fmt: skip
 _IDENTITY = ("slot", "rank", "stream", "group", "group_rank", "op")
 
@@ -209,6 +211,17 @@ class FleetCase(Case):
                 )  # fmt: skip
                 reports[group, (source, key) if who.rank is None else who.rank] = Report(status)
         return list(reports.values())
+
+    @cached_property
+    def probes(self) -> list[Probed]:
+        parts = self.view.parts.values() if self.is_still else ()
+        return [probed for part in parts for probed in probes_of(part, self.ranks.slots(part))]
+
+    @property
+    def slow_wires(self) -> list[SlowWire]:
+        return [
+            wire for part in self.view.parts.values() for wire in slow_wires_of(part, self.ranks.slots(part))
+        ]
 
     def last_sign(self) -> Evidence | None:
         latest = max(self.view.parts.values(), key=lambda part: part.events.get("progress", 0))

@@ -19,6 +19,7 @@ from fabricwatch.fleet.client import Prometheus, any_of, selector
 from fabricwatch.fleet.joining import join_nameless
 from fabricwatch.fleet.overview import MAX_NAMED, JobView, Overview, Part, Sidecar, hosts_of, read_overview
 from fabricwatch.fleet.ports import ReportedFabric
+from fabricwatch.fleet.probes import WIRES
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.state.alerts import Alerts, Condition
 from fabricwatch.verdict import Incident, Report, Suspects, listed
@@ -27,7 +28,7 @@ MAX_RECALLED = 8
 NO_SIDECARS = "no sidecar's metrics are in Prometheus at that time, so nothing is known about any job"
 # What is fetched of a job's ranks, by what is wrong with it.
 _FAMILIES = {
-    "stopped": (*RANKS, *MEMBERS, *EVIDENCE), "slow": (*RANKS, *MEMBERS), "versions": (*RANKS, *MEMBERS),
+    "stopped": (*RANKS, *MEMBERS, *EVIDENCE), "slow": (*RANKS, *MEMBERS, *WIRES), "versions": (*RANKS, *MEMBERS),
     "setup": RANKS,
 }  # fmt: skip
 

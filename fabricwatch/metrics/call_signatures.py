@@ -19,9 +19,13 @@ _OPS = ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Allto
 
 
 def signature(call: Collective) -> int:
+    return of(call.op, f"{call.bytes}/{call.root}")
+
+
+def of(operation: str, arguments: str) -> int:
     """Returns a call's signature. It is never 0, which stands for a call that is not known."""
-    op, name = (_OPS.index(call.op), "") if call.op in _OPS else (len(_OPS), call.op)
-    size = zlib.crc32(f"{name}/{call.bytes}/{call.root}".encode(errors="replace"))
+    op, name = (_OPS.index(operation), "") if operation in _OPS else (len(_OPS), operation)
+    size = zlib.crc32(f"{name}/{arguments}".encode(errors="replace"))
     return (op + 1) << _SIZE_BITS | size % (1 << _SIZE_BITS)
 
 

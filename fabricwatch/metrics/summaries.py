@@ -16,6 +16,7 @@ from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.diagnosis.failure import busy_gpus
 from fabricwatch.engine import Engine
 from fabricwatch.metrics import call_signatures as signatures
+from fabricwatch.metrics import probes
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
 from fabricwatch.state.call_order import COLLECTIVES, received_from, sent_to
 from fabricwatch.state.job import Group, Job, Member, Process
@@ -94,12 +95,30 @@ class Summary:
         faults, timeouts = self._evidence(limit) if ranks else ([], None)
         evidence = all(self._fits([fault], limit) for fault in faults)
         # Before the timeouts: a job's console has those of every node's ranks.
+        probed = ranks and self._add_probes(limit)
         calls = ranks and self._add_calls(limit)
         evidence &= timeouts is not None and self._fits(timeouts, limit)
-        seen = {"summary": calls, "evidence": evidence, "counts": self._counted or job.end}
+        probed &= ranks and self._add_connections(limit)
+        seen = {"summary": calls, "evidence": evidence and probed, "counts": self._counted or job.end}
         for signal in (signal for signal, whole in seen.items() if not whole):
             self._add("job_blind", 1, signal=signal)
-        return calls and evidence
+        return calls and evidence and probed
+
+    def _stalled_probes(self) -> dict[str, e.Probe]:
+        """Returns the probes' samples by slot. Those of a running job are too far apart in time to compare."""
+        job = self._job
+        processes = job.processes.items() if job.stalled_at or self._case.timeouts else ()
+        return {self._slots[key]: process.probe for key, process in processes if process.probe}
+
+    def _add_probes(self, limit: int) -> bool:
+        self._counted |= any(process.probe for process in self._job.processes.values())
+        each = [list(probes.positions(slot, sample)) for slot, sample in self._stalled_probes().items()]
+        return all(self._fits(samples, limit) for samples in each)
+
+    def _add_connections(self, limit: int) -> bool:
+        wires = {self._slots[key]: p.wires for key, p in self._job.processes.items() if p.wires}
+        samples = [*probes.slow_wires(wires), *probes.chunks(self._stalled_probes())]
+        return all(self._fits([sample], limit) for sample in samples)
 
     def _add_course(self) -> None:
         job, engine, progress = self._job, self._engine, self._job.progress

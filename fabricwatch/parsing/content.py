@@ -1,13 +1,15 @@
-"""Turns any one file's bytes into events: a log line by line, a dump as a whole, and other forms not at all.
+"""Turns any one file's bytes into events: a log line by line, a dump or a probe's file as a whole, and other forms not at all.
 
 Replays, pipes and the sidecar all read through this. A live log cannot wait until its head is complete, so
 bytes that look like text so far are parsed at once, and kept in case they turn out to begin a dump.
 """
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from fabricwatch.events import Event, Loss
-from fabricwatch.parsing.forms import BINARY, DUMP, HEAD, TEXT, Form, form_of
+from fabricwatch.parsing.forms import BINARY, DUMP, HEAD, PROBE, TEXT, Form, form_of
+from fabricwatch.parsing.job import probe_file
 from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES, parse_dump
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
@@ -56,7 +58,9 @@ class EventReader:
         if form is TEXT:
             return self._parse_held(final)
         if self.form is DUMP:
-            return self._parse_dump() if final or len(self._held) > MAX_DUMP_BYTES else []
+            return self._parse_whole(parse_dump, MAX_DUMP_BYTES, final)
+        if self.form is PROBE:
+            return self._parse_whole(probe_file.parse_probe_file, probe_file.SIZE, final)
         return self._skip(form.name) if self.form else []
 
     def abandon(self, why: str) -> list[Event]:
@@ -82,10 +86,14 @@ class EventReader:
             del self._parser
         return events
 
-    def _parse_dump(self) -> list[Event]:
+    def _parse_whole(
+        self, parse: Callable[[bytes, str], Sequence[Event]], most: int, final: bool
+    ) -> list[Event]:
+        if not final and len(self._held) <= most:
+            return []
         data, self._held, self.done = bytes(self._held), bytearray(), True
         try:
-            events = parse_dump(data, self.source)
+            events = parse(data, self.source)
         except ValueError as error:
             return self._skip(str(error))
         self._tally.recognised += 1

@@ -7,6 +7,7 @@ import re
 from typing import Literal, NamedTuple
 
 from fabricwatch.parsing.exports.layouts import layout_of
+from fabricwatch.parsing.job import probe_file
 from fabricwatch.parsing.job.flight_recorder import looks_like_dump
 from fabricwatch.text import Decoder
 
@@ -20,12 +21,13 @@ _DUMP_HEAD = 4096
 
 
 class Form(NamedTuple):
-    kind: Literal["text", "dump", "compressed", "archive", "export", "binary"]
+    kind: Literal["text", "dump", "probe", "compressed", "archive", "export", "binary"]
     name: str  # as a message says it
 
 
 TEXT = Form("text", "text")
 DUMP = Form("dump", "a Flight Recorder dump")
+PROBE = Form("probe", "a probe file (give its folder to --probe)")
 BINARY = Form("binary", "binary data")
 GZIP = Form("compressed", "gzip data")
 XZ = Form("compressed", "xz data")
@@ -37,6 +39,7 @@ ZIP = Form("archive", "a zip archive")
 # The first match wins. Binary formats are listed where they begin with text, or are worth naming.
 _MAGIC = {
     rb"\x1f\x8b": GZIP,
+    probe_file.MAGIC: PROBE,
     rb"\xfd7zXZ\0": XZ,
     rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)": BZIP2,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": ZSTD,

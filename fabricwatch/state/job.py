@@ -17,6 +17,7 @@ from fabricwatch.events import (
     Loss,
     NcclWarning,
     Placement,
+    Probe,
     Setup,
     Timeout,
 )
@@ -25,6 +26,7 @@ from fabricwatch.state.latency import Latency
 from fabricwatch.state.progress import Progress
 from fabricwatch.state.step_times import StepTimes
 from fabricwatch.state.timesheet import Timesheet
+from fabricwatch.state.wires import Wires
 from fabricwatch.verdict import Incident
 
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
@@ -103,6 +105,15 @@ class Process(Struct):
     recent: list[int] = []  # its latest calls, as ``call_order`` numbers them
     members_numbered: int = 0
     copies: dict[str, int] = {}  # where several sources hold its calls: how many each has given
+    probe: Probe | None = None  # the latest
+    wires: Wires | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it was seen to live: by its pid, or else by the lock on its probe's file."""
+        if self.liveness:
+            return self.liveness.alive
+        return self.probe is not None and self.probe.condition not in (None, "gone")
 
     @property
     def rdma_channel(self) -> Channel | None:
@@ -245,7 +256,7 @@ class Job(Struct):
 
     @property
     def is_alive(self) -> bool:
-        return any(process.liveness and process.liveness.alive for process in self.processes.values())
+        return any(process.is_alive for process in self.processes.values())
 
     @property
     def last_active(self) -> float:

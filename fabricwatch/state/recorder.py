@@ -6,6 +6,7 @@ from typing import Any, get_args
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.state import probes
 from fabricwatch.state.call_order import KEPT, MEMBER_BITS, received_from, sent_to
 from fabricwatch.state.fabric_recorder import FabricRecorder
 from fabricwatch.state.job import CLOSED, GONE, WINDOW, Job, Process, Recorded
@@ -41,7 +42,7 @@ class Recorder:
             e.GroupStatus: self._status, e.Loss: self._loss, e.AllocatorRetries: self._retries,
             e.Step: self._step, e.Checkpoint: self._pause, e.Evaluation: self._pause, e.JobEnd: self._end,
             e.Liveness: self._liveness, e.P2pTiming: self._timing, e.Benchmark: self._benchmark,
-            **self._fabric.handlers,
+            e.Probe: self._probe, **self._fabric.handlers,
         }  # fmt: skip
 
     def record(self, events: Iterable[e.Event]) -> None:  # noqa: C901 (a call costs more than a COLL line)
@@ -332,6 +333,24 @@ class Recorder:
         job.revision += 1
         if not job.is_alive:
             self._end(e.JobEnd(event.time, event.host, event.source, 0, "exited", GONE), time, job)
+
+    def _probe(self, event: e.Probe, time: float) -> None:
+        job, process = probes.place(self.jobs, event)
+        has_moved, is_news = probes.keep(job, process, event)
+        moved_at = min(event.moved_at, time)
+        self._heard_from(job, moved_at)
+        if job.has_only_closed and probes.has_open_communicator(event):
+            job.end = None  # the next stage has begun
+        if has_moved:
+            job.progress.beat("probe", moved_at)
+            job.progress.started |= probes.is_past_start_up(job, event)
+        if is_news:
+            self._touch(job, time if event.observed else moved_at)
+        if event.observed and event.condition == "gone":
+            self._liveness(e.Liveness(time, event.host, event.source, 0, event.pid, False), time)
+        elif not job.end and probes.have_all_left(job):
+            why = GONE if event.condition == "gone" else CLOSED
+            self._end(e.JobEnd(event.time, event.host, event.source, 0, "exited", why), time, job)
 
     def _timing(self, event: e.Timing, time: float) -> None:
         key = (

@@ -15,6 +15,13 @@ access:
   # The namespaces whose pod logs are read, such as [training].
   podLogs: []
 
+probe:
+  # Places the NCCL plugin on each node and reads its files. Training pods must still load it: see docs/probe.md.
+  enabled: false
+  # Folders of the node. The second should be in memory.
+  libraryPath: /var/lib/fabricwatch-probe
+  filesPath: /dev/shm/fabricwatch-probe
+
 # The settings file, as YAML. After changing a threshold, also give prometheusRule.rules.
 settings: {}
 

@@ -11,8 +11,9 @@ from functools import cached_property
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
-from fabricwatch.diagnosis.evidence.adapters import SOURCES, counts
+from fabricwatch.diagnosis.evidence.adapters import SOURCES, counts, probes
 from fabricwatch.diagnosis.evidence.adapters.counts import Counted
+from fabricwatch.diagnosis.evidence.adapters.probes import Probed, SlowWire
 from fabricwatch.diagnosis.evidence.adapters.reports import Context, Report
 from fabricwatch.diagnosis.evidence.course import Course
 from fabricwatch.diagnosis.evidence.errors import (
@@ -75,6 +76,14 @@ class Case(ABC):
 
     @abstractmethod
     def _reports(self) -> Iterable[Report]: ...
+
+    @property
+    @abstractmethod
+    def probes(self) -> list[Probed]: ...
+
+    @property
+    @abstractmethod
+    def slow_wires(self) -> list[SlowWire]: ...
 
     @abstractmethod
     def last_sign(self) -> Evidence | None:
@@ -185,14 +194,15 @@ class Case(ABC):
     @cached_property
     def reported_positions(self) -> list[Lockstep]:
         """The positions that ranks or their servers reported. These can show a hang by themselves."""
-        if not self.timeouts and not any(self.reports.values()):
+        if not self.timeouts and not any(self.reports.values()) and not self.probes:
             return []
         context = Context(
             self.roster, self.course, self.timeouts, self.gave_up, self.communicators, self.config.stall
         )
-        return [
-            ls for origin, source in SOURCES.items() for ls in source.adapter(self.reports[origin], context)
-        ]
+        reported = (
+            ls for origin, row in SOURCES.items() for ls in row.adapter(self.reports[origin], context)
+        )
+        return [*probes.adapt(self.probes, context), *reported]
 
     @cached_property
     def positions(self) -> list[Lockstep]:

@@ -1,7 +1,7 @@
 """Where each rank stands: the one type that every source of positions becomes.
 
-COLL lines, RAS reports, dumps, PyTorch's messages, stacks and sidecars' summaries each have an adapter in
-``adapters``. Nothing after the adapter asks where a position came from.
+COLL lines, RAS reports, dumps, PyTorch's messages, stacks, the probe and sidecars' summaries each have an
+adapter in ``adapters``. Nothing after the adapter asks where a position came from.
 """
 
 from collections.abc import Mapping
@@ -36,6 +36,9 @@ class Position:
     # For its latest calls here, newest first: how many calls its process has made since, in any group.
     order: tuple[int, ...] = ()
     place: str | None = None  # where it stands, if no number says so
+    started: int | None = (
+        None  # on its GPU. Where this is known, ``waiting`` says that the GPU is in some call
+    )
 
     @property
     def at(self) -> int | None:

@@ -22,15 +22,27 @@ def verb(whom: list[Who], one: str, several: str) -> str:
     return one if len(whom) == 1 else several
 
 
+def _has_not_started(position: Position) -> bool:
+    """Says whether a rank has queued a call, and its GPU is known to be in none of that group."""
+    return position.started is not None and position.finished == position.started < (position.queued or 0)
+
+
 def describe_lag(lag: Lag) -> str:
     """Says how a rank holds its peers up, as the rest of a sentence about it."""
     lockstep, position, peer = lag
     if peer is None:
-        return "does not answer RAS, and its peers do"
+        return (
+            f"holds its peers up: {position.place}"
+            if position.place
+            else "does not answer RAS, and its peers do"
+        )
     if position.place:
         return f"is at {position.place}, while its peers wait in a collective"
     if not lockstep.unit:
         return f"never made the call that its peer in {lockstep.name} is waiting in"
+    if _has_not_started(position):
+        call = f"{lockstep.unit} {position.at:,} of {lockstep.name}"
+        return f"has queued {call}, but its GPU never started it, and its peers are waiting"
     if position.waiting:
         return f"is still on collective {position.at:,} of {lockstep.name}, which its peers have finished"
     missed = f"{lockstep.unit} {(position.queued or 0) + 1:,} of {lockstep.name}"
@@ -50,12 +62,12 @@ def quote_lag(lag: Lag) -> list[Evidence]:
 
 def _where(lockstep: Lockstep, position: Position) -> str | None:
     if position.health != "answers":
-        return "no answer to RAS"
+        return position.place or "no answer to RAS"
     if position.place or lockstep.unit != "collective" or position.at is None:
         return position.place
     call = position.calls.get(position.at)
     what = f"collective {position.at:,}{f' ({call.what})' if call else ''} of {lockstep.name}"
-    if position.finished is None:
+    if position.finished is None or _has_not_started(position):
         return f"has queued {what}"
     return f"has finished {what}" if position.queued == position.finished else f"is in {what}"
 

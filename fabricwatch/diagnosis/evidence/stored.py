@@ -6,6 +6,7 @@ from functools import cached_property
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.diagnosis.evidence.adapters.counts import Counted
+from fabricwatch.diagnosis.evidence.adapters.probes import Probed, SlowWire
 from fabricwatch.diagnosis.evidence.adapters.reports import Report
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.course import Course, End
@@ -148,6 +149,25 @@ class StoredCase(Case):
         for line in self.job.statuses.values():
             if isinstance(line.event, e.GroupStatus):
                 yield Report(line.event, line.time, line.repeats)
+
+    @cached_property
+    def probes(self) -> list[Probed]:
+        """The probes' samples, unless the job has moved on since, as after files were copied."""
+        samples = {key: process.probe for key, process in self.job.processes.items() if process.probe}
+        if self.course.moved_after(max((sample.time or 0 for sample in samples.values()), default=0)):
+            return []
+        return [Probed(self.roster.processes[key].who, sample) for key, sample in samples.items()]
+
+    @property
+    def slow_wires(self) -> list[SlowWire]:
+        return [
+            SlowWire(
+                self.roster.processes[key].who, wire.comm_id, wire.peer, wire.ratio, process.probe.source
+            )
+            for key, process in self.job.processes.items()
+            if process.probe and process.wires
+            for wire in process.wires.slow
+        ]
 
     def last_sign(self) -> Evidence | None:
         job = self.job

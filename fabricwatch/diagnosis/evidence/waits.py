@@ -6,6 +6,9 @@ falls behind in its others, so the culprit is the one that is behind and waits f
 Equal counts can hide a wait. A rank's calls run in the order in which it queued them, so a Send behind a stuck
 AllReduce has not been made, and its receiver is waiting too. The graph follows that until nothing changes.
 
+A GPU that has not started a queued call which a peer's has, and is in no other call, is stuck. But it may be in a
+kernel that waits for peers unseen, so a rank that never made a call comes first, and several hosts prove nothing.
+
 A rank that is behind is not proved to be the culprit if it may be waiting for a rank out of view, or if all
 that is known is that one rank went ahead of the majority.
 """
@@ -38,7 +41,9 @@ class WaitGraph:
     def __init__(self, locksteps: list[Lockstep], gave_up: Iterable[Key]) -> None:
         self._locksteps = locksteps
         self.behind: dict[Key, Lag] = {}
-        self.stuck: dict[Key, Lag] = {}  # on a collective that its peers have finished
+        self.stuck: dict[
+            Key, Lag
+        ] = {}  # on a call that its peers have finished, or before one that they have started
         self.waiting: set[Key] = {NAMELESS, *gave_up}
         self.alone_ahead: dict[Key, Lag] = {}
         self._alone_behind: set[Key] = set()
@@ -46,11 +51,13 @@ class WaitGraph:
         self._overtaken: set[Key] = set()  # peers went past its very last call, so that call has finished
         self._open_ended: list[set[Key]] = []  # the leaders of each group that is not all in view
         self._self_reported: set[Key] = set()  # its source says what it has finished
+        self._unstarted: dict[Key, Lag] = {}
         self._nameless_in = 0
         for lockstep in locksteps:
             self._compare(lockstep)
             self._find_stuck(lockstep)
-        self.proved, self.likely, self.doubtful = self._sort_roots()
+            self._find_unstarted(lockstep)
+        self.proved, self.likely, self.doubtful = self._sort_unstarted() or self._sort_roots()
 
     def _compare(self, lockstep: Lockstep) -> None:
         positions = lockstep.positions
@@ -95,6 +102,27 @@ class WaitGraph:
                 past = [peer for peer in witnesses if (peer.finished or 0) >= (position.at or 0)]
                 if 2 * len(past) >= len(witnesses):
                     self.stuck.setdefault(position.who.key, Lag(lockstep, position, past[0]))
+
+    def _find_unstarted(self, lockstep: Lockstep) -> None:
+        known = [position for position in lockstep.positions if position.started is not None]
+        leader = max(known, key=lambda position: position.started or 0, default=None)
+        for position in known:
+            reached = min(position.queued or 0, leader.started or 0) if leader else 0
+            if not position.waiting and (position.started or 0) < reached:
+                self._unstarted.setdefault(position.who.key, Lag(lockstep, position, leader))
+
+    def _sort_unstarted(self) -> tuple[dict[Key, Lag], dict[Key, Lag], dict[Key, Lag]] | None:
+        """Returns the stuck GPUs as ``_sort_roots`` would, unless there are none or something explains them."""
+        idle = (key for key in self.behind if key not in self.waiting)
+        if not self._unstarted or any(
+            key in self._self_reported or not self.behind[key].peer for key in idle
+        ):
+            return None
+        if len({lag.who.host for lag in self._unstarted.values()}) > 1:
+            return {}, {}, self._unstarted
+        self.stuck = self._unstarted
+        self.waiting -= self.stuck.keys()
+        return (self.stuck, {}, {}) if len(self.stuck) == 1 else ({}, self.stuck, {})
 
     def _sort_roots(self) -> tuple[dict[Key, Lag], dict[Key, Lag], dict[Key, Lag]]:
         """Returns the ranks that hold the others up: those proved, those likely, and those that only seem to."""

@@ -21,6 +21,7 @@ READ_ITS_OUTPUT = (
     "ended, so if it hangs again, take that rank's stack with py-spy dump --native while the others wait."
 )
 CHECK_ITS_GPU = "Its GPU stopped first: look for Xid lines in that host's kernel log, and run dcgmi diag."
+FIND_THE_KERNEL = " If it is healthy, look for a kernel of the job's own that never ends, with cuda-gdb."
 CHECK_ITS_PROCESS = "Check with ps whether that process is stopped or gone, and read its host's kernel log."
 MAX_JOINERS = 100_000
 
@@ -55,6 +56,7 @@ def _behind(case: Case, roots: Mapping[Key, Lag], confidence: Confidence) -> Hyp
     )  # fmt: skip
     if case.waits.stuck:
         found.reason, found.next_step, found.owner = "gpu_stuck", CHECK_ITS_GPU, "operator"
+        found.next_step += "" if first.position.started is None else FIND_THE_KERNEL
     elif first.peer is None:
         found.reason, found.next_step = "rank_unresponsive", CHECK_ITS_PROCESS
     return found

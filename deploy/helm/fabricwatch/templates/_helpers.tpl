@@ -27,6 +27,9 @@ app.kubernetes.io/component: {{ .component }}
     {{- $logs = append $logs (printf "/var/log/pods/%s_*/*/*.log" .) -}}
   {{- end -}}
   {{- $run = dict "logs" $logs "sysfs_root" "/host/sys" -}}
+  {{- if $values.probe.enabled -}}
+    {{- $_ := set $run "probe" "/host/probe-files" -}}
+  {{- end -}}
 {{- else -}}
   {{- /* A node's sources are not the watcher's. */ -}}
   {{- $_ := set $settings "run" (pick (get $settings "run" | default dict) "alertmanager") -}}
@@ -56,6 +59,12 @@ app.kubernetes.io/component: {{ .component }}
 {{- $own := $node | ternary $values.daemonSet $values.watcher -}}
 {{- $user := $node | ternary $values.daemonSet.runAsUser 65532 | int -}}
 {{- $logs := and $node $values.access.podLogs -}}
+{{- $probed := and $node $values.probe.enabled -}}
+{{- if not $values.image.repository -}}
+  {{- fail "set image.repository to where you pushed the image built from deploy/Dockerfile" -}}
+{{- end -}}
+{{- $tag := $values.image.tag | default .root.Chart.Version -}}
+{{- $image := printf "%s:%v" $values.image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) -}}
 {{- $secrets := dict "token" $values.endpoint.tokenSecret "tls" $values.endpoint.tlsSecret -}}
 {{- if not $node -}}
   {{- $secrets = merge $secrets (dict "prometheus-token" $own.tokenSecret "prometheus-ca" $own.caSecret) -}}
@@ -101,13 +110,35 @@ spec:
     supplementalGroups: [0]
     {{- end }}
     seccompProfile: {type: RuntimeDefault}
+  {{- if $probed }}
+  initContainers:
+    - name: place-probe
+      image: {{ quote $image }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      # The library is renamed into place, since writing over one that jobs have loaded would crash them.
+      command:
+        - sh
+        - -ec
+        - |
+          install -m 755 "$(fabricwatch probe path)" "/host/probe-library/.new"
+          mv "/host/probe-library/.new" "/host/probe-library/libfabricwatch-probe.so"
+          chmod 1777 "/host/probe-files"
+      resources:
+        {{- toYaml $own.resources | nindent 8 }}
+      # Root owns the two folders.
+      securityContext:
+        runAsNonRoot: false
+        runAsUser: 0
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL]}
+      volumeMounts:
+        - {name: probe-library, mountPath: /host/probe-library}
+        - {name: probe-files, mountPath: /host/probe-files}
+  {{- end }}
   containers:
     - name: fabricwatch
-      {{- if not $values.image.repository }}
-      {{- fail "set image.repository to where you pushed the image built from deploy/Dockerfile" }}
-      {{- end }}
-      {{- $tag := $values.image.tag | default .root.Chart.Version }}
-      image: {{ printf "%s:%v" $values.image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
+      image: {{ quote $image }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
       args:
         - run
@@ -157,6 +188,9 @@ spec:
         {{- if $logs }}
         - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
         {{- end }}
+        {{- if $probed }}
+        - {name: probe-files, mountPath: /host/probe-files, readOnly: true}
+        {{- end }}
         {{- with $own.extraVolumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -184,6 +218,12 @@ spec:
     {{- if $logs }}
     - name: pod-logs
       hostPath: {path: /var/log/pods, type: Directory}
+    {{- end }}
+    {{- if $probed }}
+    - name: probe-library
+      hostPath: {path: {{ quote $values.probe.libraryPath }}, type: DirectoryOrCreate}
+    - name: probe-files
+      hostPath: {path: {{ quote $values.probe.filesPath }}, type: DirectoryOrCreate}
     {{- end }}
     {{- with $own.extraVolumes }}
     {{- toYaml . | nindent 4 }}

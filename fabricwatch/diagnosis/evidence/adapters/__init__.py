@@ -1,7 +1,8 @@
 """One adapter for each source of positions.
 
 A source that reports on ranks gives ``group_status`` events with an ``origin`` of its own, and has a row in
-``SOURCES``. Counts of COLL lines are no reports, so ``counts`` takes communicators instead.
+``SOURCES``. Counts of COLL lines are no reports, so ``counts`` takes communicators instead, and ``probes``
+takes samples of whole processes.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,0 +1,1 @@
+"""Builds the probe, the NCCL profiler plugin whose source is in ``probe/``."""
