@@ -6,8 +6,8 @@ groups:
   - name: fabricwatch-jobs
     rules:
       # The only alert that should page. While a watcher has a verdict only that counts. Without one
-      # the sidecars' do, unless one of them knows why the others hear nothing. It outlasts a failed
-      # scrape, which would page twice.
+      # the sidecars' do, unless one of them sees progress, or knows why the others hear nothing. It
+      # outlasts a failed scrape, which would page twice.
       - alert: TrainingIncident
         expr: |-
           max by (job_id, cause, culprit, owner) (
@@ -18,7 +18,11 @@ groups:
               unless (
                 fabricwatch_incident{cause=~"unknown|rank_missing"}
                 and on (job_id) (
-                  fabricwatch_job_watched_timestamp_seconds{phase="checkpoint"}
+                  fabricwatch_job_watched_timestamp_seconds{phase=~"checkpoint|evaluation|serving|graphs"}
+                  or (
+                    fabricwatch_job_silence_seconds < fabricwatch_job_stall_limit_seconds
+                    unless on (instance, job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"starting|suspended"}
+                  )
                   or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
                 )
               )
@@ -511,7 +515,7 @@ groups:
       # Many healthy sites have no timing, pause or ECN signal, so those do not fire.
       - alert: FabricwatchBlind
         expr: |-
-          fabricwatch_blind{signal=~"everything|progress"} == 1 or fabricwatch_source_up == 0
+          fabricwatch_blind{signal=~"everything|progress|backlog"} == 1 or fabricwatch_source_up == 0
           or fabricwatch_fleet_up == 0
         for: 600s
         labels:
@@ -522,6 +526,7 @@ groups:
             {{ $labels.instance }} {{ if $labels.source }}cannot read its {{ $labels.source }} source
             {{- with $labels.target }} {{ . }}{{ end }}.
             {{- else if eq $labels.signal "progress" }}sees a job but no sign of progress, and would miss a stall.
+            {{- else if eq $labels.signal "backlog" }}is behind in reading a log, and would miss a stall of its job.
             {{- else if $labels.signal }}has recognised no job log and no counter.
             {{- else }}is a watcher with no whole answer from Prometheus, so the sidecars page alone.{{ end }}
           runbook: fabricwatch rules --runbook FabricwatchBlind

@@ -18,10 +18,11 @@ from fabricwatch.alerting.pages import (
     has_settled,
     page_conditions,
     stall_conditions,
+    was_called_off,
 )
 from fabricwatch.alerting.ports import port_conditions
 from fabricwatch.config import Config
-from fabricwatch.diagnosis import coverage, slowdowns
+from fabricwatch.diagnosis import coverage, quiet, slowdowns
 from fabricwatch.diagnosis.evidence.errors import OWN_ROLES
 from fabricwatch.diagnosis.evidence.findings import Findings, findings_of
 from fabricwatch.diagnosis.evidence.moments import CLOCK_SKEW
@@ -45,8 +46,9 @@ from fabricwatch.state.state import State
 from fabricwatch.verdict import Incident, Report
 
 ABANDONED = 86400  # seconds after which a live view forgets a silent job that is not known to be alive
-MAX_ENDED = 256  # jobs that a live view keeps after they ended without a failure
+MAX_ENDED = 256  # jobs that a live view keeps after they ended without a failure, or that are history
 KEPT_CALLS = 16  # that all ranks have made
+LAGGING = "one of its logs has lines that could not be read yet, so a stall would go unseen"
 REVIEW_EVERY = 5  # seconds of progress after which a running job's errors are weighed again
 
 
@@ -56,10 +58,19 @@ class _Grounds(NamedTuple):
     revision: int
     is_stalled: bool
     is_silent_for_long: bool
+    excuse: str | None
     is_settled: bool
     progress: float  # which can outlive an error
     second: float  # only while an error may yet be outlived
     fabric_changes: int
+
+
+_Mark = tuple[int, float, int]
+
+
+def _mark(job: Job) -> _Mark:
+    """Returns a value that changes whenever anything is heard of the job."""
+    return job.revision, job.last_active, job.progress.undated
 
 
 @dataclass
@@ -70,6 +81,8 @@ class _Memo:
     timed_out: bool = False
     clear_at: int = -1  # the revision at which it had outlived all its errors
     last_case: StoredCase | None = None  # of the final tick, for the report
+    ranks: tuple[_Mark, quiet.Ranks] | None = None
+    rests_at: _Mark | None = None  # nothing can change for it while this stays the same
     rounds: int = 0
     step_blocks: int = 0
     findings: Findings = Findings()  # noqa: RUF009 (immutable)
@@ -121,7 +134,8 @@ class Engine:
         conditions = list(self._port_conditions())
         track_storm(state, CountedFabric(state.ports, state.topology), self.config.pause)
         for job in list(jobs.active.values()):
-            conditions += self._job_conditions(job)
+            if not self._rests(job) or self._finished:
+                conditions += self._job_conditions(job)
             if self._is_over(job):
                 del jobs.active[job.key]
         conditions += page_conditions(filter(None, [state.storm]), "")
@@ -179,8 +193,7 @@ class Engine:
     def shift(self, delta: float) -> None:
         """Follows a jump of the clock, so that timers carry on as if it had not happened."""
         self.state.shift(delta)
-        self.sight.watching_since += delta
-        self.sight.blind_until += delta
+        self.sight.shift(delta)
 
     def tidy(self) -> None:
         """Forgets what is long over. It is for live use, since a postmortem wants all of it."""
@@ -191,13 +204,25 @@ class Engine:
                 idle > ABANDONED and not job.is_alive
             ):
                 jobs.remove(job)
-            for group in job.groups.values():
-                group.forget_before(min((m.calls for m in group.members.values()), default=0) - KEPT_CALLS)
-        for job in [job for job in state.jobs.values() if job.end and not job.failure][:-MAX_ENDED]:
+            elif not self._rests(job):
+                self._trim(job)
+        over = [job for job in state.jobs.values() if (job.end and not job.failure) or self.is_history(job)]
+        for job in sorted(over, key=lambda job: job.last_active)[:-MAX_ENDED]:
             jobs.remove(job)
         self._memos = {key: memo for key, memo in self._memos.items() if key in state.jobs}
         state.alerts.resolved = [a for a in state.alerts.resolved if (a.resolved_at or 0) > now - RETENTION]
         state.ports.expire(now)
+
+    def _trim(self, job: Job) -> None:
+        for group in job.groups.values():
+            group.forget_before(min((m.calls for m in group.members.values()), default=0) - KEPT_CALLS)
+        if not (job.end or job.stalled_at or job.failure or self.sight.lags(job)):
+            self._recorder.jobs.forget_closed(job, is_all_read=True)
+        job.forget_old_polls()
+
+    def watched_jobs(self) -> list[Job]:
+        """Returns the jobs that may still stall or fail, or whose failure is fresh."""
+        return [job for job in self._recorder.jobs.active.values() if not self._rests(job)]
 
     # ---- For sinks
 
@@ -214,7 +239,7 @@ class Engine:
 
     def open_incidents(self, job: Job) -> list[Incident]:
         """Returns the incidents that alert now."""
-        if self._ended_long_ago(job):
+        if self._ended_long_ago(job) or self._was_called_off(job):
             return []
         if job.failure and (self._finished or has_settled(job.failure_since, self.state.now)):
             return job.failures
@@ -239,7 +264,8 @@ class Engine:
             report.incidents += job_incidents(case, job.failures, slow, with_past=finished)
             if finished or not job.end or job.failure:
                 prefix = f"job {summary.name}: " if among_others or len(state.jobs) > 1 else ""
-                report.blind_spots += [prefix + spot for spot in coverage.job_blind_spots(case, finished)]
+                spots = [*[LAGGING] * self.sight.lags(job), *coverage.job_blind_spots(case, finished)]
+                report.blind_spots += [prefix + spot for spot in spots]
         storms = [*filter(None, [state.storm]), *(state.past_storms if finished else [])]
         report.incidents = with_storms(report.incidents, storms)
         report.blind_spots += coverage.fabric_blind_spots(state, live=bool(self.sight.watching_since))
@@ -256,10 +282,35 @@ class Engine:
             yield from conditions
 
     def _silence(self, job: Job) -> Silence | None:
-        blind_until = 0 if job.stalled_at else self.sight.blind_until
-        return job.progress.silence(
-            self.sight.seen_until(job, self.state.now), self.config.stall, blind_until
-        )
+        blind_until = 0 if job.stalled_at else self.sight.blind_until_for(job)
+        now = self.sight.seen_until(job, self.state.now)
+        return quiet.measure(job, now, blind_until, self.config.stall, lambda: self._ranks(job))
+
+    def _ranks(self, job: Job) -> quiet.Ranks:
+        memo, mark = self._memos.setdefault(job.key, _Memo()), _mark(job)
+        if not memo.ranks or memo.ranks[0] != mark:
+            memo.ranks = mark, quiet.ranks_of(self._case(job, None))
+        return memo.ranks[1]
+
+    def _was_called_off(self, job: Job) -> bool:
+        if not job.end or self._finished:
+            return False
+        return was_called_off(self.case(job).course, self.config.stall, job.failure_since, self.state.now)
+
+    def _rests(self, job: Job) -> bool:
+        memo = self._memos.get(job.key)
+        return memo is not None and memo.rests_at == _mark(job)
+
+    def _can_rest(self, job: Job) -> bool:
+        """Says whether only news of a job that a live view holds could raise an alert."""
+        if (
+            not self.sight.watching_since
+            or self._finished
+            or self.sight.blind_until_for(job) >= self.state.now
+        ):
+            return False
+        is_done = job.end and not job.failure and (not job.may_go_on or self._ranks(job).are_level)
+        return bool(is_done) or self.is_history(job)
 
     def _case(self, job: Job, silence: Silence | None) -> StoredCase:
         since = silence.since if silence else job.progress.last or job.last_seen
@@ -293,19 +344,16 @@ class Engine:
         now, memo = self.state.now, self._memos.setdefault(job.key, _Memo())
         job.discovered = job.discovered or (now if self.sight.watching_since else 0.0)
         # While lines lie unread, the verdict may yet change, so it has not begun to settle.
-        if self.sight.blind_until >= now and not has_settled(job.failure_since + 1, now):
+        if self.sight.blind_until_for(job) >= now and not has_settled(job.failure_since + 1, now):
             job.failure_since = now
         if self._is_calm(job, memo):
+            job.excuse = None
             yield from self._speed_conditions(job, memo, None)
             if job.slowdowns or job.step_times.incidents:
                 yield from page_conditions(self.open_incidents(job), job.id)
             return
-        silence, is_history = self.silence(job), self.is_history(job)
-        # "Completed" may be a script's echo, so the silence is timed after it too.
-        if not job.end or job.outcomes == {"completed"}:
-            job.stalled_at = (
-                None if is_history or job.out_of_sight else self._overdue(job, silence or self._silence(job))
-            )
+        is_history = self.is_history(job)
+        silence = self._time_silence(job, is_history)
         has_evidence = (
             job.faults or job.timeouts or job.statuses or self.state.host_faults or job.stalled_at or job.end
         )
@@ -315,7 +363,8 @@ class Engine:
             self._diagnose(case, memo, silence, is_settled=self._finished or is_history)
         else:
             job.failure, job.other_failures = None, []
-        if is_history or self._ended_long_ago(job):
+        memo.rests_at = _mark(job) if (job.end or is_history) and self._can_rest(job) else None
+        if is_history or self._ended_long_ago(job) or self._was_called_off(job):
             return
         if case:
             yield from stall_conditions(
@@ -326,13 +375,34 @@ class Engine:
         if incidents := self.open_incidents(job):
             yield from page_conditions(incidents, job.id)
 
+    def _time_silence(self, job: Job, is_history: bool) -> Silence | None:
+        """Brings the job's stall up to date. Returns its silence, unless it has ended."""
+        # A next stage can hang before it has made enough calls to show that it is one.
+        is_quiet = job.moves_after_end and not job.progress.is_recent(self.state.now, self.config.stall)
+        if is_quiet and job.may_go_on and not self._ranks(job).are_level:
+            job.reopen()
+        # "Completed" may be a script's echo, so the silence is timed after it too.
+        if job.end and job.outcomes != {"completed"}:
+            return None
+        silence = self._silence(job)
+        job.excuse = silence.excuse if silence else "suspended" if job.is_suspended else None
+        job.stalled_at = None if is_history or job.out_of_sight else self._overdue(job, silence)
+        return None if job.end else silence
+
     def _overdue(self, job: Job, silence: Silence | None) -> float | None:
         """Returns when the job's silence became a stall, if it has."""
         if silence:
-            return None if job.progress.finishing and not job.is_alive else silence.overdue_at
+            return None if job.progress.is_finishing and not job.is_alive else silence.overdue_at
         # With no sign of progress at all, only a communicator that never forms shows a hang.
-        world = job.groups[job.world].members.values() if job.world and job.last_seen else ()
-        deadline = max(job.last_seen, self.sight.blind_until) + self.config.stall.allowance
+        world = (
+            job.groups[job.world].members.values()
+            if job.world and job.last_seen and not job.is_suspended
+            else ()
+        )
+        deadline = (
+            max(job.last_seen, job.progress.paused_at, self.sight.blind_until_for(job))
+            + self.config.stall.allowance
+        )
         is_late = self.sight.seen_until(job, self.state.now) >= deadline
         return deadline if is_late and world and all(member.state == "starting" for member in world) else None
 
@@ -342,7 +412,8 @@ class Engine:
         patience = silence.limit if silence and silence.limit < stall.allowance else PATIENCE
         may_outlive = not job.end and (now - job.last_seen <= patience + CLOCK_SKEW or not job.last_seen)
         grounds = _Grounds(
-            job.revision, bool(job.stalled_at), case.course.has_been_silent_long(stall), is_settled or bool(job.end),
+            job.revision, bool(job.stalled_at), case.course.has_been_silent_long(stall), job.excuse,
+            is_settled or bool(job.end),
             0 if job.stalled_at else job.progress.last // REVIEW_EVERY, now // 1 if may_outlive else 0,
             0 if self._ended_long_ago(job) else self.state.ports.changes,
         )  # fmt: skip

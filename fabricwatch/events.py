@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 Outcome = Literal["completed", "cancelled", "failed", "exited"]
+ProcessState = Literal["stopped", "writing"]
 Severity = Literal["info", "warning", "critical"]
 ProcessCondition = Literal["running", "stopped", "alive", "gone"]  # "alive" is running or stopped
 
@@ -205,7 +206,7 @@ class Probe(Event, tag="probe"):
 class Loss(Event, tag="loss"):
     """Input that could not be used, so counts from this source prove less."""
 
-    reason: Literal["torn", "folded", "unreadable"]
+    reason: Literal["torn", "folded", "unreadable", "truncated", "skipped"]
     text: str
 
 
@@ -243,6 +244,22 @@ class Evaluation(Pause, tag="evaluation"):
     pass
 
 
+class Bar(Event, tag="bar"):
+    """A progress bar that does not count training steps, as an evaluation or a rollout draws."""
+
+    title: str
+    position: str  # as it is printed, such as "12/100"
+
+
+class Serving(Event, tag="serving"):
+    """An inference server's word that it is ready, or at work."""
+
+    server: str
+    engine: str = ""  # where it has several
+    requests: int | None = None  # running and waiting; None unless it would also say when there are none
+    tokens_per_second: float | None = None
+
+
 class JobEnd(Event, tag="job_end"):
     """A line that says how a job, or a part of it, ended. It is evidence, and may be wrong."""
 
@@ -254,10 +271,11 @@ class JobEnd(Event, tag="job_end"):
 
 
 class Liveness(Event, tag="process"):
-    """A job's process was found alive on this host, or is gone."""
+    """A job's process was found alive on this host, has changed its state, or is gone."""
 
     pid: int
     alive: bool
+    state: ProcessState | None = None
 
 
 class Placement(Event, tag="placement"):
@@ -442,6 +460,8 @@ AnyEvent = (
     | Step
     | Checkpoint
     | Evaluation
+    | Bar
+    | Serving
     | JobEnd
     | Liveness
     | Placement

@@ -168,6 +168,7 @@ class JobSummary(Struct):
     started_at: float | None = None
     ended_at: float | None = None
     end_reason: str | None = None
+    quiet: str | None = None  # what explains its present silence
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from fabricwatch.config import StallConfig
 from fabricwatch.diagnosis.evidence.course import Course
 from fabricwatch.events import Alert
 from fabricwatch.state.alerts import Alerts, Condition
@@ -10,12 +11,25 @@ from fabricwatch.verdict import Incident
 PAGE = "TrainingIncident"
 SETTLE = 3  # seconds that a cause and culprit must stand before they page, since ranks report one by one
 AFTERMATH = 300  # for which an ended job's alerts go on, and beyond which an old log is history
+SHORTEST_PAGE = 45  # for which a page stays open, so that it outlasts a scrape and Alertmanager's wait
 RETENTION = 3600  # for which a live view keeps ended jobs and resolved alerts
 RESEND_RESOLVED = 900  # for which Alertmanager is told again that an alert has resolved
 
 
 def has_settled(since: float, now: float) -> bool:
     return now - since >= SETTLE
+
+
+def was_called_off(course: Course, config: StallConfig, known_since: float, now: float) -> bool:
+    """Says whether someone has ended a job that hung, so that its alerts need not go on.
+
+    A job that fails by itself has not been seen to, so its alerts stay for a while.
+    """
+    was_killed = course.outcome == "exited" and course.stalled_at and course.has_been_silent_long(config)
+    if not (course.outcome == "cancelled" or was_killed):
+        return False
+    due = min(course.moved + config.critical_after, course.ended_at or now)
+    return now >= max(known_since, due) + SHORTEST_PAGE
 
 
 def stall_conditions(

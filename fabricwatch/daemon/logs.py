@@ -1,7 +1,9 @@
 """One file system's logs as events, each with the time at which it counts."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +15,17 @@ from fabricwatch.events import Event, Loss, Timing
 from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.sources.logs.tail import Chunk, Claims, Position, Tailer
+from fabricwatch.sources.logs.tail import Chunk, Claims, Lost, Position, Tailer
 
 READ_INTERVAL = 0.25
 SLOW_AFTER = 5  # seconds in one poll
 MAX_NAMED = 10  # files in the blind spots, for each kind of trouble
+KEPT_READERS = 256  # beyond this, those of files that no running job writes are let go
+SETTLED_AFTER = 1  # seconds after which the job of a file that has been read is known
+_LOSSES = {
+    "truncated": "the file was truncated or removed while its writer may have gone on",
+    "skipped": "a part of the log could not be read",
+}
 
 
 class Lines(NamedTuple):
@@ -25,9 +33,11 @@ class Lines(NamedTuple):
     positions: list[Position]
 
 
-class _Stream(NamedTuple):
+@dataclass(slots=True)
+class _Stream:
     reader: EventReader
     first_mtime: float
+    whole_at: float = math.inf  # when it was last read, if that ended at the end of a line
 
 
 class LogWorker(Worker[Lines]):
@@ -42,12 +52,12 @@ class LogWorker(Worker[Lines]):
         self.sources = {position.path for position in mount.positions}
         self.old: dict[str, float] = {}  # when each file that held old lines was last written
         self.lagging: frozenset[str] = frozenset()
-        self.in_backlog = True
+        self.backlog: frozenset[str] = frozenset()
+        self.has_unopened = True
         self._globs, self._tailer, self._reader = mount.globs, tailer, reader
         self._streams: dict[int, _Stream] = {}
         self._latest: dict[str, EventReader] = {}
         self._unusable: dict[str, str] = {}  # why a dump is of no use, until it is written again
-        self._read_backlog = False
         self._level_at = time.monotonic()
         self._patience = SLOW_AFTER
 
@@ -63,15 +73,25 @@ class LogWorker(Worker[Lines]):
 
     def poll(self) -> Lines | None:
         chunks = self._tailer.poll(time.monotonic())
-        self._read_backlog = any(chunk.backlog for chunk in chunks)
         return Lines(chunks, self._tailer.positions()) if chunks else None
 
     def caught_up(self, began: float) -> None:
-        self.lagging = self._tailer.lagging
-        self.in_backlog = self._read_backlog and self._tailer.behind
+        self.lagging, self.backlog = self._tailer.lagging, self._tailer.backlog
+        self.has_unopened = self._tailer.has_unopened
         if not self._tailer.behind:
             self._level_at = time.monotonic()
         super().caught_up(began)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._tailer.behind
+
+    def attend_to(self, sources: frozenset[str], now: float) -> None:
+        """Takes in which sources running jobs write. The others are read on as after a restart, if they ever grow."""
+        self._tailer.wanted = sources
+        for number, stream in list(self._streams.items()) if len(self._streams) > KEPT_READERS else ():
+            if stream.whole_at < now - SETTLED_AFTER and stream.reader.source not in sources:
+                self._close(number)
 
     def pause(self, took: float) -> float:
         return 0 if self._tailer.behind and not self.error else max(READ_INTERVAL, min(took, 1))
@@ -87,8 +107,10 @@ class LogWorker(Worker[Lines]):
             except Exception:  # one file's bug must not cost the others their lines
                 self._shared.problems.bug()
                 self._streams.pop(chunk.stream, None)
-                continue
+                parsed = [skipped(chunk.source, chunk.first_line, now)]
             (timings if parsed and isinstance(parsed[0], Timing) else events).extend(parsed)
+            if chunk.lost:
+                events.append(skipped(chunk.source, chunk.first_line, now, chunk.lost))
         self.sources = {position.path for position in found.positions} | self._latest.keys()
         self._unusable = {source: why for source, why in self._unusable.items() if source in self.sources}
         # Inspector's files are one to a rank, and its ranks must be seen side by side.
@@ -104,12 +126,16 @@ class LogWorker(Worker[Lines]):
         self._streams[chunk.stream], self._latest[chunk.source] = _Stream(reader, chunk.mtime), reader
         return self._streams[chunk.stream]
 
+    def _close(self, number: int) -> None:
+        reader = self._streams.pop(number).reader
+        if self._latest.get(reader.source) is reader:
+            del self._latest[reader.source]
+
     def _parse(self, chunk: Chunk, now: float) -> list[Event]:
-        reader, first_mtime = self._streams.get(chunk.stream) or self._open(chunk, now)
+        stream = self._streams.get(chunk.stream) or self._open(chunk, now)
+        reader, stream.whole_at = stream.reader, now if chunk.data.endswith(b"\n") else math.inf
         if chunk.last:
-            del self._streams[chunk.stream]
-            if self._latest.get(reader.source) is reader:
-                del self._latest[reader.source]
+            self._close(chunk.stream)
         reader.calendar.reference = now
         events = reader.feed(chunk.data, final=chunk.last)
         if events and isinstance(loss := events[-1], Loss) and loss.reason == "unreadable":
@@ -117,7 +143,7 @@ class LogWorker(Worker[Lines]):
             self._unusable[reader.source] = loss.text
             events.pop()
         # A file that was moved into place is old. One that grows is not, whatever its server's clock says.
-        if chunk.backlog or first_mtime == chunk.mtime < now - AFTERMATH:
+        if chunk.backlog or stream.first_mtime == chunk.mtime < now - AFTERMATH:
             self.old[reader.source] = written = min(chunk.mtime, now)
             for event in events:
                 event.observed = event.time and min(event.time, written)
@@ -147,6 +173,11 @@ class LogWorker(Worker[Lines]):
     def health(self) -> Iterator[tuple[str, str, bool]]:
         for kind, target, up in super().health():
             yield kind, target, up and not self._tailer.unreadable
+
+
+def skipped(source: str, line: int, now: float, how: Lost = "skipped") -> Loss:
+    """Makes the event that says that lines of a log may be missing."""
+    return Loss(None, None, source, line, how, _LOSSES[how], observed=now)
 
 
 def log_workers(

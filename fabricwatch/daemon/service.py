@@ -15,6 +15,7 @@ from fabricwatch.breakdown.metrics import Windows
 from fabricwatch.config import Config
 from fabricwatch.daemon import liveness, snapshot
 from fabricwatch.daemon.endpoints import Endpoints
+from fabricwatch.daemon.logs import skipped
 from fabricwatch.daemon.placement import Placer
 from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.daemon.problems import Problems, log, log_alerts
@@ -42,8 +43,11 @@ class Service:
         self.host = short_host(run.host or socket.gethostname())
         self.problems, self.lock = Problems(), threading.Lock()
         self._shared = Shared(queue.SimpleQueue(), threading.Event(), self.problems)
-        self._notes = list(liveness.blind_spots())
-        self._pods, self._placer = PodPids(), Placer(run)
+        self._notes: list[str] = []
+        self._processes, self._placer = (
+            liveness.Processes(config.stall, PodPids(), run.sysfs_root),
+            Placer(run),
+        )
         self._server = Server(run.listen, Endpoints(self).routes, self.problems.bug, Access(run))
         self._store = self._open_store(config)
         saved = snapshot.Snapshot(snapshot.VERSION)
@@ -76,6 +80,7 @@ class Service:
 
     def blind_spots(self) -> Iterator[str]:
         yield from self._notes
+        yield from self._processes.blind_spots()
         yield from self.sources.blind_spots()
         yield from (f"Alertmanager {peer}: {why}" for peer, why in self._sender.failing().items())
         yield from filter(None, (part.trouble for part in (self._store, self._events) if part))
@@ -151,7 +156,14 @@ class Service:
         self._follow_clock()
         events = batch.events(batch.read_at + self._clock_offset)
         self._unsaved = True
-        self.engine.feed(events)
+        try:
+            self.engine.feed(events)
+        except Exception:
+            # The rest of the batch is dropped, so its ranks' counts no longer compare.
+            self.engine.feed(
+                skipped(source, 0, self.evaluated_at) for source in {event.source for event in events}
+            )
+            raise
         for worker in self.sources.logs:
             while worker.old:
                 self.engine.date(*worker.old.popitem())
@@ -161,12 +173,12 @@ class Service:
     def _tick(self) -> None:
         engine, now = self.engine, self._follow_clock()
         waited, self._ticked = time.monotonic() - self._ticked, time.monotonic()
-        if waited > SUSPENDED or self.sources.in_backlog():
+        if waited > SUSPENDED:
             engine.sight.blind_until = now
         jobs, names = engine.state.jobs.values(), {self.host, self._placer.own_name}
-        processes = [*liveness.changes(jobs, names, now, self._pods), *self._placer.changes(jobs, now)]
+        processes = [*self._processes.changes(jobs, names, now), *self._placer.changes(jobs, now)]
         engine.feed(processes)
-        engine.sight.read_until = self.sources.read_until(engine.state.jobs.values(), now)
+        self.sources.update(engine.sight, engine.watched_jobs(), now)
         changes = engine.tick(now)
         self._emit([*processes, *changes])
         if alerts := [event for event in changes if isinstance(event, Alert)]:

@@ -11,6 +11,7 @@ from fabricwatch.daemon.logs import SLOW_AFTER, log_workers
 from fabricwatch.daemon.snapshot import Snapshot
 from fabricwatch.daemon.workers import RasWorker, Shared, Worker
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.sight import Sight
 from fabricwatch.sources.logs.tail import Position
 from fabricwatch.state.job import Job
 
@@ -42,15 +43,28 @@ class Sources:
     def positions(self) -> list[Position]:
         return [position for worker in self.logs for position in worker.positions]
 
-    def in_backlog(self) -> bool:
-        """Whether lines from before the start lie unread. Until they are, any job may be half known."""
-        return any(w.in_backlog and w.busy_for < SLOW_AFTER and not w.trouble for w in self.logs)
+    def update(self, sight: Sight, jobs: Sequence[Job], now: float) -> None:
+        """Tells the engine how far the logs of these jobs have been read, and the readers that they matter."""
+        working = [worker for worker in self.logs if worker.busy_for < SLOW_AFTER and not worker.trouble]
+        # A file of which nothing has been read may be any job's.
+        if any(worker.has_unopened for worker in working):
+            sight.blind_until = now
+        backlog = {source for worker in working for source in worker.backlog}
+        sight.backlog_until = {
+            job.key: sight.backlog_until.get(job.key, 0) if backlog.isdisjoint(job.sources) else now
+            for job in jobs
+        }
+        sight.read_until = self._read_until(jobs, now)
+        sight.is_behind = any(worker.is_behind for worker in self.logs)
+        sources = frozenset(source for job in jobs for source in job.sources)
+        for worker in self.logs:
+            worker.attend_to(sources, now)
 
-    def read_until(self, jobs: Iterable[Job], now: float) -> dict[int, float]:
+    def _read_until(self, jobs: Iterable[Job], now: float) -> dict[int, float]:
         """For each running job, the time up to which its signs of progress have been read."""
         offset, until = now - time.monotonic(), {}
         for job in jobs:
-            if job.end:
+            if job.end and not job.may_go_on:
                 continue
             times = [
                 worker.read_until if worker.lagging.isdisjoint(job.sources) else float("-inf")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fabricwatch.diagnosis import quiet
 from fabricwatch.diagnosis.evidence.adapters import SOURCES
 from fabricwatch.diagnosis.evidence.errors import is_outlived
 from fabricwatch.diagnosis.evidence.standings import named
@@ -77,6 +78,7 @@ def summary(case: StoredCase) -> JobSummary:
         workload=scheduling_of(job).workload,
         sources=sorted(job.sources), started_at=job.first_seen or None,
         ended_at=(course.ended_at or job.last_active or None) if job.end else None, end_reason=end_reason and mask(end_reason),
+        quiet=quiet.in_words(case),
     )  # fmt: skip
 
 
@@ -99,7 +101,9 @@ def job_blind_spots(case: StoredCase, finished: bool) -> Iterator[str]:
 
 def _missing_signals(case: StoredCase) -> Iterator[str]:
     job, present = case.job, set(signals(case.job))
-    if job.progress.last or job.progress.traffic.until:
+    if job.excuse == "graphs" and not job.end:
+        yield quiet.GRAPHS
+    if job.progress.last or job.progress.traffic.until or job.progress.served_at:
         if job.stalled_at and not job.is_alive and not job.end and not case.timeouts:
             yield "nothing shows whether the job's processes are still there: a finished job is silent too"
     elif present & {"steps", "collectives"}:
@@ -130,7 +134,9 @@ def _lost_lines(case: StoredCase, finished: bool) -> Iterator[str]:
     for name, source in job.sources.items():
         if source.loss and source.loss.reason == "folded":
             yield f"Ray folded repeated lines in {name}, so ranks are missing from it: set RAY_DEDUP_LOGS=0"
-        elif source.loss:
+        elif source.loss and source.loss.reason != "torn" and case.calls.has_lost_lines(name):
+            yield f"lines of {name} may be lost, so counts of collectives don't compare: {source.loss.text}"
+        elif source.loss and source.loss.reason == "torn":
             yield f"torn lines in {name} make its counts unreliable: set NCCL_DEBUG_FILE=nccl.%h.%p.log"
 
 

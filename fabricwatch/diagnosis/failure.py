@@ -91,7 +91,7 @@ def failures(case: Case, settled_before: float, earlier: Sequence[Incident] = ()
     course, shown = case.course, symptom(case, settled_before)
     if not shown and not course.stalled_at and not _ends_with_a_known_error(case):
         return []
-    if not shown and course.completion and (course.reached_last_step or not _ranks_differ(case)):
+    if not shown and course.completion and (course.reached_last_step or not case.ranks_differ):
         return []
     proposed = (found for propose in detectors("fabricwatch.diagnosis.stopped") for found in propose(case))
     winners = judge(case, proposed)
@@ -116,14 +116,6 @@ def _ends_with_a_known_error(case: Case) -> bool:
     if not (case.course.has_steps or case.course.started):
         known += [error for error in case.errors if error.signature.secondhand]  # too early to be a shutdown
     return not case.course.ends and any(error.is_last and not error.steps_since for error in known)
-
-
-def _ranks_differ(case: Case) -> bool:
-    """Says whether a rank is behind, or ranks disagree.
-
-    A job that has truly completed leaves no rank in a call.
-    """
-    return bool(case.waits.behind) or any(comm.dispute for comm in case.communicators.values())
 
 
 def _is_final(winner: Hypothesis) -> bool:

@@ -26,6 +26,7 @@ class Ground(IntEnum):
     ENDPOINT = auto()  # the one end of all transfers that failed
     MISMATCH = auto()
     NETWORK_ERROR = auto()  # a transfer failed, in no proved place
+    HALTED = auto()  # a rank's process is stopped
     SAVE = auto()  # one began and never ended
     POSITION = auto()  # a rank is behind
     SURVIVABLE = auto()  # a message that jobs often survive

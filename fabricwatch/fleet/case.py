@@ -34,7 +34,7 @@ MEMBERS = ("rank_calls",)
 EVIDENCE = (
     "rank_gone_timestamp_seconds", "rank_transfers", "rank_call_order", "rank_dispute", "comm_signatures",
     "fault_timestamp_seconds", "timeout_timestamp_seconds", "timeout_waited_seconds", "timeout_position",
-    "timeout_elements", "group_enqueued", "group_completed", *POSITIONS,
+    "timeout_elements", "group_enqueued", "group_completed", "rank_stopped_timestamp_seconds", *POSITIONS,
 )  # fmt: skip
 _IDENTITY = ("slot", "rank", "stream", "group", "group_rank", "op")
 
@@ -83,6 +83,7 @@ def course_of(view: JobView, config: Config, now: float) -> Course:
         any(part.phase == "finishing" for part in parts), view.stalled_at(config.stall),
         until - (view.moved or first_seen or until), bool(view.most("job_alive")), traffic, ends,
         saving.event if saving else None, saving.began if saving else 0.0, saves,
+        excuse="graphs" if view.may_run_graphs else None,
     )  # fmt: skip
 
 

@@ -98,6 +98,7 @@ class JobView:
     id: str
     parts: dict[str, Part] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # sidecars that had a share of it and are out of view
+    ranks_differ: bool = False  # worked out only where it decides whether a silence is excused
 
     @property
     def ids(self) -> set[str]:
@@ -147,16 +148,34 @@ class JobView:
         said = sorted((end for end in ends if end[1] != "exited"), key=lambda end: end[1] == "completed")
         return said[0] if said else ends[-1] if 2 * len(ends) > len(self.parts) else None
 
+    @property
+    def may_run_graphs(self) -> bool:
+        """Whether only counts of calls show progress, and CUDA graphs may have frozen them."""
+        only_began = self.phases == {"starting"} and self.signals == {"collectives"}
+        return ("graphs" in self.phases or only_began) and not self.ranks_differ
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether it is a server that is at work or has no requests. Only one node has its status lines."""
+        return "serving" in self.phases and not self.ranks_differ
+
     def limit(self, config: StallConfig) -> float:
         """Returns the tightest limit on silence, unless a node knows of a pause: often only one has the trainer's output."""
-        limits = [p.values.get("job_stall_limit_seconds") for p in self.parts.values()]
-        known = [limit for limit in limits if limit] or [config.allowance]
+        limits = [
+            (p.values.get("job_stall_limit_seconds"), p.events.get("progress", 0))
+            for p in self.parts.values()
+        ]
+        # A node whose signs of progress stopped long before another's sets no limit, as under CUDA graphs.
+        moved = self.moved
+        known = [limit for limit, last in limits if limit and moved - last <= limit] or [config.allowance]
         if self.phases & {*PAUSES, "finishing"}:
             return max(config.allowance, *known)
         return max(min(known), config.gap_multiple * self.most("job_step_seconds"))
 
     def stalled_at(self, config: StallConfig) -> float | None:
         if not (stalls := self.times("stall")) or ("finishing" in self.phases and not self.most("job_alive")):
+            return None
+        if self.is_serving:
             return None
         deadline = self.moved + self.limit(config) if self.moved else max(stalls)
         return max(deadline, min(stalls)) if self.watched >= deadline else None

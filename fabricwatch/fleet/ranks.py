@@ -55,10 +55,16 @@ class Ranks:
         for row in part.rows("rank_calls"):
             if key := self.key(part, row):
                 self._processes[key].has_communicator = True
-        for row in part.rows("rank_gone_timestamp_seconds"):
-            if gone := self._processes.get(self.key(part, row) or ""):
-                time = part.sidecar.time(row.value)
-                gone.liveness = e.Liveness(time, gone.who.host, gone.source, 0, gone.who.pid or 0, False)
+        for family, is_stopped in (
+            ("rank_gone_timestamp_seconds", False),
+            ("rank_stopped_timestamp_seconds", True),
+        ):
+            for row in part.rows(family):
+                if seen := self._processes.get(self.key(part, row) or ""):
+                    at = part.sidecar.time(row.value), seen.who.host, seen.source, 0
+                    seen.liveness = e.Liveness(
+                        *at, seen.who.pid or 0, is_stopped, "stopped" if is_stopped else None
+                    )
 
     def key(self, part: Part, row: Row) -> str | None:
         return self._keys.get((part.sidecar.instance, row.get("slot") or ""))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fabricwatch.alerting.pages import AFTERMATH, page_conditions, stall_conditions
+from fabricwatch.alerting.pages import AFTERMATH, page_conditions, stall_conditions, was_called_off
 from fabricwatch.causes import CAUSES
 from fabricwatch.config import Config
 from fabricwatch.diagnosis import slowdowns
@@ -75,13 +75,19 @@ class Fleet:
         storm = find_storm(fabric, time, config.pause)
         incidents: list[Incident] = []
         conditions: list[Condition] = []
+        called_off: set[str] = set()
         for view, need in needs:
             case = FleetCase(view, overview, fabric, storm, self._tables.signature, config)
+            if need == "stopped" and (view.is_serving or view.may_run_graphs) and case.ranks_differ:
+                view.ranks_differ = True
+                case = FleetCase(view, overview, fabric, storm, self._tables.signature, config)
             failed = self._failures(case) if need == "stopped" else []
             case, slowed = self._slowdowns(case, scrape) if need == "slow" else (case, [])
+            if failed and was_called_off(case.course, config.stall, failed[0].started_at or 0, time):
+                called_off.add(view.id)
             conditions += stall_conditions(view.id, case.course, failed, view.limit(config.stall))
             incidents += _placed(job_incidents(case, failed, slowed, with_past=False), view)
-        return self._conclude(overview, with_storms(incidents, filter(None, [storm])), conditions)
+        return self._conclude(overview, with_storms(incidents, filter(None, [storm])), conditions, called_off)
 
     def _recall(self, view: JobView, overview: Overview) -> None:
         """Brings back the nodes whose share of a stalled job has ended. A stall outlasts their series."""
@@ -113,7 +119,7 @@ class Fleet:
                 view.stalled_at(self.config.stall) or own_verdicts.has_any(view)
             )
             return "stopped" if end[1] == "failed" or has_stalled else None
-        if view.stalled_at(self.config.stall):
+        if view.stalled_at(self.config.stall) or (view.is_serving and view.times("stall")):
             return "stopped"
         baseline = view.most("job_step_baseline_seconds")
         has_slow_steps = baseline and view.most("job_step_seconds") > SLOW_STEP * baseline
@@ -197,7 +203,7 @@ class Fleet:
         ]
 
     def _conclude(
-        self, overview: Overview, incidents: list[Incident], conditions: list[Condition]
+        self, overview: Overview, incidents: list[Incident], conditions: list[Condition], called_off: set[str]
     ) -> Verdict:
         views = overview.jobs
         report = Report(incidents=incidents, jobs=[view.summary(self.config.stall) for view in views])
@@ -209,6 +215,7 @@ class Fleet:
         conditions += [
             page for incident in incidents for page in page_conditions([incident], incident.job_id)
         ]
+        conditions = [each for each in conditions if each.labels.get("job_id") not in called_off]
         alerts = Alerts()
         alerts.update(conditions, overview.time)
         report.alerts = alerts.listed()

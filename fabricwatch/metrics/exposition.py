@@ -61,6 +61,7 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "job_blind": ("gauge", "1 while a job's summary lacks something."),
     "rank_pid": ("gauge", "A rank's process id, with its identity and set-up."),
     "rank_gone_timestamp_seconds": ("gauge", "When a rank's process was found gone."),
+    "rank_stopped_timestamp_seconds": ("gauge", "When a rank's process was found stopped."),
     "rank_calls": ("gauge", "Collectives that a rank has queued in a communicator."),
     "rank_transfers": ("gauge", "Sends or receives that a rank has queued for a peer."),
     "rank_call_order": (

@@ -34,7 +34,10 @@ def add_engine(out: Exposition, engine: Engine) -> bool:
     ports = state.ports.ports.values()
     for signal, blind in {
         "everything": not state.seen,
-        "progress": any(engine.silence(job) is None for job in running),
+        "progress": any(
+            engine.silence(job) is None or job.excuse == "graphs" or engine.sight.lags(job) for job in running
+        ),
+        "backlog": engine.sight.is_behind,
         "timing": any(not job.latency.ranks for job in running),
         "pause": not any(
             meter.last.name == "pause_frames" for port in ports for meter in port.meters.values()
@@ -90,7 +93,7 @@ def _add_summaries(out: Exposition, engine: Engine, jobs: list[Job], limit: int)
 def _add_job(out: Exposition, job: Job, engine: Engine) -> None:
     labels = {"job_id": job.id}
     out.add("job_ranks", sum(bool(process.pid) for process in job.processes.values()), labels)
-    if (silence := engine.silence(job)) and not (job.progress.finishing and not job.is_alive):
+    if (silence := engine.silence(job)) and not (job.progress.is_finishing and not job.is_alive):
         seconds = max(0.0, engine.state.now - silence.since)
         # The engine discounts silence that it could not have seen, and the rule must too.
         out.add("job_silence_seconds", seconds if job.stalled_at else min(seconds, silence.limit), labels)

@@ -21,6 +21,7 @@ from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
 from fabricwatch.state.call_order import COLLECTIVES, received_from, sent_to
 from fabricwatch.state.job import Group, Job, Member, Process
 from fabricwatch.state.jobs import process_key
+from fabricwatch.state.progress import Silence
 from fabricwatch.state.scheduling import scheduling_of
 
 Labels = Mapping[str, str | None]
@@ -57,6 +58,29 @@ def _names(names: list[str]) -> str:
 def _gpudirect(process: Process) -> str | None:
     channel = process.rdma_channel
     return None if not channel else "on" if channel.gpudirect else "off"
+
+
+def _phase(job: Job, silence: Silence | None) -> str:
+    """Names what the job is doing. Most names tell the other nodes why they may hear nothing."""
+    progress, excuse = job.progress, silence.excuse if silence else "paused"
+    if excuse == "paused" and isinstance(progress.pause, e.Checkpoint):
+        return "checkpoint"
+    if excuse == "graphs" and job.is_polled:
+        return "graphs"
+    if not job.stalled_at:
+        if excuse in ("saving", "suspended"):
+            return "checkpoint" if excuse == "saving" else excuse
+        if progress.is_server:
+            return "serving"
+        if excuse == "working" or (excuse == "paused" and progress.pause):
+            return "evaluation"
+    return (
+        "finishing"
+        if progress.is_finishing
+        else "running"
+        if progress.started or progress.is_server
+        else "starting"
+    )
 
 
 class Summary:
@@ -100,6 +124,7 @@ class Summary:
         evidence &= timeouts is not None and self._fits(timeouts, limit)
         probed &= ranks and self._add_connections(limit)
         seen = {"summary": calls, "evidence": evidence and probed, "counts": self._counted or job.end}
+        seen["backlog"] = not self._engine.sight.lags(job)
         for signal in (signal for signal, whole in seen.items() if not whole):
             self._add("job_blind", 1, signal=signal)
         return calls and evidence and probed
@@ -123,9 +148,7 @@ class Summary:
     def _add_course(self) -> None:
         job, engine, progress = self._job, self._engine, self._job.progress
         silence = engine.silence(job)
-        phase = "finishing" if progress.finishing else "running" if progress.started else "starting"
-        if progress.pause and (not silence or silence.limit >= engine.config.stall.allowance):
-            phase = str(progress.pause.__struct_config__.tag)
+        phase = _phase(job, silence)
         self._add(
             "job_watched_timestamp_seconds", engine.sight.watched_until(job, engine.state.now), phase=phase
         )
@@ -228,6 +251,8 @@ class Summary:
             )
             if process.liveness and not process.liveness.alive and not closed:
                 yield "rank_gone_timestamp_seconds", process.liveness.time or 0, {"slot": slot}
+            if process.liveness and process.state == "stopped":
+                yield "rank_stopped_timestamp_seconds", process.liveness.time or 0, {"slot": slot}
 
     def _whose(self, event: e.Event, who: Who) -> dict[str, str | None]:
         job = self._job

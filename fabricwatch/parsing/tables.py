@@ -62,7 +62,7 @@ class Signature(_Row, kw_only=True):
 class ProgressLine(_Row, kw_only=True):
     trainer: str
     kind: Literal[
-        "step", "checkpoint_begin", "checkpoint_end", "evaluation_begin", "evaluation_end",
+        "step", "checkpoint_begin", "checkpoint_end", "evaluation_begin", "evaluation_end", "bar", "serving",
         "completed", "cancelled", "failed", "retries", "total_retries", "ignore",
     ]  # fmt: skip
     smoothed: bool = False  # its step time is an average, which hides jitter

@@ -94,7 +94,11 @@ def _jobs(config: Config) -> Group:
             unless (
               fabricwatch_incident{cause=~"unknown|rank_missing"}
               and on (job_id) (
-                fabricwatch_job_watched_timestamp_seconds{phase="checkpoint"}
+                fabricwatch_job_watched_timestamp_seconds{phase=~"checkpoint|evaluation|serving|graphs"}
+                or (
+                  fabricwatch_job_silence_seconds < fabricwatch_job_stall_limit_seconds
+                  unless on (instance, job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"starting|suspended"}
+                )
                 or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
               )
             )
@@ -110,7 +114,7 @@ def _jobs(config: Config) -> Group:
         keep_firing_for=config.prometheus.window,
         next_step=BY_CAUSE,
         note="The only alert that should page. While a watcher has a verdict only that counts. Without one "
-        "the sidecars' do, unless one of them knows why the others hear nothing. It outlasts a failed "
+        "the sidecars' do, unless one of them sees progress, or knows why the others hear nothing. It outlasts a failed "
         "scrape, which would page twice.",
     )
     stall = Alert(
@@ -332,12 +336,13 @@ def _sidecar(config: Config) -> Group:
     )
     blind = Alert(
         "FabricwatchBlind",
-        'fabricwatch_blind{signal=~"everything|progress"} == 1 or fabricwatch_source_up == 0'
+        'fabricwatch_blind{signal=~"everything|progress|backlog"} == 1 or fabricwatch_source_up == 0'
         "\nor fabricwatch_fleet_up == 0",
         "A fabricwatch sidecar cannot see.",
         """{{ $labels.instance }} {{ if $labels.source }}cannot read its {{ $labels.source }} source
         {{- with $labels.target }} {{ . }}{{ end }}.
         {{- else if eq $labels.signal "progress" }}sees a job but no sign of progress, and would miss a stall.
+        {{- else if eq $labels.signal "backlog" }}is behind in reading a log, and would miss a stall of its job.
         {{- else if $labels.signal }}has recognised no job log and no counter.
         {{- else }}is a watcher with no whole answer from Prometheus, so the sidecars page alone.{{ end }}""",
         for_=config.prometheus.blind_for,

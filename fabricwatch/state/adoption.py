@@ -103,12 +103,13 @@ def _relation(path: str, other: str) -> bool | None:
 def _choices(jobs: Jobs, pairs: list[Pair]) -> dict[int, int | None]:
     """Picks the one job that a trainer's log can join, where it is equally near to jobs that run side by side.
 
-    The wrong job's steps would hide a hang. So a log joins none until only one job has kept pace with it.
+    The wrong job's steps or bars would hide a hang. So a log joins none until only one job has kept pace with it.
     """
     nearest: dict[int, tuple[tuple[int, int], dict[str, Job]]] = {}
     for pair in pairs:
         log, job = jobs.all[pair.orphan], jobs.all[pair.job]
-        if not pair.to_orphan and not log.processes and log.progress.last and job.spans_nodes:
+        shows_work = log.progress.last or log.progress.activity.moved_at
+        if not pair.to_orphan and not log.processes and shows_work and job.spans_nodes:
             distance, near = nearest.setdefault(log.key, ((pair.distance, pair.difference), {}))
             if distance == (pair.distance, pair.difference):
                 near[job.id] = job

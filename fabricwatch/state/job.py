@@ -18,12 +18,13 @@ from fabricwatch.events import (
     NcclWarning,
     Placement,
     Probe,
+    ProcessState,
     Setup,
     Timeout,
 )
 from fabricwatch.state.drift import Drift
 from fabricwatch.state.latency import Latency
-from fabricwatch.state.progress import Progress
+from fabricwatch.state.progress import Excuse, Progress
 from fabricwatch.state.step_times import StepTimes
 from fabricwatch.state.timesheet import Timesheet
 from fabricwatch.state.wires import Wires
@@ -31,6 +32,7 @@ from fabricwatch.verdict import Incident
 
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
 MAX_ENDS = 8
+OLD_POLL = 30  # seconds
 FEW_STEPS, LEAST_FEW_SECONDS = 3, 10
 # The texts of the ends that no line states. They are stored, so they must not change.
 CLOSED = "every rank closed its communicator"
@@ -107,6 +109,7 @@ class Process(Struct):
     copies: dict[str, int] = {}  # where several sources hold its calls: how many each has given
     probe: Probe | None = None  # the latest
     wires: Wires | None = None
+    wrote_at: float = 0.0  # when it was last seen to stop writing fast
 
     @property
     def is_alive(self) -> bool:
@@ -114,6 +117,10 @@ class Process(Struct):
         if self.liveness:
             return self.liveness.alive
         return self.probe is not None and self.probe.condition not in (None, "gone")
+
+    @property
+    def state(self) -> ProcessState | None:
+        return self.liveness.state if self.liveness else None
 
     @property
     def rdma_channel(self) -> Channel | None:
@@ -202,6 +209,9 @@ class Job(Struct):
     placements: dict[str, Placement] = {}  # by the host name that its processes print
     step_times: StepTimes = field(default_factory=StepTimes)
     timesheet: Timesheet = field(default_factory=Timesheet)
+    excuse: Excuse | None = None  # what explains its present silence
+    is_suspended: bool = False  # all of its processes that are in view are stopped
+    moves_after_end: int = 0
 
     @property
     def size(self) -> int:
@@ -227,6 +237,17 @@ class Job(Struct):
     def has_only_closed(self) -> bool:
         """Whether its ranks closed their communicators and no more, after which a next stage can open new ones."""
         return self.outcomes == {"exited"} and getattr(self.end and self.end.event, "text", "") == CLOSED
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether its end may be only that of one stage of a script."""
+        return self.outcomes == {"completed"} or self.has_only_closed
+
+    def reopen(self) -> None:
+        """Takes back the job's end, since a later stage has followed it."""
+        self.end, self.later_ends, self.moves_after_end = None, [], 0
+        self.progress.finishing = False
+        self.revision += 1
 
     @property
     def failures(self) -> list[Incident]:
@@ -260,7 +281,7 @@ class Job(Struct):
 
     @property
     def last_active(self) -> float:
-        return max(self.last_seen, self.progress.last)
+        return max(self.last_seen, self.progress.last, self.progress.served_at)
 
     @property
     def normal_gap(self) -> float:
@@ -324,6 +345,22 @@ class Job(Struct):
             best.identity == "printed",
         ):
             self.world = group.key
+
+    def forget_groups(self, keys: set[str]) -> None:
+        for key in keys:
+            del self.groups[key]
+        for process in self.processes.values():
+            process.comms = {
+                address: place for address, place in process.comms.items() if place[0] not in keys
+            }
+        self.latency.forget(keys)
+
+    def forget_old_polls(self) -> None:
+        """Lets go of what a live RAS server said about communicators that its latest answer no longer lists."""
+        polls = {key: line.event.observed for key, line in self.statuses.items() if key.startswith("ras|")}
+        latest = max(filter(None, polls.values()), default=0)
+        for key in (key for key, observed in polls.items() if observed and observed < latest - OLD_POLL):
+            del self.statuses[key]
 
     def shift(self, delta: float) -> None:
         """Follows a jump of the clock. A time of 0 is unknown, and stays so."""

@@ -22,6 +22,7 @@ from fabricwatch.state.latency import Destination
 
 MAX_JOBS = 20_000
 MAX_COMMS = 1024  # of one process; closed ones make room
+KEPT_CLOSED = 32  # communicators that a job keeps once it has gone on to make others
 
 
 @dataclass(slots=True)
@@ -53,6 +54,9 @@ class Jobs:
         self._by_process: dict[str, Job] = {}
         self._by_group: dict[str, Job] = {}
         self._places: dict[int, dict[tuple[int, int], Process]] = {}
+        self._sweep_at: dict[
+            int, int
+        ] = {}  # by job: at how many communicators the closed ones are next let go
         self._next = max(jobs, default=0) + 1
         for job in jobs.values():
             self._index(job, job)
@@ -98,6 +102,7 @@ class Jobs:
         del self.all[job.key]
         self.active.pop(job.key, None)
         self._places.pop(job.key, None)
+        self._sweep_at.pop(job.key, None)
         for index, keys in (
             (self._by_source, job.sources),
             (self._by_process, job.processes),
@@ -225,6 +230,8 @@ class Jobs:
             return found
         if found and process.copies and _is_same_line(found.member.opened, event, exactly=False):
             return None
+        if len(job.groups) >= self._sweep_at.get(job.key, 2 * KEPT_CLOSED):
+            self.forget_closed(job)
         key, identity = self._group_key(job, process, event)
         if not process.comms and process.first is None:
             process.first = event
@@ -321,6 +328,31 @@ class Jobs:
             process.rank, process.world = rank, nranks
         job.revision += 1
         return Membership(job, process, group, rank, member)
+
+    def forget_closed(self, job: Job, is_all_read: bool = False) -> None:
+        """Lets go of the communicators that every member has closed, but for the job's largest and its latest.
+
+        An id that repeats is told from its namesakes by their order. So while some rank's lines may lie unread,
+        those are kept.
+        """
+        closed = [
+            key
+            for key, group in job.groups.items()
+            if key != job.world and all(member.state == "closed" for member in group.members.values())
+        ]
+        if not is_all_read:
+            repeated = {
+                key.rpartition("-")[0] for key, group in job.groups.items() if group.identity == "printed"
+            }
+            repeated &= job.groups.keys()
+            closed = [key for key in closed if repeated.isdisjoint((key, key.rpartition("-")[0]))]
+        if gone := set(closed[:-KEPT_CLOSED]):
+            job.forget_groups(gone)
+            for key in gone:
+                if self._by_group.get(key) is job:
+                    del self._by_group[key]
+            self._forget()
+        self._sweep_at[job.key] = 2 * max(len(job.groups), KEPT_CLOSED)
 
     def _make_room(self, job: Job, process: Process) -> None:
         if len(process.comms) < MAX_COMMS:

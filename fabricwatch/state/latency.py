@@ -365,6 +365,14 @@ class Latency(Struct):
         ]
         return max(candidates)[2] if candidates else None
 
+    def forget(self, comms: set[str]) -> None:
+        """Lets go of all that is known about communicators that no longer exist."""
+        self.series = {key: each for key, each in self.series.items() if each.first.comm_id not in comms}
+        for comm in comms:
+            self.shapes.pop(comm, None)
+            for rank in self.ranks.values():
+                rank.totals.pop(comm, None)
+
     def absorb(self, other: "Latency") -> None:
         self.series = other.series | self.series
         self.ranks = other.ranks | self.ranks

@@ -3,9 +3,13 @@
 Each signal (collective lines, timing records, step lines, RAS counts, RDMA traffic) learns its own
 normal gap. Silence is measured from the latest beat of any signal, against the tightest limit among
 the signals that were still beating then. So a signal that has gone quiet for good sets no limit.
+
+A bar that moves and a server's tokens restart the silence too, but are no signal: most jobs have them only now
+and then. ``diagnosis.quiet`` adds the explanations that need more than times.
 """
 
 import math
+import re
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -13,6 +17,7 @@ from msgspec import Struct, field
 
 from fabricwatch.config import StallConfig
 from fabricwatch.events import Checkpoint, Evaluation, Step
+from fabricwatch.state.activity import Activity
 
 RESOLUTION = 0.05  # beats closer than this are one beat
 RECURRENCES = 3  # a gap is normal once it has happened this often
@@ -31,6 +36,14 @@ LONGEST_RAS_GAP = 2.0
 SAMPLE_JITTER = 0.5
 UNDATED_MULTIPLE, UNDATED_SPARE = 3, 10
 
+# What changes when a line is merely printed again: the time of day, and a bar's clocks and rate.
+_CLOCKS = re.compile(r"\[[\d:]+<.*|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")
+
+
+def a_while(config: StallConfig) -> float:
+    """Returns the seconds for which calls must go on to count as work, and not as setting up or shutting down."""
+    return config.gap_multiple * config.floor
+
 
 class Gap(Struct, array_like=True, gc=False):
     length: float
@@ -42,11 +55,12 @@ class Pace(Struct):
     last: float = 0.0
     beats: int = 0
     gaps: list[Gap] = []  # those that could still be among the longest once older ones expire
+    first: float = 0.0
 
     def beat(self, time: float, learn: bool = True) -> None:
         if self.beats and learn:
             self.learn(time - self.last, time)
-        self.last = time
+        self.first, self.last = self.first if self.beats else time, time
         self.beats += 1
 
     def learn(self, length: float, time: float) -> None:
@@ -109,13 +123,14 @@ class Save(Struct):
     ended: float | None = None
 
 
-Excuse = Literal["starting", "paused", "finishing"]
+Excuse = Literal["starting", "paused", "finishing", "working", "suspended", "saving", "idle", "graphs"]
 
 
 class Silence(NamedTuple):
     since: float
     limit: float
     overdue_at: float | None  # when it became a stall
+    excuse: Excuse | None = None  # why the limit is not the usual one
 
 
 class Progress(Struct):
@@ -135,6 +150,9 @@ class Progress(Struct):
     finishing: bool = False
     undated: int = 0  # progress without a time since the last with one
     usual_undated: int = 0
+    activity: Activity = field(default_factory=Activity)
+    explained_at: float = 0.0  # a gap that holds this time says nothing about the job's pace
+    steady: dict[str, tuple[float, float]] = {}  # in start-up: from when to when each signal has kept going
 
     @property
     def last(self) -> float:
@@ -148,6 +166,30 @@ class Progress(Struct):
             else None
         )
 
+    @property
+    def is_server(self) -> bool:
+        """Whether the job answers requests. A trainer can have a server inside it, for its rollouts."""
+        return bool(self.activity.requests) and (not self.last_step or self.finishing)
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether it has reached its last step. For a server, that was the end of a bar that loaded something."""
+        return self.finishing and not self.is_server
+
+    @property
+    def served_at(self) -> float:
+        """When a server last got ready, took requests or made tokens. 0 for any other job."""
+        return self.activity.moved_at if self.activity.requests and self.is_server else 0.0
+
+    @property
+    def is_idle_server(self) -> bool:
+        return self.is_server and not self.activity.has_requests
+
+    @property
+    def could_run_graphs(self) -> bool:
+        """Whether the counts of calls may have stopped because CUDA graphs replay them."""
+        return "ras" in self.signals or (self.signals.keys() == {"collective"} and not self.started)
+
     def beat(self, signal: str, time: float) -> None:
         if not time:
             self.undated += 1
@@ -159,7 +201,7 @@ class Progress(Struct):
         if pace.beats:
             self.usual_undated = max(self.usual_undated, self.undated)
         self.undated = 0
-        pace.beat(time, learn=self.paused_at < pace.last - 1)
+        pace.beat(time, learn=self.paused_at < pace.last - 1 and self.explained_at <= pace.last)
 
     def recur(self, what: str, time: float, config: StallConfig) -> None:
         """Ends start-up once the same operation keeps coming back. A job may print no step lines."""
@@ -170,6 +212,15 @@ class Progress(Struct):
         shortest = max(2, config.startup_steps * (self.step_seconds or 0))
         if count + 1 >= config.startup_steps and time - first >= shortest:
             self.started, self.recurring = True, {}
+
+    def keep_on(self, signal: str, time: float, config: StallConfig) -> None:
+        """Ends start-up once calls of any sizes have gone on for a while, with no gap that would be a stall."""
+        first, last = self.steady.get(signal, (time, time))
+        normal = self.signals[signal].normal
+        first = first if time - last <= self._limit(normal or 0, config) else time
+        self.steady[signal] = first, time
+        if normal and time - first >= max(a_while(config), config.startup_steps * (self.step_seconds or 0)):
+            self.started, self.recurring, self.steady = True, {}, {}
 
     def step(self, event: Step, time: float, config: StallConfig) -> float | None:
         """Records a step line. Returns the step's duration, if that says something about the job's speed."""
@@ -208,6 +259,8 @@ class Progress(Struct):
 
     def announce(self, event: Checkpoint | Evaluation, time: float) -> None:
         """Records the beginning or the end of a save or an evaluation."""
+        if self._is_repeat(event):
+            return
         self.end_is_undated = event.state == "end" and not (event.time or event.observed)
         if isinstance(event, Checkpoint) and time:
             if event.state == "begin":
@@ -219,6 +272,22 @@ class Progress(Struct):
         elif type(self.pause) is type(event):
             self.pause = None
         self.paused_at, self.steps_since_pause = max(self.paused_at, time), 0
+
+    def _is_repeat(self, event: Checkpoint | Evaluation) -> bool:
+        """Says whether the open pause's line has come again with nothing new, as from a heartbeat or a bar at rest."""
+        if not self.pause or event.state != "begin" or self.steps_since_pause or self.last > self.paused_at:
+            return False
+        return _CLOCKS.sub("", event.text) == _CLOCKS.sub("", self.pause.text)
+
+    def resume(self, time: float) -> None:
+        """Records the end of a suspension, from which the silence starts again."""
+        self.paused_at, self.steps_since_pause = max(self.paused_at, time), 0
+
+    def start_again(self, time: float) -> None:
+        """Records that a new stage of the job begins, with a start-up of its own."""
+        self.started, self.trainers, self.last_step = False, {}, None
+        self.recurring, self.steady = {}, {}
+        self.resume(time)
 
     def carried(self, start: float, end: float, moving: bool, own: bool, config: StallConfig) -> None:
         """Records whether a NIC carried traffic in one interval. ``own`` says that the job chose that NIC."""
@@ -240,15 +309,16 @@ class Progress(Struct):
     def _limit(self, gap: float, config: StallConfig) -> float:
         return max(config.floor, config.gap_multiple * max(gap, self.step_seconds or 0))
 
-    def _latest_sign(self, config: StallConfig) -> float:
+    def _latest_sign(self, config: StallConfig, under_graphs: bool) -> float:
         """Returns the time of the latest progress, counting traffic where it can stand in for the logs.
 
         NCCL prints nothing under CUDA graphs, and a trainer's output may be buffered. So one silent signal is no
         stall while the NICs carry traffic. If both stop, the logs may still lag behind the counters for a while.
-        If RAS's counts stop, the traffic is another job's.
+        If RAS's counts stop, and no graph explains that, the traffic is another job's.
         """
         last, together = self.last, self._limit(0, config)
         stopped = {name for name, pace in self.signals.items() if last - pace.last <= together}
+        stopped -= {"ras"} if under_graphs else set()
         if stopped <= {"step"} or stopped <= {"collective", "timing"}:
             excusable = math.inf
         else:
@@ -257,20 +327,38 @@ class Progress(Struct):
 
     def _limits(self, latest: float, config: StallConfig) -> dict[str, float]:
         """Returns the limit of each signal that was still beating at the latest progress."""
-        # These two can be judged before they have shown their own gaps.
-        expected = {"step": (self.step_seconds or 0) * self.steps_per_line, "ras": LONGEST_RAS_GAP}
         return {
             name: limit
             for name, pace in self.signals.items()
-            if (gap := pace.normal or expected.get(name))
-            and latest - pace.last <= (limit := self._limit(gap, config))
+            if (limit := self._limit_of(name, config)) and latest - pace.last <= limit
         }
+
+    def _limit_of(self, signal: str, config: StallConfig) -> float | None:
+        """Returns one signal's limit. Step lines and RAS have one before they have shown their own gaps."""
+        gap = self.signals[signal].normal
+        if not gap and signal == "step":
+            gap = (self.step_seconds or 0) * self.steps_per_line
+        elif not gap and signal == "ras":
+            gap = LONGEST_RAS_GAP
+        return self._limit(gap, config) if gap else None
+
+    def _working_limit(self, latest: float, allowance: float, config: StallConfig) -> float:
+        """Returns the limit that a bar or a server sets, if no other progress has clearly followed it. Else 0."""
+        activity = self.activity
+        limit = self._limit(max(activity.gaps, default=0), config)
+        if not activity.moved_at or latest > activity.moved_at + (
+            limit if activity.requests else config.floor
+        ):
+            return 0
+        return allowance if activity.is_open_ended else limit
 
     def _excuse(self, latest: float, allowance: float) -> Excuse | None:
         """Returns why the job may be silent for the whole allowance."""
         paused = self.pause is not None or (self.end_is_undated and not self.steps_since_pause)
         if paused and latest - self.paused_at < allowance:
             return "paused"
+        if self.is_server:
+            return None
         return "finishing" if self.finishing else None if self.started else "starting"
 
     def is_recent(self, now: float, config: StallConfig) -> bool:
@@ -278,16 +366,21 @@ class Progress(Struct):
         quiet = now - (last := self.last)
         return bool(last) and (quiet < config.floor or quiet < self._limit(0, config))
 
-    def silence(self, now: float, config: StallConfig, blind_until: float = 0) -> Silence | None:
+    def silence(
+        self, now: float, config: StallConfig, blind_until: float = 0, under_graphs: bool = False
+    ) -> Silence | None:
         """Measures the present silence against its limit. Returns None while nothing would show a stall."""
-        if not self.last and not self.traffic.since:
+        if not (self.last or self.traffic.since or self.served_at):
             return None
-        latest = self._latest_sign(config)
-        limits, since = self._limits(latest, config), max(latest, self.paused_at)
+        latest = self._latest_sign(config, under_graphs)
+        limits, since = self._limits(latest, config), max(latest, self.paused_at, self.activity.moved_at)
         longest = max((gap.length for pace in self.signals.values() for gap in pace.gaps), default=0)
         allowance = max(config.allowance, self._limit(longest, config))
         excuse = self._excuse(latest, allowance)
-        limit = allowance if excuse else min(limits.values(), default=allowance)
+        working = self._working_limit(latest, allowance, config)
+        # A server's gaps are those between its requests, which set no pace.
+        usual = config.floor if self.is_server else min(limits.values(), default=allowance)
+        limit = max(allowance if excuse else usual, working)
         deadlines = []
         # Undated progress that goes on beyond its usual amount may be going on still.
         if (
@@ -296,15 +389,30 @@ class Progress(Struct):
         ):
             deadlines.append(max(since, blind_until) + limit)
         if self.traffic.until and limits.keys() <= {"step"}:
-            quiet = limit if excuse else self._limit(self.traffic.idle.normal or 0, config)
+            quiet = limit if excuse else max(self._limit(self.traffic.idle.normal or 0, config), working)
             deadline = max(since, self.traffic.until, blind_until) + quiet
             # Missing samples are no silence.
             if self.traffic.watched_until >= deadline - RESOLUTION:
                 deadlines.append(deadline)
             limit = min(limit, quiet)
-        return Silence(
-            since, limit, min((deadline for deadline in deadlines if deadline <= now), default=None)
+        overdue_at = min((deadline for deadline in deadlines if deadline <= now), default=None)
+        is_working = working and self.activity.moved_at > latest - config.floor
+        return Silence(since, limit, overdue_at, "working" if is_working and excuse != "paused" else excuse)
+
+    def silence_under_graphs(self, now: float, config: StallConfig, blind_until: float) -> Silence | None:
+        """Measures a silence in which the counts of calls prove nothing. Any other signal still does."""
+        silence = self.silence(now, config, blind_until, under_graphs=True)
+        if not silence or not silence.overdue_at or self.traffic.until or self.is_server:
+            return silence
+        others = [name for name in self.signals if name not in ("collective", "ras")]
+        limits = (self._limit_of(name, config) or config.allowance for name in others)
+        if now >= silence.since + min(limits, default=math.inf):
+            return silence
+        # A graph is captured within the first few steps. Without RAS, the silence has outlasted start-up's allowance.
+        is_early = "ras" in self.signals and all(
+            pace.last - pace.first < a_while(config) for pace in self.signals.values()
         )
+        return silence._replace(overdue_at=None if is_early else silence.overdue_at, excuse="graphs")
 
     def absorb(self, other: "Progress") -> None:
         for name, pace in other.signals.items():
@@ -316,13 +424,19 @@ class Progress(Struct):
         self.pause, self.saves = self.pause or other.pause, self.saves or other.saves
         self.paused_at = max(self.paused_at, other.paused_at)
         self.started |= other.started
+        if other.activity.moved_at > self.activity.moved_at:
+            self.activity, other.activity = other.activity, self.activity
+        self.activity.requests = other.activity.requests | self.activity.requests
 
     def shift(self, delta: float) -> None:
         """Follows a jump of the clock."""
         for pace in (*self.signals.values(), self.traffic.idle):
             pace.last += delta
+            pace.first += delta
             for gap in pace.gaps:
                 gap.at += delta
         self.paused_at += delta * bool(self.paused_at)
         self.traffic = Traffic(idle=self.traffic.idle, own=self.traffic.own)
-        self.recurring = {}
+        self.activity.moved_at += delta * bool(self.activity.moved_at)
+        self.explained_at += delta * bool(self.explained_at)
+        self.recurring, self.steady = {}, {}

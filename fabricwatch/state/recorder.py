@@ -6,7 +6,7 @@ from typing import Any, get_args
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.state import probes
+from fabricwatch.state import probes, stages
 from fabricwatch.state.call_order import KEPT, MEMBER_BITS, received_from, sent_to
 from fabricwatch.state.fabric_recorder import FabricRecorder
 from fabricwatch.state.job import CLOSED, GONE, WINDOW, Job, Process, Recorded
@@ -42,7 +42,7 @@ class Recorder:
             e.GroupStatus: self._status, e.Loss: self._loss, e.AllocatorRetries: self._retries,
             e.Step: self._step, e.Checkpoint: self._pause, e.Evaluation: self._pause, e.JobEnd: self._end,
             e.Liveness: self._liveness, e.P2pTiming: self._timing, e.Benchmark: self._benchmark,
-            e.Probe: self._probe, **self._fabric.handlers,
+            e.Probe: self._probe, e.Bar: self._bar, e.Serving: self._serving, **self._fabric.handlers,
         }  # fmt: skip
 
     def record(self, events: Iterable[e.Event]) -> None:  # noqa: C901 (a call costs more than a COLL line)
@@ -112,16 +112,21 @@ class Recorder:
         self.jobs.active[job.key] = job
 
     def _moved(self, job: Job, signal: str, time: float, op: str, size: int) -> float:
-        """Records progress. Returns the time of the signal's latest beat."""
-        progress = job.progress
-        if (pace := progress.signals.get(signal)) and time - pace.last < RESOLUTION:
-            return pace.last
-        progress.beat(signal, time)
-        self._heard_from(job, time)
-        # Start-up is full of broadcasts and barriers.
-        if not progress.started and op != "Broadcast" and size > 1:
-            progress.recur(f"{signal}/{op}/{size}", time, self._config.stall)
-        return time
+        """Records progress. Returns the time of the signal's latest beat, or 0 if the next call matters too."""
+        progress, config = job.progress, self._config.stall
+        if not (pace := progress.signals.get(signal)) or time - pace.last >= RESOLUTION:
+            progress.beat(signal, time)
+            self._heard_from(job, time)
+            if job.end:
+                stages.note_progress(job, signal, time, config)
+            # Start-up is full of broadcasts and barriers.
+            if not progress.started and op != "Broadcast" and size > 1:
+                progress.recur(f"{signal}/{op}/{size}", time, config)
+        if not progress.started:
+            if op == "Broadcast":
+                return 0.0  # many jobs begin each step with one
+            progress.keep_on(signal, time, config)
+        return progress.signals[signal].last
 
     def _touch(self, job: Job, time: float) -> None:
         """Notes evidence that could change the job's verdict."""
@@ -148,8 +153,8 @@ class Recorder:
             job.nnodes = max(job.nnodes, found.group.nnodes)
         elif event.state in ("starting", "ready"):
             found.member.state = "starting" if event.state == "starting" else "ready"
-            if job.has_only_closed:
-                job.end = None
+            if job.end:
+                stages.note_communicator(job, found.process, time, self._config.stall)
         else:
             found.member.state = "closed"
             self._end_if_closed(found, event, time)
@@ -158,7 +163,8 @@ class Recorder:
         if found.group.nranks < found.job.size or found.job.end:
             return
         # Ranks mostly close in order, so the last is the quickest to rule out.
-        if all(member.state == "closed" for member in reversed(found.group.members.values())):
+        groups = found.group, found.job.groups[found.job.world or found.group.key]
+        if all(member.state == "closed" for group in groups for member in reversed(group.members.values())):
             self._end(
                 e.JobEnd(event.time, event.host, event.source, event.line, "exited", CLOSED), time, found.job
             )
@@ -262,27 +268,31 @@ class Recorder:
         key = f"ras|{event.group}|{operation}|{who}"
         earlier, line = job.statuses.get(key), self._recorded(job, event, time)
         if not operation:
-            self._ras_progress(job, event, getattr(earlier and earlier.event, "enqueued", None), time)
+            before = earlier.event if earlier and isinstance(earlier.event, e.GroupStatus) else None
+            self._ras_progress(job, event, before, time)
         _keep(job.statuses, key, line.following(earlier) if earlier else line)
 
-    def _ras_progress(self, job: Job, event: e.GroupStatus, before: int | None, time: float) -> None:
-        if before is not None and event.enqueued not in (None, before):
-            self._moved(job, "ras", time, "ras", 2)
+    def _ras_progress(
+        self, job: Job, event: e.GroupStatus, before: e.GroupStatus | None, time: float
+    ) -> None:
+        if before and before.enqueued is not None and event.enqueued not in (None, before.enqueued):
+            self._moved(job, "ras", time, "Broadcast" if _work(event) == _work(before) else "ras", 2)
         elif event.enqueued and event.observed and "ras" not in job.progress.signals:
             job.progress.beat("ras", time)
-        # Start-up is mostly broadcasts.
-        if (
-            event.observed
-            and (event.enqueued or 0) - (event.counts or {}).get("Broadcast", 0) > START_UP_CALLS
-        ):
+        if event.observed and _work(event) > START_UP_CALLS:
             job.progress.started |= not job.progress.last_step
 
     def _loss(self, event: e.Loss, time: float) -> None:
         if event.reason == "unreadable":
             self.state.unusable = [*self.state.unusable[1 - MAX_UNUSABLE :], event]
-        else:
-            source = self.jobs.of_source(event.source).sources[event.source]
-            source.loss = source.loss or event
+        # The loss of a whole file is no news of a job, and that of a file that outlived its job changes nothing.
+        is_in_stream = event.reason in ("torn", "folded")
+        job = self.jobs.of_source(event.source) if is_in_stream else self.jobs.find(event.source)
+        if job and (is_in_stream or not job.end or event.reason == "unreadable"):
+            source = job.sources[event.source]
+            if not source.loss or source.loss.reason == "truncated" != event.reason:
+                source.loss = event
+                job.revision += 1
 
     def _retries(self, event: e.AllocatorRetries, time: float) -> None:
         job, new = self.jobs.of_source(event.source), event.count
@@ -298,7 +308,10 @@ class Recorder:
             starts_over = last is not None and (event.step or 0) < (last.step or 0)
             if not starts_over and not (job.end.time and time > job.end.time + AFTER_END):
                 return
-            job = self.jobs.start(event.source)
+            if job.may_go_on and (job.is_alive or job.moves_after_end):
+                job.reopen()
+            else:
+                job = self.jobs.start(event.source)
         job.sources[event.source].steps += 1
         self._heard_from(job, time)
         job.timesheet.step(event, time)
@@ -322,6 +335,17 @@ class Recorder:
         job.step_times.pause(event)
         self._touch(job, time)
 
+    def _bar(self, event: e.Bar, time: float) -> None:
+        progress = self.jobs.of_source(event.source).progress
+        progress.activity.draw(event, time or self.state.now, progress.last)
+        progress.explained_at = progress.activity.moved_at
+
+    def _serving(self, event: e.Serving, time: float) -> None:
+        job = self.jobs.of_source(event.source)
+        job.progress.activity.serve(event, time or self.state.now)
+        job.progress.explained_at = job.progress.activity.moved_at
+        self._heard_from(job, time)
+
     def _end(self, event: e.JobEnd, time: float, job: Job | None = None) -> None:
         job = job or self.jobs.of_source(event.source)
         job.add_end(self._recorded(job, event, time))
@@ -329,7 +353,15 @@ class Recorder:
 
     def _liveness(self, event: e.Liveness, time: float) -> None:
         job, process = self.jobs.process(event, event.pid)
+        if "writing" in (process.state, event.state):
+            process.wrote_at = job.progress.explained_at = time
         process.liveness, self.jobs.active[job.key] = event, job
+        was_suspended = job.is_suspended
+        job.is_suspended = {p.state for p in job.processes.values() if p.liveness and p.liveness.alive} == {
+            "stopped"
+        }
+        if was_suspended and not job.is_suspended:
+            job.progress.resume(time)
         job.revision += 1
         if not job.is_alive:
             self._end(e.JobEnd(event.time, event.host, event.source, 0, "exited", GONE), time, job)
@@ -399,6 +431,11 @@ class Recorder:
             self.jobs.destinations.clear()
         self.jobs.destinations[key] = found
         return found
+
+
+def _work(status: e.GroupStatus) -> int:
+    """Counts a rank's collectives in a RAS report, but for the broadcasts that start-up is full of."""
+    return (status.enqueued or 0) - (status.counts or {}).get("Broadcast", 0)
 
 
 def _is_repeat(process: Process, source: str) -> bool:

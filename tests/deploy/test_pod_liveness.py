@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from fabricwatch.config import StallConfig
 from fabricwatch.daemon import liveness, pod_pids
 from fabricwatch.state.job import Job, Process
 
@@ -27,7 +28,9 @@ class Host:
         (folder / "stat").write_text(f"{pid} (python) S" + " 0" * 30)
 
     def look(self):
-        found = list(liveness.changes([self.job], {"node-a"}, NOW, self.pods))
+        found = list(
+            liveness.Processes(StallConfig(), self.pods, self.proc).changes([self.job], {"node-a"}, NOW)
+        )
         self.rank.liveness = found[-1] if found else self.rank.liveness
         return [(event.host, event.pid, event.alive) for event in found]
 

@@ -196,11 +196,8 @@ LOOK_ALIKES = [
     "'lr_warmup_steps': -1, 'loss': 1,",
     "step 0.5 loss 1",
     "Training starts at step 1",
-    "Loading checkpoint shards:  50%|█████ | 1/2 [00:02<00:02,  2.00s/it]",
-    "Map:  50%|█████ | 500/1000 [00:02<00:02, 250.00 examples/s]",
-    "Generating train split:  50%|█████ | 1/2 [00:02<00:02,  2.00s/it]",
-    "Train dataset:  50%|█████ | 1/2 [00:02<00:02,  2.00s/it]",
-    "100%|██████████| 3/3 [00:00<00:00, 822.36it/s]",
+    "Epoch 3:   0%|          | 0/500 [00:00<?, ?it/s]",
+    "Waiting for rank 0: 12it [00:12,  1.00it/s]",
     "  0%|          | 0/500 [00:00<?, ?it/s]",
     "CUDA graph capture for training complete",
     "Tokenizer training finished.",
@@ -222,7 +219,6 @@ LOOK_ALIKES = [
     "Step 2: Download the data",
     "Step 1/3: installing packages",
     "Epoch(val) [1][ 50/625]  loss: 1.0",
-    "Validating:  24%|██▍ | 120/500 [04:37<14:37,  2.31s/it, loss=0.25]",
     "Training time: 25.1s",
     "When training is done, the model is saved",
     "Successfully completed 3 downloads.",
@@ -235,16 +231,45 @@ def test_look_alikes_mean_nothing(line):
     assert read(line, info(line)) == []
 
 
-SERVERS = [
-    "INFO 03-02 14:07:11 [loggers.py:310] Engine 000: Avg prompt throughput: 0.0 tokens/s, Running: 0 reqs",
-    "[2026-03-02 14:07:11 TP0] Decode batch, #running-req: 18, #token: 4096, gen throughput (token/s): 900.1",
-    "[TensorRT-LLM][INFO] Rank 0 is using GPU 0",
-    "INFO:     Application startup complete.",
-]
+BARS = [
+    ("Loading checkpoint shards:  50%|█████ | 1/2 [00:02<00:02,  2.00s/it]", "Loading checkpoint shards", "1/2"),
+    ("Map:  50%|█████ | 500/1000 [00:02<00:02, 250.00 examples/s]", "Map", "500/1000"),
+    ("Generating train split:  50%|█████ | 1/2 [00:02<00:02,  2.00s/it]", "Generating train split", "1/2"),
+    ("Train dataset:  50%|█████ | 1/2 [00:02<00:02,  2.00s/it]", "Train dataset", "1/2"),
+    ("100%|██████████| 3/3 [00:00<00:00, 822.36it/s]", "", "3/3"),
+    ("Validating:  24%|██▍ | 120/500 [04:37<14:37,  2.31s/it, loss=0.25]", "Validating", "120/500"),
+    ("Processed prompts:   0%|     | 0/256 [00:00<?, ?it/s, est. speed input: 0.00 toks/s]", "Processed prompts", "0/256"),
+    ("model.bin:  31%|███  | 1.55G/4.98G [00:12<00:27, 125MB/s]", "model.bin", "1.55G/4.98G"),
+    ("Rollout: 17it [00:34,  2.01s/it]", "Rollout", "17"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("line", "title", "position"), BARS)
+def test_any_other_bar_is_work_and_no_step(line, title, position):
+    assert [(event.title, event.position) for event in read(line)] == [(title, position)]
+
+
+VLLM = "INFO 03-02 14:07:11 [loggers.py:310] {}Avg prompt throughput: 2.0 tokens/s, Avg generation throughput: 5.5 tokens/s, {}"
+SERVING = [
+    (VLLM.format("Engine 001: ", "Running: 3 reqs, Waiting: 1 reqs"), ("vllm", "001", 4, 7.5)),
+    (VLLM.format("", "Running: 0 reqs, Swapped: 0 reqs, Pending: 0 reqs"), ("vllm", "", 0, 7.5)),
+    ("INFO 03-02 14:07:11 Starting vLLM API server 0 on http://0.0.0.0:8000", ("vllm", "", None, None)),
+    ("[2026-03-02 14:07:11 TP0] Decode batch, #running-req: 18, gen throughput (token/s): 900.1", ("sglang", "", None, 900.1)),
+    ("INFO:     Application startup complete.", ("uvicorn", "", None, None)),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("line", "status"), SERVING)
+def test_a_server_says_whether_it_has_work(line, status):
+    event = only(line)
+    assert (event.server, event.engine, event.requests, event.tokens_per_second) == status
+
+
+SERVERS = ["INFO 03-02 14:07:11 vLLM API server version 0.10.0", "[TensorRT-LLM][INFO] Rank 0 is using GPU 0"]
 
 
 @pytest.mark.parametrize("line", SERVERS)
-def test_a_servers_work_is_recognised_and_is_no_step(line):
+def test_a_servers_other_lines_are_recognised_and_are_no_step(line):
     tally = Tally()
     assert read(line, tally=tally) == []
     assert tally.recognised == 1
@@ -262,7 +287,7 @@ def test_a_resumed_deepspeed_job_has_one_count_of_steps():
 
 
 def test_every_row_is_the_first_to_match_some_line():
-    lines = [case[0] for case in STEPS + ENDS + RETRIES] + LOOK_ALIKES + SERVERS + [timer(1)]
+    lines = [case[0] for case in STEPS + ENDS + RETRIES + BARS + SERVING] + LOOK_ALIKES + SERVERS + [timer(1)]
     lines += [line for group in OTHERS.values() for line in group]
     plain = [re.sub(r"\x1b\[\d+m", "", line).strip() for line in lines]
     matched = [found[0] for line in plain if (found := tables().progress.match(line))]

@@ -213,6 +213,11 @@ class Case(ABC):
     def waits(self) -> WaitGraph:
         return WaitGraph(self.positions, self.gave_up)
 
+    @cached_property
+    def ranks_differ(self) -> bool:
+        """Whether a rank is behind, or ranks disagree. A job that has completed or is idle leaves none in a call."""
+        return bool(self.waits.behind) or any(comm.dispute for comm in self.communicators.values())
+
     # ---- Ranks and their hardware
 
     @cached_property

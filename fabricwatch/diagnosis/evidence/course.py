@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fabricwatch import events as e
 from fabricwatch.config import StallConfig
 from fabricwatch.diagnosis.evidence.moments import Moment, earlier_by_time, precedes
-from fabricwatch.state.progress import Save, Traffic
+from fabricwatch.state.progress import Excuse, Save, Traffic
 from fabricwatch.state.timesheet import Timesheet
 
 LONGEST_SAVE = 600  # seconds of progress after which a save that announced no end is taken to be over
@@ -45,6 +45,7 @@ class Course:
     paused_at: float = 0.0
     saves: Sequence[Save] = ()
     timesheet: Timesheet = field(default_factory=Timesheet)
+    excuse: Excuse | None = None  # what explains its silence, or may
 
     def moved_after(self, time: float) -> bool:
         """Says whether the job was still making progress well after that time."""
@@ -113,6 +114,8 @@ class Course:
 
     def has_been_silent_long(self, config: StallConfig) -> bool:
         """Says whether the silence is long enough to page. Traffic through it may be an unannounced save."""
+        if self.excuse == "graphs":
+            return False
         traffic = self.traffic
         in_latest_sample = traffic.watched_until - traffic.until < config.floor
         # Counters that are no longer read show no traffic.

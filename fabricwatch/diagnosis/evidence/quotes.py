@@ -39,7 +39,9 @@ _WORDS: dict[type, Callable[[Any], str]] = {
     e.Gpu: lambda gpu: (
         f"{gpu.host} GPU {gpu.index}: utilisation {gpu.utilisation}, throttled {gpu.throttled}"
     ),
-    e.Liveness: lambda seen: f"process {seen.pid} on {seen.host} is {'alive' if seen.alive else 'gone'}",
+    e.Liveness: lambda seen: (
+        f"process {seen.pid} on {seen.host} is {seen.state or ('alive' if seen.alive else 'gone')}"
+    ),
 }
 
 

@@ -40,7 +40,7 @@ def course_of(job: Job, now: float, silent_since: float) -> Course:
         progress.last_step is not None, progress.finishing, job.stalled_at,
         until - silent_since if silent_since else 0.0, job.is_alive or job.is_polled, progress.traffic,
         [End(end.event, _moment(end)) for end in job.every_end if isinstance(end.event, e.JobEnd)],
-        progress.pause, progress.paused_at, progress.saves, job.timesheet,
+        progress.pause, progress.paused_at, progress.saves, job.timesheet, job.excuse,
     )  # fmt: skip
 
 

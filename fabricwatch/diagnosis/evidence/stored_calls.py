@@ -1,7 +1,7 @@
 """Decides whose counts of COLL lines compare, and hands them to the adapter.
 
-A count accuses a rank only if no line of it was lost: its log was read from the start, has no torn or folded
-lines, did not end early, and is known to be of the same communicator as its peers'.
+A count accuses a rank only if no line of it was lost: its log was read from the start, has no torn, folded or
+skipped lines, did not end early, and is known to be of the same communicator as its peers'.
 """
 
 from functools import cached_property
@@ -15,6 +15,7 @@ from fabricwatch.state.job import WINDOW, Dispute, Group, Job, Member
 from fabricwatch.state.jobs import process_key
 
 CUT_SHORT_CALLS = 4  # by which its peers must have gone on, before a log counts as cut short
+READ_WITHIN = 2  # seconds in which a sidecar that is not behind has read a line
 FIRST_CALLS = 32  # within which a rank with no COLL lines may simply not have called yet
 
 
@@ -64,9 +65,17 @@ class StoredCalls:
         ):
             return False
         sources = {event.source for m in group.members.values() for event in (m.opened, m.last) if event}
-        if any(job.sources[source].loss for source in sources if source in job.sources):
+        sources |= {job.processes[member.process].source for member in group.members.values()}
+        if any(self.has_lost_lines(source) for source in sources):
             return False
         return not group.dispute or self._is_fresh(group, group.dispute)
+
+    def has_lost_lines(self, source: str) -> bool:
+        """Says whether calls may be missing from a source. A file that is cut after the job has stopped loses none."""
+        loss = self._job.sources[source].loss if source in self._job.sources else None
+        if loss and loss.reason == "truncated" and loss.observed:
+            return self._job.progress.last > loss.observed - READ_WITHIN
+        return loss is not None
 
     def _is_fresh(self, group: Group, dispute: Dispute) -> bool:
         """Says whether the job stopped at a disagreement.

@@ -15,13 +15,19 @@ NEXT_STEP = "Read the end of that rank's output, and look for oom-kill or Xid li
 
 def propose(case: Case) -> Iterator[Hypothesis]:
     gone, went_at = _seen_to_go(case)
+    # RAS cannot tell a process that is gone from one that is stopped, but its own host can.
+    what = "gone" if gone else "gone or stopped"
+    stopped = {
+        p.who.key for p in case.roster.processes.values() if p.liveness and p.liveness.state == "stopped"
+    }
     for lockstep in case.reported_positions:
-        gone |= {p.who: p.shown_by for p in lockstep.positions if p.health == "dead" and p.shown_by}
+        dead = (p for p in lockstep.positions if p.health == "dead" and p.who.key not in stopped)
+        gone |= {p.who: p.shown_by for p in dead if p.shown_by}
     # A rank's own error says more than that it is gone.
     spoke = {error.who.key for error in case.with_role("setup", "crash", "exception") if error.is_fatal}
     whom = list({who.key: who for who in gone}.values())
     if whom and not spoke & {who.key for who in whom}:
-        summary = f"{named(whom)} {verb(whom, 'is', 'are')} gone, and the other ranks are waiting"
+        summary = f"{named(whom)} {verb(whom, 'is', 'are')} {what}, and the other ranks are waiting"
         yield Hypothesis(
             "rank_crashed", "proved", summary, [quote(proof) for proof in gone.values()][:3], Ground.FATAL_ERROR,
             Moment(went_at), "process_gone", suspects(whom), next_step=NEXT_STEP, whom=whom,

@@ -1,6 +1,6 @@
 """Turns a matched ``[[progress]]`` row into its event."""
 
-from fabricwatch.events import AllocatorRetries, Checkpoint, Evaluation, Event, JobEnd, Step
+from fabricwatch.events import AllocatorRetries, Bar, Checkpoint, Evaluation, Event, JobEnd, Serving, Step
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.tables import ProgressLine, fill
 
@@ -24,6 +24,11 @@ def _whole(groups: dict[str, str], name: str) -> int | None:
         return int(text)
     value = _number(groups, name)
     return None if value is None else int(value)
+
+
+def _sum(groups: dict[str, str], *names: str) -> float | None:
+    values = [value for name in names if (value := _number(groups, name)) is not None]
+    return sum(values) if values else None
 
 
 def _duration(groups: dict[str, str]) -> float | None:
@@ -52,6 +57,20 @@ def progress_events(
         case "checkpoint_begin" | "checkpoint_end" | "evaluation_begin" | "evaluation_end":
             pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation
             return [pause(*at, "begin" if row.kind.endswith("begin") else "end", text, step, rank)]
+        case "bar":
+            return [Bar(*at, groups.get("title", ""), groups.get("position", text))]
+        case "serving":
+            requests = _sum(groups, "running", "waiting")
+            tokens = _sum(groups, "prompt_rate", "rate")
+            return [
+                Serving(
+                    *at,
+                    row.trainer,
+                    groups.get("engine", ""),
+                    None if requests is None else int(requests),
+                    tokens,
+                )
+            ]
         case "completed" | "cancelled" | "failed":
             workload = f"{row.trainer}-{groups['job']}" if "job" in groups else None
             return [JobEnd(*at, row.kind, text, fill(row.reason, groups) or None, row.time_limit, workload)]

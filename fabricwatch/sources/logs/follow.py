@@ -3,7 +3,7 @@
 Every read checks that the file's first bytes and the bytes before the cursor are still those that were
 read. That catches truncation even when the file has grown past the cursor again, and a reused inode.
 It cannot catch a rewrite with the very same bytes. What is written between the last read and a
-truncation is lost.
+truncation is lost, and the stream's last chunk says so.
 
 A dump is of no use in part, so it is given whole once it has stopped changing, and again after any change.
 """
@@ -13,6 +13,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Literal
 
 from msgspec import Struct
 
@@ -25,6 +26,8 @@ NUL_WAIT = 2.0  # under the stall floor, so that waiting for NFS does not look l
 DUMP_WAIT = 1.0  # seconds without a change, after which a dump is taken to be complete
 
 Key = tuple[int, int]
+# How lines may have been lost: only what is written from about now on, or lines of any age.
+Lost = Literal["truncated", "skipped"]
 _Version = tuple[int, int, int]  # a file's size and its two times of change
 
 
@@ -49,6 +52,7 @@ class Chunk(Struct, frozen=True):
     backlog: bool  # the bytes were there before the first poll
     mtime: float
     last: bool = False
+    lost: Lost | None = None
 
 
 def key_of(status: os.stat_result) -> Key:
@@ -85,6 +89,7 @@ class Follower:
         self.form: Form = TEXT
         self.error: str | None = None
         self.behind = False
+        self.has_gap = False  # lines of the log are known to be out of reach
         self.read_at = self.active_at = float("-inf")
         self._streams = streams
         self._problem = problem
@@ -97,7 +102,7 @@ class Follower:
         self._backlog_end = None if backlog else 0  # None until the size is known
         self._checked = False
         self._size = 0
-        self._mtime = 0.0
+        self.mtime = 0.0
         self._seen: _Version | None = None
         self._changed = True
         self._nul_wait: tuple[float, int] | None = None  # until when, and the file's size when it began
@@ -116,6 +121,18 @@ class Follower:
     def unread(self) -> bool:
         return self._size > self.offset and self.form is TEXT
 
+    @property
+    def in_backlog(self) -> bool:
+        """Whether bytes that were there before the first poll lie unread."""
+        return self.behind and self.offset < (self._backlog_end or 0)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether nothing is left to do until the file changes."""
+        return self.matched and not (
+            self._changed or self.behind or self.error or self._nul_wait or self._dump_wait
+        )
+
     def position(self) -> Position:
         offset, head, before = self._bookmark.resume
         return Position(self.source, *self.key, offset, self._bookmark.line, head, before)
@@ -123,7 +140,7 @@ class Follower:
     def observe(self, status: os.stat_result) -> None:
         seen = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         self._changed |= seen != self._seen
-        self._seen, self._size, self._mtime = seen, status.st_size, status.st_mtime
+        self._seen, self._size, self.mtime = seen, status.st_size, status.st_mtime
         if self._backlog_end is None:
             self._backlog_end = status.st_size
 
@@ -137,14 +154,7 @@ class Follower:
 
     def due(self, now: float) -> bool:
         """Whether there may be something to read."""
-        if (
-            self._changed
-            or self.behind
-            or self.error
-            or self._nul_wait
-            or self._dump_wait
-            or not self.matched
-        ):
+        if not self.is_at_rest:
             return True
         if self.skipped:
             return False
@@ -164,7 +174,7 @@ class Follower:
 
     def read(self, now: float, budget: int, chunks: list[Chunk]) -> int:
         """Adds to ``chunks``, even if it then raises OSError. Gives the number of bytes read."""
-        self.read_at, self.behind = now, False
+        was_behind, self.read_at, self.behind = self.behind, now, False
         if self.fd is None or not self._changed:
             self._reopen()
         if self.fd is None:
@@ -179,14 +189,15 @@ class Follower:
             raw = self._read_checked(self.fd, wanted)
             if raw is None:
                 self._problem("truncated")
-                self._restart(chunks)
+                self._restart(chunks, "truncated" if self._checked and not was_behind else "skipped")
                 self._size = os.fstat(self.fd).st_size
                 continue
             self._checked = True
             spent += len(raw)
             if usable := self._before_fresh_nuls(raw, now):
                 self.active_at, self._announced = now, True
-                chunks.append(self._chunk(usable, backlog=old > 0))
+                chunks.append(self._chunk(usable, backlog=old > 0, lost="skipped" if self.has_gap else None))
+                self.has_gap = False
                 self._bookmark.pass_lines(usable)
                 if usable.endswith(b"\0"):
                     self._skip_hole(self.fd)
@@ -199,10 +210,21 @@ class Follower:
         self._changed = True  # the size may be stale, so look once more
         return spent
 
-    def finish(self, chunks: list[Chunk]) -> None:
-        """Ends the stream. One that gave nothing needs no last chunk."""
-        if self._announced:
-            chunks.append(self._chunk(b"", backlog=self.offset <= (self._backlog_end or 0), last=True))
+    def finish(self, chunks: list[Chunk], lost: Lost | None = None) -> None:
+        """Ends the stream. One that gave nothing and lost nothing needs no last chunk."""
+        lost, self.has_gap = "skipped" if self.has_gap else lost, False
+        if self._announced or (lost and self.offset):
+            backlog = self.offset <= (self._backlog_end or 0)
+            chunks.append(self._chunk(b"", backlog=backlog, last=True, lost=lost))
+
+    def let_go(self, chunks: list[Chunk], is_continued: bool) -> None:
+        """Ends the stream of a file that was rotated or deleted. ``is_continued`` says that its log goes on in another."""
+        if self.unread or not self._checked:
+            self.finish(chunks, "skipped")
+        else:
+            # NCCL never opens its file again, so it may go on writing to this one.
+            self.finish(chunks, None if is_continued and self.fd is not None else "truncated")
+        self.close()
 
     def close(self) -> None:
         fd, self.fd = self.fd, None
@@ -210,9 +232,9 @@ class Follower:
             with suppress(OSError):
                 os.close(fd)
 
-    def _chunk(self, data: bytes, *, backlog: bool, last: bool = False) -> Chunk:
+    def _chunk(self, data: bytes, *, backlog: bool, last: bool = False, lost: Lost | None = None) -> Chunk:
         line = self._bookmark.line
-        return Chunk(self.source, self._stream, data, self.offset, line, backlog, self._mtime, last)
+        return Chunk(self.source, self._stream, data, self.offset, line, backlog, self.mtime, last, lost)
 
     def _read_form(self, fd: int) -> Form:
         head = os.pread(fd, HEAD, 0)
@@ -276,8 +298,8 @@ class Follower:
         head = os.pread(fd, WINDOW, 0) if self.offset > WINDOW else before
         return raw[window:] if self._bookmark.continues(head, before) else None
 
-    def _restart(self, chunks: list[Chunk]) -> None:
-        self.finish(chunks)
+    def _restart(self, chunks: list[Chunk], lost: Lost | None = None) -> None:
+        self.finish(chunks, lost)
         self._stream, self._announced = next(self._streams), False
         self._bookmark, self._is_log = Bookmark(Mark(), 1), False
         self._nul_wait, self._settled = None, 0
@@ -288,6 +310,7 @@ class Follower:
         """NFS shows NULs where another client's write has not arrived yet, so reading stops at them."""
         if self._nul_wait and now >= self._nul_wait[0] and raw.startswith(b"\0"):
             self._problem("nul_bytes")
+            self.has_gap = True
             # One wait covers all that was there when it began, or a binary file would never end.
             self._settled, self._nul_wait = self._nul_wait[1], None
         nul = raw.find(b"\0", max(self._settled - self.offset, 0))

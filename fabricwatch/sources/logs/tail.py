@@ -4,6 +4,10 @@ No one thing identifies a log. Names move on rotation, inodes are reused at once
 and many NCCL logs hold the same single line. An open descriptor is proof. Without one, a file must
 hold the bytes read so far, and two of three must agree: the name, the inode, and those bytes being
 too many for a banner. In doubt a file is read again from its start: lines may repeat, but are not skipped.
+
+A folder can hold thousands of finished logs. So a poll looks only at the files that are awake: those that the
+caller wants, those with something left to do, and the few that were written last. The rest wait for the next
+scan, and the more files there are, the less often they are all scanned.
 """
 
 import errno
@@ -13,22 +17,26 @@ import resource
 import stat
 from collections.abc import Callable, Sequence
 from functools import cache
+from heapq import nlargest
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 
 from fabricwatch.errors import reason
 from fabricwatch.parsing.forms import Form
-from fabricwatch.sources.logs.follow import Chunk, Follower, Key, Position, key_of
+from fabricwatch.sources.logs.follow import Chunk, Follower, Key, Lost, Position, key_of
 from fabricwatch.sources.logs.tail_glob import GONE, Listing, names_by_inode
 from fabricwatch.text import printable
 
-__all__ = ["Chunk", "Claims", "Position", "Tailer"]
+__all__ = ["Chunk", "Claims", "Lost", "Position", "Tailer"]
 
 POLL_BUDGET = 4 << 20
 FILE_BUDGET = 1 << 20
 GRACE = 5.0  # how long a rotated or deleted file may be quiet before it is let go
 _LEAST_SHARE = 64 << 10
 _SCAN_EVERY = (1.5, 2.5)  # jitter keeps the nodes of a job from listing a shared folder together
+_SCANNED_PER_SECOND, _LONGEST_WITHOUT_SCAN = 200, 60
+_ALWAYS_AWAKE = 32
 _DISTINCTIVE = 128
 
 _Found = dict[Key, tuple[str, os.stat_result]]
@@ -54,7 +62,7 @@ class Claims:
 
 
 class Tailer:
-    """Not thread-safe, except that any thread may call ``rescan`` and read the public attributes.
+    """Not thread-safe, except that any thread may call ``rescan``, set ``wanted`` and read the public attributes.
 
     Only ``poll`` and ``close`` touch the file system. The first poll decides what is backlog.
     """
@@ -70,6 +78,9 @@ class Tailer:
     ) -> None:
         self.behind = False
         self.lagging: frozenset[str] = frozenset()  # the sources that may hold unread lines
+        self.backlog: frozenset[str] = frozenset()  # those whose unread lines are from before the first poll
+        self.has_unopened = False  # whether nothing at all has been read of one of those
+        self.wanted: frozenset[str] = frozenset()  # the sources whose new lines must be seen at once
         self.files = 0
         self.unreadable: dict[str, str] = {}
         self.skipped: dict[str, Form] = {}  # the files of forms that are not followed
@@ -88,23 +99,27 @@ class Tailer:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         share = limit // (4 * self._claims.tailers)
         self._max_open = 256 if limit == resource.RLIM_INFINITY else min(256, share)
-        self._scan_errors: dict[str, str] = {}
+        self._listing = Listing(())
         self._starting = self._scan_wanted = True
-        self._scan_at = 0.0
+        self._check_at = self._scan_at = 0.0
+        self._awake, self._woken_for = self._followers, self.wanted
 
     def poll(self, now: float) -> list[Chunk]:
         """What is new, older streams first. ``now`` is monotonic seconds."""
-        for follower in self._followers:
+        if is_check := now >= self._check_at:
+            self._check_at = now + random.uniform(*_SCAN_EVERY)
+        if is_check or self.wanted != self._woken_for:
+            self._choose_awake()
+        for follower in self._awake:
             self._look(follower, now)
-        if self._scan_wanted or now >= self._scan_at:
-            self._scan_wanted = False
-            self._scan_at = now + random.uniform(*_SCAN_EVERY)
+        is_due = is_check and (self._check_at >= self._scan_at or self._listing.is_outdated())
+        if is_scan := self._scan_wanted or is_due:
             self._scan(now)
-            self._starting = False
         chunks: list[Chunk] = []
+        was_busy = is_scan or not all(follower.is_at_rest for follower in self._awake)
         self._read(now, chunks)
         self._retire(now, chunks)
-        self._report()
+        self._report(recount=was_busy)
         return sorted(chunks, key=lambda chunk: chunk.stream)
 
     def positions(self) -> list[Position]:
@@ -118,6 +133,11 @@ class Tailer:
     def close(self) -> None:
         while self._open:
             self._open.pop().close()
+
+    def _choose_awake(self) -> None:
+        wanted = self._woken_for = self.wanted
+        latest = set(nlargest(_ALWAYS_AWAKE, self._followers, key=attrgetter("mtime")))
+        self._awake = [f for f in self._followers if f in latest or f.source in wanted or not f.is_at_rest]
 
     def _look(self, follower: Follower, now: float) -> None:
         try:
@@ -138,9 +158,12 @@ class Tailer:
         self._scan_wanted = True
 
     def _scan(self, now: float) -> None:
-        listing = Listing(self._globs)
+        for follower in set(self._followers).difference(self._awake):
+            self._look(follower, now)
+        self._scan_wanted = False
+        listing = self._listing = Listing(self._globs)
+        self._scan_at = now + min(len(listing.paths) / _SCANNED_PER_SECOND, _LONGEST_WITHOUT_SCAN)
         found = self._unclaimed(listing)
-        self._scan_errors = listing.errors
         # From the strongest evidence to the weakest, so that a weak claim takes nobody else's file.
         for follower in self._followers:
             if not follower.matched and follower.key in found:
@@ -163,6 +186,8 @@ class Tailer:
             follower.active_at = now
             self._followers.append(follower)
         self._claims.keep_only({follower.key for follower in self._followers}, self)
+        self._starting = False
+        self._choose_awake()
 
     def _unclaimed(self, listing: Listing) -> _Found:
         """The listed files that are not being followed under a matching name, each once."""
@@ -206,6 +231,7 @@ class Tailer:
                 taken.add(key)
                 matched = key in found
                 follower.move(*found.pop(key, (path, status)), matched=matched)
+                follower.has_gap = _was_rotated_again(old, status, folder(os.path.dirname(old)), found)
                 follower.active_at = now
 
     def _find_migrated(self, found: _Found) -> None:
@@ -218,7 +244,7 @@ class Tailer:
                     follower.move(*found.pop(key), matched=True)
 
     def _read(self, now: float, chunks: list[Chunk]) -> None:
-        due = [follower for follower in self._followers if not _lost(follower) and follower.due(now)]
+        due = [follower for follower in self._awake if not _lost(follower) and follower.due(now)]
         elders = _elders(due)
         due.sort(key=lambda follower: (len(elders[follower]), follower.read_at))
         busy = sum(follower.unread for follower in due)
@@ -253,28 +279,37 @@ class Tailer:
             self._open.remove(follower)
 
     def _retire(self, now: float, chunks: list[Chunk]) -> None:
-        kept = []
-        for follower in self._followers:
+        gone = set()
+        for follower in self._awake:
             drained = follower.read_at == now and not follower.behind and now - follower.active_at >= GRACE
             if follower.matched or not (drained or _lost(follower)):
-                kept.append(follower)
                 continue
             if follower.unread:
                 self._problem("lost_file")
-            follower.finish(chunks)
-            follower.close()
+            heirs = (other for other in self._awake if other.matched and other.source == follower.source)
+            follower.let_go(chunks, is_continued=any(heir.offset for heir in heirs))
             self._open.discard(follower)
-        self._followers = kept
+            gone.add(follower)
+        if gone:
+            self._followers = [follower for follower in self._followers if follower not in gone]
+            self._choose_awake()
+            self._count()
 
-    def _report(self) -> None:
-        unreadable = {printable(path): why for path, why in self._scan_errors.items()}
-        unreadable |= {follower.source: follower.error for follower in self._followers if follower.error}
+    def _report(self, recount: bool) -> None:
+        unreadable = {printable(path): why for path, why in self._listing.errors.items()}
+        unreadable |= {follower.source: follower.error for follower in self._awake if follower.error}
         for _ in unreadable.keys() - self.unreadable.keys():
             self._problem("unreadable")
         self.unreadable = unreadable
+        self.behind = any(follower.behind for follower in self._awake)
+        self.lagging = frozenset(f.source for f in self._awake if f.behind or f.error)
+        self.backlog = frozenset(follower.source for follower in self._awake if follower.in_backlog)
+        self.has_unopened = any(follower.in_backlog and not follower.offset for follower in self._awake)
+        if recount:
+            self._count()
+
+    def _count(self) -> None:
         self.skipped = {follower.source: follower.form for follower in self._followers if follower.skipped}
-        self.behind = any(follower.behind for follower in self._followers)
-        self.lagging = frozenset(f.source for f in self._followers if f.behind or f.error)
         self.files = sum(not (follower.skipped or follower.error) for follower in self._followers)
 
 
@@ -301,6 +336,18 @@ def _recognises(follower: Follower, path: str, status: os.stat_result) -> bool:
         return follower.is_at(path, status)
     except OSError:
         return True  # the first read that succeeds checks the content, and starts again if it differs
+
+
+def _was_rotated_again(name: str, status: os.stat_result, beside: dict[int, str], found: _Found) -> bool:
+    """Says whether a later rotation of a log lies beside the one that was being read, out of the globs' reach."""
+    followed = {status.st_ino, *(inode for _, inode in found)}
+    later = (
+        p for inode, p in beside.items() if inode not in followed and p.startswith((name + ".", name + "-"))
+    )
+    try:
+        return any(os.stat(path).st_mtime_ns > status.st_mtime_ns for path in later)
+    except OSError:
+        return True
 
 
 def _lives_elsewhere(follower: Follower, candidate: os.stat_result) -> bool:

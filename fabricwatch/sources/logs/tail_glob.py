@@ -8,10 +8,14 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from heapq import nlargest
+from operator import itemgetter
 
 from fabricwatch.errors import reason
 
 GONE = (FileNotFoundError, NotADirectoryError)
+
+WATCHED_FOLDERS = 32
 
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -35,6 +39,7 @@ class Listing:
         self.errors: dict[str, str] = {}
         self.named: set[str] = set()  # given in full, without a wildcard
         self._visited: set[tuple[int, int, int]] = set()
+        self._folders: dict[str, int] = {}  # when each was last changed
         paths: set[str] = set()
         for pattern in globs:
             self._visited.clear()
@@ -48,6 +53,15 @@ class Listing:
             else:
                 self.named.add(root)
         self.paths = sorted(paths | self.named)
+        latest = nlargest(WATCHED_FOLDERS, self._folders.items(), key=itemgetter(1))
+        self._folders = dict(latest)
+
+    def is_outdated(self) -> bool:
+        """Says whether a name has come or gone in one of the folders that changed last, where the next is likeliest."""
+        try:
+            return any(os.stat(folder).st_mtime_ns != changed for folder, changed in self._folders.items())
+        except OSError:
+            return True
 
     def _walk(self, root: str, parts: list[str], *, hidden: bool) -> Iterator[str]:
         if parts[-1] == "**":
@@ -81,6 +95,7 @@ class Listing:
             if visit in self._visited:
                 return []
             self._visited.add(visit)
+            self._folders[folder] = status.st_mtime_ns
             with os.scandir(folder) as entries:
                 # Real folders come last, so they are walked first and give a file its name.
                 return sorted(entries, key=lambda entry: (not entry.is_symlink(), entry.name))

@@ -139,7 +139,8 @@ def test_a_rewritten_file_is_read_from_its_start_and_counted(reader, log, conten
     log.write_bytes(content)
     *ended, new = reader.poll(1)
     assert (new.data, new.first_line, new.backlog) == (content, 1, down)
-    assert [(c.last, c.stream == new.stream) for c in ended] == ([] if down else [(True, False)])
+    lost = "skipped" if down else "truncated"
+    assert [(c.last, c.stream == new.stream, c.lost) for c in ended] == [(True, False, lost)]
     assert reader.problems == ["truncated"]
 
 
@@ -188,7 +189,10 @@ def test_files_with_one_banner_are_told_apart(follow, tmp_path):
     reader.restart()
     (tmp_path / "0.log").rename(tmp_path / "8.log")  # as if the next job's file had got its inode
     (tmp_path / "9.log").write_bytes(BANNER)
-    assert [(Path(c.source).name, c.data) for c in reader.poll()] == [("8.log", BANNER), ("9.log", BANNER)]
+    assert [(Path(c.source).name, c.data) for c in reader.poll() if c.data] == [
+        ("8.log", BANNER),
+        ("9.log", BANNER),
+    ]
 
 
 def test_new_files_are_found_without_notifications_and_at_once_after_a_rescan(reader, tmp_path):

@@ -47,8 +47,9 @@ def _is_text(status: GroupStatus) -> bool:
 def _has_stopped(reports: list[Report], context: Context) -> bool:
     """Says whether every count has been repeated. Live JSON reports go by the stall timer instead."""
     counted = [report for report in reports if report.status.enqueued is not None]
+    is_paused = context.course.pause or context.course.excuse in ("saving", "working")
     for status, since, repeats in counted:
-        excused = (status.enqueued or 0) <= START_UP_CALLS or context.course.pause
+        excused = (status.enqueued or 0) <= START_UP_CALLS or is_paused
         patience = context.config.allowance if excused else context.config.critical_after
         if status.observed and (not _is_text(status) or status.observed - since < patience):
             return False

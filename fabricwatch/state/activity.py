@@ -1,0 +1,57 @@
+"""Work that is no training step: a progress bar that moves, and an inference server's requests.
+
+Only a change counts. A bar that is drawn again in the same place, and a server that goes on reporting requests
+for which it makes no tokens, are what a hang looks like.
+"""
+
+import re
+
+from msgspec import Struct
+
+from fabricwatch.events import Bar, Serving
+
+KEPT_GAPS = 32
+KEPT_POSITIONS = 8  # ranks that share a stream draw their bars in turn
+MAX_ENGINES = 256
+REPORT_EVERY = 10.0  # seconds between two of vLLM's status lines, by default
+
+_NUMBERS = re.compile(r"[\d.]+")
+_AT_ZERO = re.compile(r"[0.]+(?![\d.])")
+
+
+class Activity(Struct):
+    moved_at: float = 0.0
+    gaps: list[float] = []  # before the latest moves
+    is_open_ended: bool = False  # a bar has only just appeared, or it moved at an unknown time
+    positions: list[str] = []
+    requests: dict[str, int] = {}  # at a server, by engine; empty if the job is no server
+
+    @property
+    def has_requests(self) -> bool:
+        return any(self.requests.values())
+
+    def draw(self, bar: Bar, time: float, quiet_since: float) -> None:
+        """Records a bar. ``quiet_since`` is the time of the job's latest progress of any other kind."""
+        position = f"{_NUMBERS.sub('', bar.title)} {bar.position}"
+        is_at_zero = bool(_AT_ZERO.match(bar.position))
+        # A bar that is back at zero has begun again, and will pass the same places.
+        if position in (self.positions[-1:] if is_at_zero else self.positions):
+            return
+        if is_at_zero:
+            self.positions, self.gaps = [], []
+        elif before := max(self.moved_at, quiet_since):
+            self.gaps = [*self.gaps[1 - KEPT_GAPS :], time - before]
+        self.positions = [*self.positions[1 - KEPT_POSITIONS :], position]
+        self.moved_at, self.is_open_ended = time, is_at_zero or not (bar.time or bar.observed)
+
+    def serve(self, status: Serving, time: float) -> None:
+        """Records a server's status."""
+        had_requests = self.has_requests
+        if status.engine in self.requests or len(self.requests) < MAX_ENGINES:
+            self.requests[status.engine] = status.requests or 0
+        if status.tokens_per_second or not had_requests:
+            self.moved_at = time if status.tokens_per_second or self.has_requests else self.moved_at or time
+            self.gaps = [REPORT_EVERY] * self.has_requests
+            self.is_open_ended = self.has_requests and not (status.time or status.observed)
+        elif not self.has_requests or status.requests:
+            self.gaps = []  # the report that was awaited has come, and shows no work
