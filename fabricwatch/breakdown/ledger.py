@@ -84,9 +84,11 @@ class Ledger:
     """Takes events after the engine that owns ``state`` has had them."""
 
     def __init__(
-        self, state: State, on_call: Callable[[Call], None] | None = None, max_held: int = MAX_HELD
-    ) -> None:
-        self.state, self._on_call, self._max_held = state, on_call, max_held
+        self, state: State, on_call: Callable[[Call], None] | None = None, max_held: int = MAX_HELD,
+        on_handover: Callable[[Stream, Timing], None] | None = None,
+    ) -> None:  # fmt: skip
+        """``on_call`` is given each collective that several ranks recorded, and ``on_handover`` each Send or Recv."""
+        self.state, self._on_call, self._on_handover, self._max_held = state, on_call, on_handover, max_held
         self.dropped = self._held = 0
         self._streams: dict[tuple[str, str | None, int, str, int, str, str], Stream] = {}
         # By identity. Each entry holds its object, so that the id is not used again.
@@ -121,6 +123,8 @@ class Ledger:
         stream.seconds += calls * seconds
         if event.time and not (event.peer is not None and _same_kernel(rank.last, event)):
             rank.busy.add(event.time, calls * seconds)
+            if event.peer is not None and self._on_handover:
+                self._on_handover(stream, event)
         stream.last = rank.last = event
         series.times.add(seconds)
         series.seconds += seconds

@@ -6,9 +6,10 @@ from itertools import pairwise
 from statistics import median
 
 from fabricwatch import events as e
-from fabricwatch.breakdown.ledger import Call, Ledger, Rank, Series, size_class
+from fabricwatch.breakdown.ledger import Call, Ledger, Series, size_class
 from fabricwatch.config import Config
 from fabricwatch.report.bins import Bins
+from fabricwatch.report.lateness import Lateness
 from fabricwatch.report.network import Fabric
 from fabricwatch.state.job import Job
 from fabricwatch.state.state import State
@@ -20,16 +21,17 @@ MAX_CURVES = 20_000
 
 class History:
     def __init__(self, state: State, config: Config) -> None:
-        self.ledger, self.fabric = Ledger(state, self._call), Fabric(config.ecn)
+        self.lateness, self.fabric = Lateness(), Fabric(config.ecn)
+        self.ledger = Ledger(state, self._call, on_handover=self.lateness.add_handover)
         self.steps: Bins[str] = Bins(0.25)  # durations, by source
         self.numbered_steps: Bins[str] = Bins(1)  # the same by step number, for lines without a time
         self.calls: Bins[str] = Bins(0.25)  # COLL lines, by source
-        self.lateness: Bins[Rank] = Bins(1 / 64)
         self.transfers: Bins[tuple[Series, int]] = Bins(1 / 64)  # by size class
         self.sizes: dict[tuple[Series, int], int] = {}  # a real one of each class
         self.pauses: deque[e.Pause] = deque(maxlen=MAX_PAUSES)
         self.names: dict[str | None, str] = {}  # "host", "switch" or "address"
         self._last_steps: dict[str, e.Step] = {}
+        self._paused: set[str] = set()  # sources whose next step time includes a save or an evaluation
 
     def add(self, events: Sequence[e.Event]) -> None:
         self.ledger.add(events)
@@ -69,6 +71,7 @@ class History:
                 self._step(event)
             case e.Pause():
                 self.pauses.append(event)
+                self._paused.add(event.source)
             case e.Link():
                 names[event.address] = "address"
             case e.Neighbour():
@@ -82,6 +85,9 @@ class History:
         if last and last.trainer == event.trainer and event.step is not None and event.step == last.step:
             return
         self._last_steps[event.source], duration = event, event.duration
+        if event.source in self._paused:
+            self._paused.remove(event.source)
+            return
         if duration is None and last and last.time and event.time and event.time > last.time:
             duration = (event.time - last.time) / max(1, (event.step or 0) - (last.step or 0))
         if duration and event.time:
@@ -97,9 +103,4 @@ class History:
         if key in self.transfers.rows or len(self.transfers.rows) < MAX_CURVES:
             self.transfers.add(key, time, fastest.duration)
             self.sizes[key] = fastest.bytes
-        # The last to arrive waits least. Against the median, one early rank makes nobody late.
-        # Waiting counts against lateness, or a victim would look late at its next collective.
-        usual = call[len(call) // 2][1].duration
-        for stream, event in call:
-            late, waited = max(0.0, usual - event.duration), event.duration - fastest.duration
-            self.lateness.add(stream.rank, time, late - waited)
+        self.lateness.add_call(call, time)

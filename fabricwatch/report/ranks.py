@@ -1,14 +1,11 @@
 """Who is late, and who is behind."""
 
 import math
-from statistics import median
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from fabricwatch.breakdown.tables import seconds
 from fabricwatch.report import canvas as c
-from fabricwatch.report.bins import fold
 from fabricwatch.report.history import History
 from fabricwatch.state.job import Job, Process
 from fabricwatch.verdict import Report
@@ -16,6 +13,12 @@ from fabricwatch.verdict import Report
 MAX_LINES = 128
 MAX_NAMED = 10
 MAX_LABELLED = 32
+# Shares of the time. The colours span at least so much, so that noise stays pale.
+FULL_SCALE, LEAST_NAMED = 0.15, 0.01
+AMONG_PARTNERS = (
+    "This pipeline's Sends and Recvs are not timed, so a rank's peers are its tensor-parallel partners. "
+)
+_SHARE = c.ticks(lambda value: f"{100 * value:.3g}%")
 
 
 def _name(number: int | None, process: Process) -> str:
@@ -39,25 +42,26 @@ def _bars(axes: Axes, bars: list[tuple[float, str, bool]], canvas: c.Canvas, slo
 
 
 def lateness(history: History, report: Report, job: Job, canvas: c.Canvas) -> c.Picture | None:
-    bins = history.lateness
-    ranks = [(number, rank) for number, rank in history.ledger.ranks(job) if rank in bins.rows]
+    timed = list(history.ledger.ranks(job))
+    found = history.lateness.heat_map(
+        [rank for _, rank in timed], max(job.size, len(timed)), history.period(job)
+    )
+    ranks = [(number, rank) for number, rank in timed if rank in found.rows]
     if not ranks:
         return None
     ranks.sort(key=lambda entry: (entry[0] is None, entry[0] or 0, entry[1].process.host or ""))
-    factor = math.ceil(history.period(job) / bins.width)
-    rows = [fold({}, bins.rows[rank], factor) for _, rank in ranks]
+    rows = [found.rows[rank] for _, rank in ranks]
     share = math.ceil(len(ranks) / MAX_LINES)
     lines = [rows[at : at + share] for at in range(0, len(rows), share)]
     drawn = c.figure(min(5.6, max(2.6, 1 + 0.15 * len(lines))))
     axes, side = drawn.subplots(1, 2, width_ratios=(5, 1.1))
-    usual = median(rank.busy.seconds / max(1, sum(s.calls for s in rank.streams)) for _, rank in ranks)
-    mesh = canvas.heat(axes, lines, factor * bins.width, least=usual)
-    drawn.colorbar(mesh, ax=axes, format=c.ticks(seconds), pad=0.01, aspect=30).outline.set_visible(False)
+    mesh = canvas.heat(axes, lines, found.width, least=FULL_SCALE)
+    drawn.colorbar(mesh, ax=axes, format=_SHARE, pad=0.01, aspect=30).outline.set_visible(False)
     every = 1 if len(ranks) <= MAX_LABELLED else math.ceil(len(lines) / 16)
     marked = range(0, len(lines), every)
     axes.set_yticks(marked, ["?" if (n := ranks[at * share][0]) is None else str(n) for at in marked])
     axes.set_ylabel("Rank")
-    axes.set_title("Mean lateness at a collective")
+    axes.set_title("Mean lateness through work of its own, as a share of the time")
     culprits = _culprits(report, job)
     for line in {at // share for at, (number, _) in enumerate(ranks) if number in culprits}:
         axes.plot(
@@ -71,14 +75,20 @@ def lateness(history: History, report: Report, job: Job, canvas: c.Canvas) -> c.
         for mean, (n, rank) in zip(means, ranks, strict=True)
     ]
     bars.sort(key=lambda bar: -bar[0])
-    _bars(side, [bar for bar in bars[:MAX_NAMED] if bar[0]] or [(0, "none", False)], canvas, MAX_NAMED)
+    _bars(
+        side,
+        [bar for bar in bars[:MAX_NAMED] if bar[0] >= LEAST_NAMED] or [(0, "none", False)],
+        canvas,
+        MAX_NAMED,
+    )
     side.xaxis.set_major_locator(MaxNLocator(2))
-    side.xaxis.set_major_formatter(c.ticks(seconds))
-    side.set_xlim(0, max(side.get_xlim()[1], usual / 4, 1e-6))
+    side.xaxis.set_major_formatter(_SHARE)
+    side.set_xlim(0, max(side.get_xlim()[1], FULL_SCALE))
     side.set_title("Latest overall")
     caption = (
-        "How much later than its median peer a rank reached a collective, less its own waiting in others. "
-        "Lateness can be the workload's, so only the verdict accuses one"
+        "How much later than its median peer a rank reaches their collectives, less what it waited elsewhere. "
+        + AMONG_PARTNERS * found.only_partners
+        + "Lateness can be the workload's, so only the verdict accuses one"
         + (" (red)." if culprits else ".")
         + f" Each line shows the latest of {share} ranks." * (share > 1)
     )

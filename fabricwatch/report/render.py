@@ -63,7 +63,8 @@ class Page:
             sections = self._sections()
         return render(
             "report/page.html", self._canvas.hide,
-            report=self.report, sections=sections, acceptance=self.acceptance, titles=TITLES,
+            report=self.report, sections=[section for section in sections if section.blocks],
+            absent=[section for section in sections if not section.blocks], acceptance=self.acceptance, titles=TITLES,
             sweep_tables=[*matrices(self.acceptance), *sweep_tables(self.acceptance)],
             jobs=job_table(self.report), when=self._canvas.when, redacted=bool(self.hide),
             cost=words.own_cost(self.breakdown.cost),
@@ -83,8 +84,6 @@ class Page:
         late = self._each_job(
             lambda job: [ranks.behind(report, job, drawing), ranks.lateness(history, report, job, drawing)]
         )
-        if late and not history.lateness.rows:
-            late.append(Block(text="There is no heat map. " + words.NO_TIMING))
         fabric = [
             Block(picture=ports.heat_maps(history.fabric, self.config.ecn.ratio, drawing)),
             Block(table=ports.port_table(history.fabric, self.config.ecn.ratio)),
@@ -97,8 +96,8 @@ class Page:
             ),
             Section(
                 "lateness", "Lateness by rank", late,
-                "No call was timed on two ranks. Load NCCL's Inspector plugin (NCCL 2.28 or later) with "
-                "NCCL_INSPECTOR_ENABLE=1 and a dump interval, and give every rank's file.",
+                "No ranks can be compared. Give every rank's Inspector records or profiler trace. A pipeline with no "
+                "tensor parallelism also needs the times of its Sends and Recvs, which Inspector has from NCCL 2.30.",
             ),
             Section(
                 "latency", "Latency against baseline", self._latency(),

@@ -13,6 +13,7 @@ from fabricwatch.state.job import Job
 from fabricwatch.verdict import SEVERITIES, Report
 
 MAX_LANES = 16
+TALLEST = 3  # times what nine in ten steps stay under; longer ones are cut off
 COLOURS = {"critical": c.RED, "warning": c.AMBER, "info": c.BLUE}
 
 Span = tuple[float, float | None, str]  # an open one has no end
@@ -63,8 +64,8 @@ def _draw_steps(axes: Axes, row: Row, width: float) -> None:
     axes.plot(places, means, color=c.BLUE, linewidth=1.2, marker=".", markersize=3)
     if peaks != means:
         axes.vlines(places, means, peaks, color=c.BLUE, linewidth=0.6, alpha=0.5)
-    # The first step includes start-up, and would flatten the rest.
-    top = 1.25 * max(peaks[1:] or peaks)
+    # The first step includes start-up. It, or one long pause, would flatten the rest.
+    top = 1.25 * min(max(peaks[1:] or peaks), TALLEST * sorted(means)[len(means) * 9 // 10])
     if peaks[0] > top:
         axes.annotate(
             f"first step {seconds(peaks[0])}",
@@ -138,7 +139,9 @@ def timeline(history: History, report: Report, job: Job | None, canvas: c.Canvas
             axes.axvline(time, color=c.RED, linewidth=1, linestyle="--")
     canvas.time_axis(panels[-1], start - margin, end + margin)
     caption = [
-        "Step times." if steps else "No step times: give the trainer's log, with time stamps.",
+        "Step times, without saves and evaluation."
+        if steps
+        else "No step times: give the trainer's log, with time stamps.",
         "Alerts are red if critical, amber if warnings."
         if lanes.keys() - {"Checkpoint", "Evaluation"}
         else "",

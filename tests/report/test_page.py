@@ -74,12 +74,33 @@ def test_redaction_reaches_text_paths_and_pictures(congested):
     assert stand_in in drawn_text(section(html, "fabric"))
 
 
-def test_a_part_without_data_says_what_would_provide_it(tmp_path):
+def test_parts_without_data_are_left_out_and_listed_once(tmp_path):
     (tmp_path / "job.log").write_text("n1:10:10 [0] NCCL INFO NCCL version 2.27.7+cuda12.9\n")
     html = page(tmp_path / "job.log")
-    hints = {"timeline": "trainer", "lateness": "Inspector", "latency": "--baseline", "fabric": "counters", "buffers": "telemetry", "breakdown": "Inspector"}  # fmt: skip
-    assert [name for name, hint in hints.items() if hint not in section(html, name)] == []
+    assert re.findall(r'<section id="(\w+)">', html) == ["verdict", "acceptance", "absent", "coverage"]
+    assert set(re.findall(r'href="#(\w+)"', html)) == {"acceptance", "coverage"}
+    listed = dict(re.findall(r"<dt>(.*?)</dt><dd>(.*?)</dd>", section(html, "absent")))
+    assert len(listed) == 6
+    assert "Inspector" in listed["Lateness by rank"]
+    assert html.count("Switch buffers") == 1
     assert ">Not judged<" in section(html, "acceptance").partition("</h2>")[0]
+
+
+PIPELINE = {"seed": 3, "hosts": 6, "pp": 2, "coll_lines": False, "nics": False, "switches": False}
+
+
+@pytest.mark.parametrize(("nccl", "gpus"), [("2.30.3", 1), ("2.28.3", 2)])
+def test_no_rank_that_waits_in_a_pipeline_is_shown_as_late(tmp_path, nccl, gpus):
+    recording = simulate("compute_straggler", Options(variant="from_start", nccl=nccl, gpus=gpus, **PIPELINE))
+    recording.write(tmp_path / "job")
+    named = re.findall(r"rank (\d+) · ", drawn_text(section(page(tmp_path / "job"), "lateness")))
+    assert list(map(int, named)) == recording.label["culprit_ranks"]
+
+
+def test_a_pipeline_whose_waiting_looks_like_work_gets_no_heat_map(tmp_path):
+    simulate("healthy_finished", Options(nccl="2.28.3", gpus=1, **PIPELINE)).write(tmp_path / "job")
+    absent = section(page(tmp_path / "job"), "absent")
+    assert ("Lateness by rank" in absent, "Where the time goes" in absent) == (True, False)
 
 
 def test_a_thousand_ranks_stay_small_and_name_the_late_one(tmp_path):
