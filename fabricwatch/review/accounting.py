@@ -6,6 +6,7 @@ exits 0 after a failed step. Either can be missing. One record can hold several 
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
@@ -18,6 +19,7 @@ from fabricwatch.state import naming
 from fabricwatch.verdict import Evidence, duration
 
 SLACK = 300  # seconds by which a log may outlast its allocation
+LATEST_RECORDS = 64  # of a host, among which a log with no id is looked for
 _NUMBER = re.compile(r"(?<![\d.])\d{4,12}(?:_\d{1,12})?(?!\d)")
 
 _CANCELLATIONS = {
@@ -73,8 +75,8 @@ def _matches(attempts: list[Attempt], records: list[Record]) -> Iterator[tuple[A
         if known := next((each for each in _ids(attempt) if each in by_id), None):
             of_id.setdefault(known, []).append(attempt)
         elif attempt.hosts and attempt.started_at and not (attempt.workload or "").startswith("slurm-"):
-            near = (at for at in by_host.get(attempt.hosts[0], ()) if _ran_in(records[at], attempt))
-            if len(found := [at for at in near if set(attempt.hosts) <= set(records[at].hosts)]) == 1:
+            found = _on_its_hosts(attempt, by_host.get(attempt.hosts[0], []), records)
+            if len(found) == 1:
                 yield attempt, found[0]
     for known, alike in of_id.items():
         places = by_id[known]
@@ -83,6 +85,13 @@ def _matches(attempts: list[Attempt], records: list[Record]) -> Iterator[tuple[A
             # Without times they go by order. A requeue overwrites the log by default, so the last ones pair up.
             by_order = places[max(0, len(places) - len(alike) + number)]
             yield attempt, next(covering, by_order) if attempt.started_at else by_order
+
+
+def _on_its_hosts(attempt: Attempt, places: list[int], records: list[Record]) -> list[int]:
+    """Returns those of one host's records that held all of the attempt's hosts while it ran."""
+    after = bisect_right(places, attempt.ended_at or math.inf, key=lambda at: records[at].start or 0)
+    near = (at for at in places[max(0, after - LATEST_RECORDS) : after] if _ran_in(records[at], attempt))
+    return [at for at in near if set(attempt.hosts) <= set(records[at].hosts)]
 
 
 def _ids(attempt: Attempt) -> Iterator[str]:
@@ -152,13 +161,13 @@ def _share_time(attempts: list[Attempt], start: float, end: float | None, agree:
         edges = [start + (end - start) * weight / weights[-1] for weight in weights]
     else:
         return
-    for attempt, (first, last) in zip(attempts, pairwise(edges), strict=True):
+    for attempt, (first, last) in zip(attempts, pairwise(accumulate(edges, max)), strict=True):
         if is_dated and attempt.startup is not None and attempt.started_at:
             attempt.startup = max(0.0, attempt.startup + attempt.started_at - first)
-        if is_dated and attempt.failure and attempt.moved_at:
+        if is_dated and attempt.failure and attempt.moved_at and not attempt.is_finished:
             stopped = max(attempt.moved_at, (attempt.ended_at or 0) - attempt.hang)
             attempt.hang = max(attempt.hang, last - stopped)
-        attempt.started_at, attempt.ended_at, attempt.span = first, max(first, last), max(0.0, last - first)
+        attempt.started_at, attempt.ended_at, attempt.span = first, last, last - first
         attempt.is_timed = end is not None
 
 

@@ -25,8 +25,9 @@ from fabricwatch.state.job import Job
 from fabricwatch.text import decode
 from fabricwatch.verdict import Evidence, Harm, Incident
 
-LONGEST_START = 6 * 3600  # seconds from a log's first stamp to its first dated step; more is another date
-LONGEST_JOB = 14 * 86400
+LONGEST_JOB = 120 * 86400
+# A log's first stamp is of something else if it is further than this from its first dated step, or from its end.
+LONGEST_START, LONGEST_UNDATED = 6 * 3600, 14 * 86400
 SAMPLED_FILES = 4  # of a job, in which its first stamp is looked for
 
 # Whether something counts against hosts: against those that it names, by the statistic, or not at all.
@@ -106,6 +107,14 @@ def unread(names: Sequence[str], why: str) -> Judged:
     return Judged([], [f"{names[0]}{more}: {why}"])
 
 
+def _without_times(attempt: Attempt) -> Attempt:
+    """Keeps only what happened. One wrong date would otherwise outweigh the whole cluster."""
+    return Attempt(
+        attempt.job_id, attempt.workload, attempt.state, attempt.end_reason, attempt.hosts, attempt.gpus, None, None,
+        attempt.sources, attempt.lists_hosts, attempt.hit_time_limit, attempt.failure,
+    )  # fmt: skip
+
+
 class Judge:
     def __init__(self, config: Config) -> None:
         self.config, self.tables = config, Tables(config.parser_dirs)
@@ -124,7 +133,14 @@ class Judge:
             self._extend_to_first_stamps(attempts, bundle)
         except Exception as error:
             return unread([file.name for file in bundle], f"{type(error).__name__}: {reason(error)}")
-        return Judged(attempts, [f"{loss.source}: {loss.text}" for loss in engine.state.unusable])
+        skipped = [f"{loss.source}: {loss.text}" for loss in engine.state.unusable]
+        for at, attempt in enumerate(attempts):
+            if max(attempt.span, attempt.worked, attempt.hang) > LONGEST_JOB:
+                attempts[at] = _without_times(attempt)
+                skipped.append(
+                    f"the times of {attempt.sources[0]}: they span over {LONGEST_JOB // 86400} days"
+                )
+        return Judged(attempts, skipped)
 
     def _attempt(self, engine: Engine, job: Job) -> Attempt:
         case = engine.case(job)
@@ -133,11 +149,12 @@ class Judge:
         incidents = job_incidents(case, job.failures, slowdowns, with_past=True)
         findings = [self._finding(incident, case, incident is job.failure) for incident in incidents]
         stop = harm_of_stop(case) or Harm(0, 0, 0)
+        has_failed = job.failure and (job.failure.severity == "critical" or summary.state != "stalled")
         started = summary.started_at or 0.0
         # A script's "completed" can come before its failure, and a hang can outlast the job's own lines.
         ended = max(summary.ended_at or 0, job.last_active, course.moved and course.moved + stop.hang_seconds)
         return Attempt(
-            summary.job_id, summary.workload, "failed" if job.failure and summary.state != "stalled" else summary.state,
+            summary.job_id, summary.workload, "failed" if has_failed else summary.state,
             summary.end_reason, summary.hosts, summary.ranks_expected or summary.ranks_seen or None,
             summary.started_at, ended or None, summary.sources,
             lists_hosts=bool(job.groups or summary.versions or summary.networks),
@@ -185,7 +202,7 @@ class Judge:
             files = [unclaimed.pop(name) for name in attempt.sources if name in unclaimed]
             if not (started := attempt.started_at):
                 continue
-            limit = LONGEST_JOB if attempt.startup is None else LONGEST_START
+            limit = LONGEST_UNDATED if attempt.startup is None else LONGEST_START
             leads = (started - self._first_stamp(file, started) for file in files[:SAMPLED_FILES])
             lead = max([0.0, *(lead for lead in leads if lead < limit)])
             if attempt.startup is not None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
 from fabricwatch.hostlists import expand
+from fabricwatch.review.words import counted
 
 COMMAND = (
     "sacct -a -X -D --parsable2 -S START -E END -o "
@@ -82,7 +83,7 @@ def read_export(text: str, source: str, zone: tzinfo | None) -> Export:
             )
     if problems and not records:
         raise FabricwatchError(problems[0])
-    more = f" (and {len(problems) - 1:,} more rows)" if problems[1:] else ""
+    more = f" (and {counted(len(problems) - 1, 'more row')})" if problems[1:] else ""
     return Export(records, [problem + more for problem in problems[:1]])
 
 

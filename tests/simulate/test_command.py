@@ -140,3 +140,16 @@ def test_played_files_end_up_as_written_ones(tmp_path):
     recording.play(tmp_path / "played", clock.now, clock.sleep)
     recording.write(tmp_path / "written")
     assert contents(tmp_path / "played") == contents(tmp_path / "written")
+
+
+def test_a_week_has_a_log_for_each_job_and_their_accounting(tmp_path):
+    assert run("week", "-o", tmp_path / "week", "--jobs", 9, "--gpus", 1).exit_code == 0
+    names = sorted(name.rpartition("/")[2] for name in contents(tmp_path / "week"))
+    assert names == ["sacct.txt", *(f"slurm-{410000 + n}.out" for n in range(9))]
+    assert json.loads((tmp_path / "week.json").read_text())["lemons"]
+
+
+@pytest.mark.parametrize("arguments", [["week"], ["week", "-o", "x", "--live"], ["healthy", "--jobs", 3]])
+def test_a_week_takes_only_its_own_flags(arguments):
+    with pytest.raises(FabricwatchError, match="simulate week -o DIR"):
+        run(*arguments)
