@@ -6,16 +6,22 @@ Flags win over ``FABRICWATCH_*`` variables, which win over the file. Durations a
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, tzinfo
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from msgspec import Struct, field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
-from fabricwatch.checking import Check, Mistake, checked, from_environment
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.resources import read_toml
 from fabricwatch.text import decode
@@ -73,41 +79,41 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
-Number = Annotated[float, Check(before=_no_boolean, allow_inf_nan=False)]
-Whole = Annotated[int, Check(before=_no_boolean, gt=0, lt=2**63)]
-Seconds = Annotated[Number, Check(ge=0, le=86400)]
-Period = Annotated[Number, Check(gt=0, le=86400)]
-Share = Annotated[Number, Check(gt=0, lt=1)]
-Multiple = Annotated[Number, Check(gt=1, le=1000)]
-Steps = Annotated[Whole, Check(ge=3, le=1000)]
-Url = Annotated[str, Check(after=_url)]
+Number = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_no_boolean), Field(gt=0, lt=2**63)]
+Seconds = Annotated[Number, Field(ge=0, le=86400)]
+Period = Annotated[Number, Field(gt=0, le=86400)]
+Share = Annotated[Number, Field(gt=0, lt=1)]
+Multiple = Annotated[Number, Field(gt=1, le=1000)]
+Steps = Annotated[Whole, Field(ge=3, le=1000)]
+Url = Annotated[str, AfterValidator(_url)]
 
 
-class Section(Struct, frozen=True):
-    """A table of settings. Making one checks nothing: ``load_config`` does."""
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class PauseConfig(Section, frozen=True):
+class PauseConfig(_Section):
     storm_share: Share = 0.5
     storm_after: Period = 10
     keep_firing_for: Seconds = 30
 
 
-class EcnConfig(Section, frozen=True):
+class EcnConfig(_Section):
     ratio: Share = 0.001
     min_packets: Whole = 10_000
     keep_firing_for: Seconds = 30
 
 
-class LinkConfig(Section, frozen=True):
-    flaps: Annotated[Whole, Check(ge=2, le=16)] = 2
+class LinkConfig(_Section):
+    flaps: Annotated[Whole, Field(ge=2, le=16)] = 2
     flap_window: Period = 600
     retransmit_ratio: Share = 0.0001
     wait_multiple: Multiple = 10
     keep_firing_for: Seconds = 60
 
 
-class StallConfig(Section, frozen=True):
+class StallConfig(_Section):
     floor: Period = 5
     gap_multiple: Multiple = 3
     startup_steps: Steps = 10
@@ -115,7 +121,7 @@ class StallConfig(Section, frozen=True):
     critical_after: Period = 60
 
 
-class LatencyConfig(Section, frozen=True):
+class LatencyConfig(_Section):
     node_departure: Share = 0.15
     min_wait_share: Share = 0.02
     incident_share: Share = 0.05
@@ -128,25 +134,25 @@ class LatencyConfig(Section, frozen=True):
     spike_share: Share = 0.1
 
 
-class BufferConfig(Section, frozen=True):
+class BufferConfig(_Section):
     share: Share = 0.8
     bytes: Whole = 4 << 20
     capacity_bytes: Whole | None = None
-    for_: Seconds = field(default=10, name="for")
+    for_: Seconds = Field(default=10, alias="for")
     keep_firing_for: Seconds = 30
 
 
-class BaselineConfig(Section, frozen=True):
+class BaselineConfig(_Section):
     archive: Path | None = None
-    tolerance: Annotated[Number, Check(gt=0, le=10)] = 0.15
+    tolerance: Annotated[Number, Field(gt=0, le=10)] = 0.15
 
 
-class AcceptanceConfig(Section, frozen=True):
+class AcceptanceConfig(_Section):
     """The specification that sweeps are judged against. What is left out is not asked for."""
 
     nics: Whole | None = None
-    line_rate: Annotated[Number, Check(gt=0, le=100_000)] | None = None  # Gb/s of one NIC
-    min_bus_bandwidth: Annotated[Number, Check(gt=0, le=100_000)] | None = None  # GB/s
+    line_rate: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # Gb/s of one NIC
+    min_bus_bandwidth: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # GB/s
     pass_share: Share = 0.9
     fail_share: Share = 0.8
     collectives: tuple[str, ...] = ()
@@ -158,16 +164,16 @@ class AcceptanceConfig(Section, frozen=True):
     gpudirect: bool | None = None
 
 
-class PrometheusConfig(Section, frozen=True):
+class PrometheusConfig(_Section):
     """What only the generated rules need."""
 
-    job: Annotated[str, Check(after=_pattern)] = ".*fabricwatch.*"
-    window: Annotated[Whole, Check(le=86400)] = 60
+    job: Annotated[str, AfterValidator(_pattern)] = ".*fabricwatch.*"
+    window: Annotated[Whole, Field(le=86400)] = 60
     down_for: Seconds = 120
     blind_for: Seconds = 600
 
 
-class Secret(Section, frozen=True):
+class Secret(_Section):
     """Kept out of the settings, so that they can be shown and shared."""
 
     file: Path | None = None
@@ -183,65 +189,63 @@ class Secret(Section, frozen=True):
             raise FabricwatchError(f"the variable {self.env} is not set")
         return os.environ[self.env]
 
-
-def _has_one_place(value: object) -> object:
-    if not isinstance(value, Mapping) or len(value) != 1:
-        raise ValueError('should be { file = "PATH" } or { env = "NAME" }')
-    return value
-
-
-Kept = Annotated[Secret, Check(before=_has_one_place)]
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_place(cls, value: object) -> object:
+        if not isinstance(value, Mapping) or len(value) != 1:
+            raise ValueError('should be { file = "PATH" } or { env = "NAME" }')
+        return value
 
 
-class Tls(Section, frozen=True):
+class Tls(_Section):
     ca_file: Path | None = None
     cert_file: Path | None = None
     key_file: Path | None = None
     server_name: str | None = None
 
 
-class Switch(Section, frozen=True):
+class Switch(_Section):
     channel: Literal["gnmi", "snmp", "sonic"]
     address: str  # HOST:PORT; for sonic also the path of a Unix socket
     name: str | None = None  # the address's host by default
-    interval: Annotated[Period, Check(ge=0.1)] = 10
+    interval: Annotated[Period, Field(ge=0.1)] = 10
     deadline: Period = 10
     platform: Literal["openconfig", "arista", "cumulus", "sonic"] = "openconfig"  # gnmi
     tls: Tls = Tls()
     plaintext: bool = False  # gnmi without TLS
     username: str | None = None
-    password: Kept | None = None  # also SNMP v3's for authentication
-    community: Kept | None = None  # SNMP v2c
-    privacy_password: Kept | None = None  # SNMP v3
+    password: Secret | None = None  # also SNMP v3's for authentication
+    community: Secret | None = None  # SNMP v2c
+    privacy_password: Secret | None = None  # SNMP v3
     auth_protocol: Literal["sha", "sha256", "sha512", "md5"] = "sha"
     privacy_protocol: Literal["aes", "aes256"] = "aes"
 
 
-class Otlp(Section, frozen=True):
-    listen: Annotated[str, Check(after=_address)]
+class Otlp(_Section):
+    listen: Annotated[str, AfterValidator(_address)]
     tls: Tls = Tls()  # with a certificate, TLS; with a CA too, clients must show one
 
 
-class FleetConfig(Section, frozen=True):
+class FleetConfig(_Section):
     """How the sidecars' summaries are read back from Prometheus."""
 
-    token: Kept | None = None
+    token: Secret | None = None
     tls: Tls = Tls()
-    interval: Annotated[Period, Check(ge=0.5)] = 5
+    interval: Annotated[Period, Field(ge=0.5)] = 5
     timeout: Period = 30
     stale_after: Period = 90
 
 
-class RunConfig(Section, frozen=True):
+class RunConfig(_Section):
     logs: tuple[str, ...] = ()
     sysfs_root: Path = Path("/sys")
     exclude_devices: tuple[str, ...] = ()
     scrape: tuple[Url, ...] = ()
-    ras: Annotated[str, Check(after=_address)] | None = None
+    ras: Annotated[str, AfterValidator(_address)] | None = None
     probe: Path | None = None  # the folder of the probe's files
     alertmanager: tuple[Url, ...] = ()
-    listen: Annotated[str, Check(after=_address)] = "127.0.0.1:9478"
-    token: Kept | None = None
+    listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
+    token: Secret | None = None
     tls: Tls = Tls()  # with a certificate, TLS; with a CA too, clients must show one
     serve_evidence: bool = False
     prometheus: Url | None = None  # makes this daemon the fleet's watcher
@@ -252,12 +256,12 @@ class RunConfig(Section, frozen=True):
     nvml: bool = False
     host: str | None = None
     namespace: str | None = None  # of the jobs, for a sidecar in their pod
-    counter_interval: Annotated[Period, Check(ge=0.1)] = 1
+    counter_interval: Annotated[Period, Field(ge=0.1)] = 1
 
 
-class Config(Section, frozen=True):
+class Config(_Section):
     version: Literal[1] = 1
-    timezone: Annotated[str, Check(after=_zone_name)] = "local"
+    timezone: Annotated[str, AfterValidator(_zone_name)] = "local"
     parser_dirs: tuple[Path, ...] = ()
     wiring: Path | None = None
     pause: PauseConfig = PauseConfig()
@@ -292,24 +296,38 @@ def _holds(layer: Mapping[str, Any], path: list[str]) -> bool:
     return _holds(value, path[1:]) if path[1:] and isinstance(value, Mapping) else path[0] in layer
 
 
+def _environment() -> dict[str, Any]:
+    # The import is a tenth of a command's start-up, and most runs set no variable.
+    if not any(name.upper().startswith("FABRICWATCH_") for name in os.environ):
+        return {}
+    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+    class Variables(Config, BaseSettings):  # type: ignore[misc]  # both have a model_config
+        pass
+
+    try:
+        return EnvSettingsSource(Variables, env_prefix="FABRICWATCH_", env_nested_delimiter="__")()
+    except SettingsError as error:
+        raise FabricwatchError(f"FABRICWATCH_* variables: {error}; write lists as JSON") from None
+
+
 def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
     """Raises FabricwatchError with the first wrong setting and where it was given."""
     path = path or (Path(named) if (named := os.environ.get("FABRICWATCH_CONFIG")) else None)
-    flags = dict(flags or {})
+    flags = flags or {}
     stored = read_toml(path) if path else {}
-    environment = from_environment(Config, "FABRICWATCH_")
-    if not (stored or environment) and flags.keys() <= {"timezone"}:
-        # Most commands are given no more than this, and so need not wait for the validators' import.
-        with suppress(ValueError):
-            return Config(timezone=_zone_name(flags.get("timezone", "local")))
+    environment = _environment()
     try:
-        return checked(Config, _merged(_merged(stored, environment), flags))
-    except Mistake as mistake:
-        where = mistake.where
+        return Config.model_validate(_merged(_merged(stored, environment), flags))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = [part for part in first["loc"] if isinstance(part, str)]
+        problem = "unknown setting" if first["type"] == "extra_forbidden" else first["msg"]
         if _holds(flags, where):
             origin = "--" + where[-1].replace("_", "-")
         elif _holds(environment, where):
             origin = "FABRICWATCH_" + "__".join(where).upper()
         else:
             origin = f"{path}: {'.'.join(where)}"
-        raise FabricwatchError(f"{origin}: {mistake}") from None
+        problem = problem.removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
+        raise FabricwatchError(f"{origin}: {problem}") from None

@@ -3,7 +3,6 @@
 import json
 from datetime import UTC, datetime
 
-from fabricwatch.checking import checked
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 
@@ -161,7 +160,7 @@ def verdict(folder, *parts, settings=None, **named):
         for name, lines in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text("".join(f"{line}\n" for line in lines))
-    analysis = Analysis(checked(Config, dict(timezone="UTC", **(settings or {}))))
+    analysis = Analysis(Config(timezone="UTC", **(settings or {})))
     analysis.read([folder], lambda events: None)
     return analysis.report()
 

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-from msgspec import to_builtins
 
 from fabricwatch.config import Config, load_config
 
@@ -37,7 +36,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_setting_is_documented_with_its_default():
     defaults = {}
-    for name, value in to_builtins(Config(), enc_hook=str).items():
+    for name, value in Config().model_dump(by_alias=True).items():
         if name not in ON_OTHER_PAGES:
             defaults |= (
                 {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}

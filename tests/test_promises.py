@@ -19,7 +19,6 @@ from fabricwatch.baseline.compare import Comparison
 from fabricwatch.breakdown import metrics as breakdown
 from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.causes import CAUSES
-from fabricwatch.checking import settings_model
 from fabricwatch.cli import app
 from fabricwatch.config import Config, load_config
 from fabricwatch.daemon import snapshot
@@ -60,7 +59,7 @@ def surface():
     found = {
         "python": fabricwatch.__all__,
         "commands": flags(typer.main.get_command(app)),
-        "settings": of(settings_model(Config).model_json_schema()),
+        "settings": of(Config.model_json_schema()),
         "events": (f"{kind}.{key}" for kind, schema in events.items() for key in of(schema)),
         "diagnosis": of(msgspec.json.schema(Report)),
         "review": of(msgspec.json.schema(Review)),
@@ -96,7 +95,7 @@ def missing(stored, kept, path=""):
 
 
 def test_settings_of_version_one_keep_their_values():
-    loaded = json.loads(msgspec.json.encode(load_config(DATA / "config-v1.toml"), enc_hook=str))
+    loaded = load_config(DATA / "config-v1.toml").model_dump(mode="json", by_alias=True)
     assert not missing(read_toml(DATA / "config-v1.toml"), loaded)
 
 

@@ -2,7 +2,6 @@
 
 from fabricwatch.accept.judge import judge_files
 from fabricwatch.accept.specification import specification
-from fabricwatch.checking import checked
 from fabricwatch.config import Config
 
 SIZES = (1 << 28, 1 << 30, 1 << 32)
@@ -30,7 +29,7 @@ def judged(folder, files, **settings):
     """Judges a folder, after writing one text or several named ones to it."""
     for name, text in (files if isinstance(files, dict) else {"sweep.log": files}).items():
         (folder / name).write_text(text)
-    config = checked(Config, {"acceptance": settings})
+    config = Config(acceptance=settings)
     return judge_files([folder], config, specification(config.acceptance, config.baseline.tolerance))
 
 

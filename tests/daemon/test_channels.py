@@ -5,7 +5,6 @@ import queue
 import socket
 import threading
 
-from fabricwatch.checking import checked
 from fabricwatch.config import RunConfig
 from fabricwatch.daemon.channels import counter_workers
 from fabricwatch.daemon.problems import Problems
@@ -124,9 +123,7 @@ def test_a_path_that_a_switch_refuses_is_a_blind_spot_and_a_bad_message_is_count
 def test_switches_start_spread_over_their_interval(tmp_path):
     shared = Shared(queue.SimpleQueue(), threading.Event(), Problems())
     switches = [{"channel": "sonic", "address": f"127.0.0.1:{port}", "interval": 1} for port in range(1, 5)]
-    _, *workers = counter_workers(
-        checked(RunConfig, {"switches": switches, "sysfs_root": tmp_path}), "node", Tables(), shared
-    )
+    _, *workers = counter_workers(RunConfig(switches=switches, sysfs_root=tmp_path), "node", Tables(), shared)
     assert [worker.delay for worker in workers] == [0, 0.25, 0.5, 0.75]
     polled = []
     late = Poller("snmp", "leaf", polled.append, 10, shared)

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from fabricwatch.checking import checked
-from fabricwatch.config import Config
+from fabricwatch.config import Config, RunConfig
 from fabricwatch.doctor import node, versions
 from fabricwatch.doctor.examine import examine
 from fabricwatch.errors import FabricwatchError
@@ -29,7 +28,7 @@ def look(tmp_path, monkeypatch):
     )
 
     def look(*logs, version=None, environment=None, **run):
-        config = checked(Config, {"run": {"sysfs_root": tmp_path, "host": "node-a"} | run})
+        config = Config(run=RunConfig(**{"sysfs_root": tmp_path, "host": "node-a"} | run))
         return examine(config, [str(log) for log in logs], version, environment or {})
 
     return look

@@ -10,7 +10,6 @@ import pytest
 from pyasn1.codec.ber import decoder, encoder
 from pysnmp.proto.api import v2c
 
-from fabricwatch.checking import checked
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Counter, Link, Neighbour
@@ -103,9 +102,7 @@ def connect(problems, monkeypatch):
 
     def start(address, **settings):
         channels.append(
-            snmp.SnmpChannel(
-                checked(Switch, dict(channel="snmp", address=address, **settings)), TABLES, problems.append
-            )
+            snmp.SnmpChannel(Switch(channel="snmp", address=address, **settings), TABLES, problems.append)
         )
         return channels[-1]
 
