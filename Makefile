@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 REAL := .venv-real
 
-.PHONY: help demo test golden lint bench bench-fleet faults real-jobs clean
+.PHONY: help demo demo-page test golden lint bench bench-fleet faults real-jobs clean
 
 help:
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -17,11 +17,14 @@ $(VENV)/.developing: $(VENV)/.installed
 	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[dev]'
 	touch $@
 
-demo: $(VENV)/.installed ## Show the alerts and verdicts on the sample logs
-	@for sample in rank_missing compute_straggler network_congestion healthy; do \
-		printf '\n$$ fabricwatch parse sample_logs/%s\n' $$sample; \
-		$(BIN)/fabricwatch parse --format text sample_logs/$$sample || exit; \
-	done
+# The last verdict is shown with its proof, and the others are cut short so that it stays on the screen.
+demo: $(VENV)/.installed ## Show the verdicts on the sample logs
+	@show() { printf '\n$$ fabricwatch diagnose sample_logs/%s\n' $$1; \
+		$(BIN)/fabricwatch diagnose sample_logs/$$1 | sed -n "1,$$2p" | grep . || exit; }; \
+	show healthy 1; show rank_missing 2; show compute_straggler 2; show network_congestion '/^Ranks seen/'
+
+demo-page: $(VENV)/.installed ## Get one page from a real Prometheus and Alertmanager on loopback (STAY=1 keeps them up)
+	@$(BIN)/python deploy/demo/page.py $(if $(STAY),--stay)
 
 test: $(VENV)/.developing ## Run the tests; those for a program that is not installed are skipped
 	$(BIN)/pytest -q -n 4 --dist worksteal

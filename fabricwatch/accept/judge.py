@@ -22,11 +22,10 @@ from fabricwatch.hostlists import fold
 from fabricwatch.verdict import Report, listed
 
 TITLES = {
-    "finished": "Sweeps finished", "values": "Values are right", "ranks": "Ranks and nodes",
-    "transport": "Transport", "gpudirect": "GPUDirect RDMA", "line_rate": "Share of line rate",
-    "bus_bandwidth": "Bus bandwidth", "alike": "As fast as other nodes", "coverage": "Every node tested",
-    "counters": "Error counters", "input": "Every file read",
-    "incidents": "No incident", "baseline": "As fast as the baseline",
+    "finished": "Completion", "values": "Correct values", "ranks": "Ranks and nodes", "transport": "Transport",
+    "gpudirect": "GPUDirect RDMA", "line_rate": "Share of line rate", "bus_bandwidth": "Bus bandwidth",
+    "alike": "Speed against other nodes", "coverage": "Nodes tested", "counters": "Error counters",
+    "input": "Input files", "incidents": "Incidents", "baseline": "Speed against the baseline",
 }  # fmt: skip
 NO_SWEEP = "the input holds no nccl-tests sweep"
 NO_FIGURE = "there is nothing to judge against: give --nics and --line-rate, or --min-bus-bandwidth"
@@ -118,7 +117,9 @@ def _conclusion(
 
     if failed := titles("fail"):
         bad = pairwise.bad_nodes if pairwise else []
-        return "fail", f"Failed: {failed}" + f". Proved bad: {fold(bad) or listed(bad)}" * bool(bad)
+        return "fail", f"Checks that failed: {failed}" + f". Proved bad: {fold(bad) or listed(bad)}" * bool(
+            bad
+        )
     if why_no_pass:
         return "not_judged", why_no_pass[0].upper() + why_no_pass[1:]
     caveats = {"Warnings": titles("warning"), "Not judged": titles("not_judged")}

@@ -36,9 +36,8 @@ def requote(report: Report, readers: Mapping[str, FileReader]) -> None:
 def _says_more(line: str, words: str) -> bool:
     """Says whether a line is better evidence than the words: whole, not JSON, and not what they already quote."""
     is_whole = LEAST_QUOTE < len(line) <= MAX_QUOTE and "\r" not in line and not line.endswith(",")
-    return (
-        is_whole and not line.startswith("{") and words not in line and line[-LEAST_QUOTE // 2 :] not in words
-    )
+    is_json = line.startswith("{") or '{"' in line
+    return is_whole and not is_json and words not in line and line[-LEAST_QUOTE // 2 :] not in words
 
 
 def _lines(reader: FileReader, numbers: set[int]) -> dict[int, str]:

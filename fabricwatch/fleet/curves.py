@@ -30,7 +30,7 @@ class Curves:
         self.step = math.ceil(max(SHORTEST_STEP, (end - start) / POINTS))
         scrape = max(timing.scrape_interval(server, time) for time in ((start + end) / 2, end))
         self._since_last = f"[{max(self.step, 1.5 * scrape):.0f}s]"
-        self._window = f"[{max(self.step, LEAST_SAMPLES * scrape or config.prometheus.window):.0f}s]"
+        self._window = max(self.step, LEAST_SAMPLES * scrape or config.prometheus.window)
 
     def _over(self, query: str) -> list[Curve]:
         found = (
@@ -45,8 +45,8 @@ class Curves:
         """Returns a gauge's highest value since the previous point, so that no short peak is lost."""
         return f"max_over_time(fabricwatch_{family}{{{','.join(matchers)}}}{self._since_last})"
 
-    def _rate(self, family: str, *matchers: str) -> str:
-        return f"rate(fabricwatch_{family}{{{','.join(matchers)}}}{self._window})"
+    def _rate(self, family: str, *matchers: str, least: float = 0) -> str:
+        return f"rate(fabricwatch_{family}{{{','.join(matchers)}}}[{max(self._window, least):.0f}s])"
 
     def hosts(self) -> list[str]:
         """Returns the host of every sidecar that was there at some time."""
@@ -63,7 +63,9 @@ class Curves:
 
     def lateness(self, job_id: str) -> list[Curve]:
         """Returns by ``host`` the share of time for which its latest rank made its replicas wait."""
-        share = self._rate("rank_communication_seconds_total", any_of("job_id", [job_id]))
+        # Nodes are scraped at different moments of a step, which over a short window looks like lateness.
+        window = self._config.prometheus.window
+        share = self._rate("rank_communication_seconds_total", any_of("job_id", [job_id]), least=window)
         usual = f"quantile by (comm) (0.5, {share})"
         late = f"{usual} - on (comm) group_right () min by (comm, host) ({share})"
         return self._over(f"topk({MAX_LINES}, clamp_min(max by (host) ({late}), 0))")

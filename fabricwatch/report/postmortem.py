@@ -11,8 +11,7 @@ from fabricwatch.fleet.verdict import Fleet
 from fabricwatch.report import canvas
 from fabricwatch.report.curves import Panel, heat_map, lines, overview
 from fabricwatch.report.redact import Redactor, redactor_for
-from fabricwatch.report.render import MAX_PICTURED_JOBS, Block, Section, job_table
-from fabricwatch.report.templates import render
+from fabricwatch.report.render import MAX_PICTURED_JOBS, Block, Section, fill_page
 from fabricwatch.verdict import listed
 
 LEAD_IN, LEAD_OUT = 900, 120  # seconds shown before and after an incident
@@ -85,17 +84,11 @@ class Postmortem:
     def html(self, redactor: Redactor | None) -> str:
         drawing, whole = canvas.Canvas(self._config.zone, redactor or str), self._whole
         with canvas.style():
-            sections = [
-                section._replace(blocks=list(filter(any, section.blocks)))
-                for section in self._sections(drawing)
-            ]
+            sections = self._sections(drawing)
         period = f"{drawing.when(whole.start)} to {drawing.when(whole.end, '%Y-%m-%d %H:%M:%S %Z')}"
-        return render(
-            "report/page.html", drawing.hide,
-            report=self.report, sections=sections, acceptance=None, sweep_tables=[],
-            jobs=job_table(self.report), when=drawing.when,
-            redacted=bool(redactor), cost=f"From the sidecars' series in Prometheus, {period}.",
-        )  # fmt: skip
+        return fill_page(
+            self.report, sections, drawing, f"From the sidecars' series in Prometheus, {period}."
+        )
 
     def _offenders(self) -> Table | None:
         rows = [[o.host, listed(o.causes), count(len(o.job_ids))] for o in self.report.repeat_offenders]
@@ -113,7 +106,7 @@ class Postmortem:
             if picture := lines(self._gauges[job_id], began, span.step, drawing):
                 timeline.append(Block(heading, picture=picture))
             panel = Panel(
-                "The share of time that others wait for a node", self._lateness[job_id], percent, 0.1
+                "The share of time that others wait for a node", self._lateness[job_id], percent, 0.25
             )
             caption = "The latest nodes, each against the median of its replicas. This accuses nobody."
             if picture := heat_map(panel, span.step, caption, drawing):

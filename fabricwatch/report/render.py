@@ -39,6 +39,24 @@ class Section(NamedTuple):
     without: str  # what would provide it
 
 
+def fill_page(
+    report: Report,
+    sections: list[Section],
+    drawing: canvas.Canvas,
+    footer: str,
+    acceptance: Acceptance | None = None,
+) -> str:
+    """Writes the page. Sections with nothing to show are listed together, with what would provide them."""
+    sections = [section._replace(blocks=list(filter(any, section.blocks))) for section in sections]
+    return render(
+        "report/page.html", drawing.hide,
+        report=report, sections=[section for section in sections if section.blocks],
+        absent=[section for section in sections if not section.blocks], acceptance=acceptance, titles=TITLES,
+        sweep_tables=[*matrices(acceptance), *sweep_tables(acceptance)] if acceptance else [],
+        jobs=_job_table(report), when=drawing.when, redacted=drawing.hide is not str, cost=footer,
+    )  # fmt: skip
+
+
 @dataclass
 class Page:
     config: Config
@@ -61,14 +79,9 @@ class Page:
     def html(self) -> str:
         with canvas.style():
             sections = self._sections()
-        return render(
-            "report/page.html", self._canvas.hide,
-            report=self.report, sections=[section for section in sections if section.blocks],
-            absent=[section for section in sections if not section.blocks], acceptance=self.acceptance, titles=TITLES,
-            sweep_tables=[*matrices(self.acceptance), *sweep_tables(self.acceptance)],
-            jobs=job_table(self.report), when=self._canvas.when, redacted=bool(self.hide),
-            cost=words.own_cost(self.breakdown.cost),
-        )  # fmt: skip
+        return fill_page(
+            self.report, sections, self._canvas, words.own_cost(self.breakdown.cost), self.acceptance
+        )
 
     def _each_job(self, draw: Callable[[Job], Iterable[canvas.Picture | None]]) -> list[Block]:
         return [
@@ -89,7 +102,7 @@ class Page:
             Block(table=ports.port_table(history.fabric, self.config.ecn.ratio)),
             Block(table=ports.marking_log(history.fabric, drawing)),
         ]
-        sections = [
+        return [
             Section(
                 "timeline", "Timeline", [*timelines, Block(table=self._alert_table())],
                 "No steps, alerts or checkpoints with a time. Give the trainer's log, with time stamps.",
@@ -116,7 +129,6 @@ class Page:
             ),
             Section("breakdown", "Where the time goes", self._breakdown(), words.NO_TIMING),
         ]  # fmt: skip
-        return [section._replace(blocks=list(filter(any, section.blocks))) for section in sections]
 
     def _latency(self) -> list[Block]:
         limit, drawing, comparison = self.config.latency.baseline_multiple, self._canvas, self.comparison
@@ -176,7 +188,7 @@ class Page:
         )
 
 
-def job_table(report: Report) -> Table:
+def _job_table(report: Report) -> Table:
     rows = [
         [
             job.job_id, "no end seen" if job.state == "running" else job.state,

@@ -1,5 +1,6 @@
 """One screen. Every row is one line of plain text, and the sections share the height."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from fabricwatch.verdict import MAX_LAGGARDS, SEVERITIES, Incident, JobSummary, 
 
 MAX_CELL = 40
 MAX_TEXT = 2000
+NARROWEST = 20  # columns, below which nothing is wrapped
 _STYLES = {"critical": "bold red", "warning": "yellow", "info": "cyan"}
 
 
@@ -51,7 +53,18 @@ def _table(title: str, names: Sequence[str], rows: Sequence[tuple[Sequence[str],
     return _Section(title, body, joined(lines[0])[len(lines[0][0]) :])
 
 
-def _incidents(incidents: Sequence[Incident], now: float) -> _Section:
+def _paragraph(text: str, size: tuple[int, int] | None) -> list[Text]:
+    """Wraps text that is worth reading whole, to at most a sixth of the screen."""
+    if not size or size[0] < NARROWEST:
+        return [_row(text)]
+    lines = textwrap.wrap(
+        _row(text).plain, size[0], subsequent_indent="    ", break_on_hyphens=False,
+        max_lines=max(1, size[1] // 6), placeholder=" …",
+    )  # fmt: skip
+    return [Text(line) for line in lines]
+
+
+def _incidents(incidents: Sequence[Incident], now: float, size: tuple[int, int] | None) -> _Section:
     rows = []
     for incident in incidents:
         line = (
@@ -66,8 +79,9 @@ def _incidents(incidents: Sequence[Incident], now: float) -> _Section:
     # Each incident gets its line before the first gets its reasons.
     for incident in incidents[:1]:
         which = " (first)" * (len(incidents) > 1)
-        rows += [_row(f"  Why{which}: {incident.summary}"), _row(f"  Next{which}: {incident.next_step}")]
-    return _Section("Incidents", rows, entries=len(incidents), weight=3)
+        rows += _paragraph(f"  Why{which}: {incident.summary}", size)
+        rows += _paragraph(f"  Next{which}: {incident.next_step}", size)
+    return _Section("Incidents", rows, entries=len(incidents), weight=len(rows) - len(incidents) + 1)
 
 
 def _jobs(jobs: Sequence[JobSummary], figures: Figures) -> _Section:
@@ -143,9 +157,11 @@ def _alerts(alerts: Sequence[Alert]) -> _Section:
     return _Section("Alerts", rows)
 
 
-def _sections(report: Report, figures: Figures, nics: Sequence[NicRates]) -> list[_Section]:
+def _sections(
+    report: Report, figures: Figures, nics: Sequence[NicRates], size: tuple[int, int] | None
+) -> list[_Section]:
     sections = [
-        _incidents(report.incidents, figures.now),
+        _incidents(report.incidents, figures.now, size),
         _jobs(report.jobs, figures),
         _laggards(report.jobs),
         _nics(nics, figures),
@@ -191,7 +207,7 @@ def _head(url: str, picture: Picture, now: float) -> list[Text]:
 def frame(url: str, picture: Picture, now: float, size: tuple[int, int] | None = None) -> Text:
     """``size`` is columns and lines. Without it nothing is left out."""
     lines, reading = _head(url, picture, now), picture.reading
-    sections = _sections(reading.report, reading.figures, picture.nics) if reading else []
+    sections = _sections(reading.report, reading.figures, picture.nics, size) if reading else []
     shown = _share_out(sections, size[1] - len(lines)) if size else [len(s.rows) for s in sections]
     for section, count in zip(sections, shown, strict=True):
         total = section.entries or len(section.rows)

@@ -5,7 +5,10 @@ import re
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from tests.fleet.nodes import nodes_of, scrapes
+from fabricwatch.fleet.client import Prometheus
+from fabricwatch.fleet.verdict import Fleet
+from fabricwatch.report.postmortem import Postmortem
+from tests.fleet.nodes import CONFIG, nodes_of, scrapes
 from tests.report.pages import command, drawn_text, section
 
 pytestmark = pytest.mark.real_service
@@ -52,3 +55,14 @@ def test_a_range_without_sidecars_gives_no_page(past, tmp_path):
 def test_it_needs_a_range_and_a_file(past):
     with pytest.raises(FabricwatchError, match="needs --since and -o"):
         command("report", "--prometheus", past.url)
+
+
+def test_a_picture_whose_query_fails_is_a_blind_spot(past):
+    class Overloaded(Prometheus):
+        def over(self, query, *span):
+            return super().over("too many samples" if "pause_frames" in query else query, *span)
+
+    fleet, start = Fleet(past.url, CONFIG), past.start()
+    fleet.server = Overloaded(past.url, CONFIG.fleet)
+    html = Postmortem(fleet, start, start + 600).html(None)
+    assert "there is no picture of pause frames: cannot query" in section(html, "coverage")

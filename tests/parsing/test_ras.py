@@ -4,6 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fabricwatch.config import Config
+from fabricwatch.drivers.analysis import Analysis
+from fabricwatch.events import GroupStatus
 from fabricwatch.parsing.job.ras import RasText, parse_ras_json
 from tests.fake_ras import HASH, communicator, json_report, text_report
 
@@ -52,7 +55,7 @@ def from_text(text):
     parser = RasText("ras.txt")
     results = [parser.parse(line, number) for number, line in enumerate(text.splitlines(), 1) if line]
     assert None not in results
-    return [event for events in results for event in events]
+    return [event for events in results for event in events if isinstance(event, GroupStatus)]
 
 
 def test_json_gives_each_rank_its_counts():
@@ -191,3 +194,9 @@ def test_common_words_count_only_inside_a_report(line):
     assert parser.parse(line, 1) is None
     parser.parse("#0-0 (00000000000000aa) MISMATCH", 2)
     assert parser.parse(line, 5000) is None
+
+
+def test_a_healthy_text_report_is_recognised_and_shows_no_incident(tmp_path):
+    (tmp_path / "ras.txt").write_text(text_report([9, 9]))
+    (analysis := Analysis(Config())).read([tmp_path], lambda events: None)
+    assert (analysis.recognised, analysis.report().incidents) == (True, [])

@@ -102,3 +102,9 @@ def test_a_daemon_that_sees_nothing_or_is_stuck_says_so():
     text = frame("url", watch.picture, 12).plain
     assert "rules have not run for 12 s" in text
     assert "Nothing seen yet" in text
+
+
+def test_the_next_step_is_shown_whole_where_there_is_room():
+    advice = "Take that rank's stack with py-spy dump --native, and look for a lock. " * 3
+    report = Report(incidents=[Incident("rank_missing", "proved", "why " * 30, advice, [])])
+    assert advice.strip() in " ".join(frame("url", watched(report, 8).picture, 2, (80, 24)).plain.split())

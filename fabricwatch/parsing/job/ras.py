@@ -5,12 +5,13 @@ different moments, so unequal counts mean something only once they have stopped 
 """
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from fabricwatch.events import GroupStatus
+from fabricwatch.events import GroupStatus, Setup
 
 Condition = Literal["unresponsive", "dead", "error"]
 
@@ -159,7 +160,9 @@ _RANK = re.compile(
     rf"Rank (?P<rank>{_N})(?: has {_LAUNCHED}| reported (?P<error>.{{1,200}}?)| has status \w+)? -- "
     rf"(?:GPU .{{1,80}}? managed by {_PROCESS}|\[process information not found\])"
 )
-_TABLE_ROW = re.compile(rf"({_N}) +{_N} +{_N} +[-0-9]+ +({_N}) +{_N} +[A-Z]+ +[A-Z,]+$")
+_TABLE_ROW = re.compile(
+    rf"(?P<row>{_N}) +{_N} +{_N} +[-0-9]+ +(?P<ranks>{_N}) +{_N} +(?P<status>[A-Z]+) +(?P<errors>[A-Z,]+)$"
+)
 _HEADINGS = frozenset({"Job summary", "Errors", "Warnings", "INCOMPLETE", "DEAD", "TIMEOUT"})
 _FILLER = re.compile(
     r"=+$|[0-9 ]+$|CUDA runtime version |(?:Nodes +)?Processes\b|\(total\) |per (?:node|process)\b"
@@ -188,7 +191,7 @@ class RasText:
         """The last line that may belong to the report that is being read."""
         return 0 if self._last is None else self._last + _MAX_GAP
 
-    def parse(self, text: str, number: int) -> list[GroupStatus] | None:
+    def parse(self, text: str, number: int) -> Sequence[GroupStatus | Setup] | None:
         """The events of one line; None if it is no part of a report."""
         if self._last is not None and not 0 <= number - self._last <= _MAX_GAP:
             self._last = None
@@ -235,7 +238,7 @@ class RasText:
         else:
             self._begin_block("dead" if opening["dead"] else "unresponsive")
 
-    def _inside(self, text: str, number: int) -> list[GroupStatus] | None:
+    def _inside(self, text: str, number: int) -> Sequence[GroupStatus | Setup] | None:
         if match := _RANK.match(text):
             return self._rank(match, number)
         if match := _SEVERAL.match(text):
@@ -249,7 +252,11 @@ class RasText:
             self._op, self._condition, self._count = match["op"], None, None
         elif match := _TABLE_ROW.match(text):
             if len(self._sizes) < _MAX_REMEMBERED:
-                self._sizes[match[1]] = int(match[2])
+                self._sizes[match["row"]] = int(match["ranks"])
+            # A healthy report lists no rank, so this row is all that it has to say.
+            if match["errors"] == "OK":
+                words = f"{match['status']} with {match['ranks']} ranks, and no error"
+                return [Setup(None, None, self._source, number, None, "ras_communicators", words)]
         elif text in _HEADINGS:
             self._begin_block()
         elif not _FILLER.match(text):

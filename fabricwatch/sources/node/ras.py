@@ -101,7 +101,8 @@ class RasClient:
             raise ValueError("the report is cut short or is not a RAS report")
         parser = RasText(self.target)
         lines = enumerate(re.finditer(".+", text), 1)
-        return [event for number, line in lines for event in parser.parse(line[0], number) or ()]
+        events = (event for number, line in lines for event in parser.parse(line[0], number) or ())
+        return [event for event in events if isinstance(event, GroupStatus)]
 
 
 def _choose_format(connection: socket.socket, end: float) -> bool:
