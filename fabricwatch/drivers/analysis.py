@@ -72,7 +72,7 @@ class Analysis:
 
     def _replay(self, paths: Sequence[Path], piped: FileReader | None, emit: Emit) -> None:
         config, given = self._config, Input(piped, STDIN, True) if piped else None
-        self._files = saved_readers(expand(paths), self._tables.counters, config.zone, given)
+        self._files = saved_readers(expand(paths), self._tables, config.zone, given)
         found = bundles(self._files, config.zone, lambda file: is_telemetry(file, config, self._tables))
         found = found if self._split else [[file for bundle in found for file in bundle]]
         with progress_bar([file.reader for bundle in found for file in bundle]) as advance:

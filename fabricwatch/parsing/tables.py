@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -99,7 +100,13 @@ def _table(section: str, row_type: type[Row], user_folders: Sequence[Path]) -> T
 class Tables:
     def __init__(self, user_folders: Sequence[Path] = ()) -> None:
         self.user_folders = tuple(user_folders)
-        self.counters = CounterNames(user_folders)
+        if user_folders:
+            _ = self.counters  # a mistake in the user's tables is told at once
         self.progress = _table("progress", ProgressLine, user_folders)
         self.signatures = _table("signature", Signature, user_folders)
         self.signature = {row.name: row for row in reversed(self.signatures.rows)}
+
+    @cached_property
+    def counters(self) -> CounterNames:
+        """Loads the counters' names when they are first needed, since most input is a job's log alone."""
+        return CounterNames(self.user_folders)

@@ -37,7 +37,7 @@ def review(
     # A shell's * names every file, and one of them must not end the review.
     files = {path: is_named and len(listed) == 1 for path, is_named in listed.items()}
     logs = []
-    for file in saved_readers(files, judge.tables.counters, config.zone):
+    for file in saved_readers(files, judge.tables, config.zone):
         if not _is_export(file.reader):
             logs.append(file)
         elif os.path.realpath(file.reader.path) not in named:

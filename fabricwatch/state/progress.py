@@ -48,13 +48,13 @@ def a_while(config: StallConfig) -> float:
 class Gap(Struct, array_like=True, gc=False):
     length: float
     at: float
-    outdone: int = 0
+    outdone: int = 0  # unused, and kept so that a stored state opens whole
 
 
 class Pace(Struct):
     last: float = 0.0
     beats: int = 0
-    gaps: list[Gap] = []  # those that could still be among the longest once older ones expire
+    gaps: list[Gap] = []  # the latest, and those that could still be among the longest once older ones expire
     first: float = 0.0
 
     def beat(self, time: float, learn: bool = True) -> None:
@@ -64,21 +64,30 @@ class Pace(Struct):
         self.beats += 1
 
     def learn(self, length: float, time: float) -> None:
-        for gap in self.gaps:
-            gap.outdone += gap.length <= length
-        kept = [
-            g
-            for g in self.gaps
-            if g.outdone < RECURRENCES and time - g.at < max(GAP_LIFE, GAP_LIFE_MULTIPLE * g.length)
-        ]
-        if len(kept) > MAX_GAPS:
-            kept.remove(min(kept, key=lambda gap: gap.length))
-        self.gaps = [*kept, Gap(length, time)]
+        self.gaps.append(Gap(length, time))
+        if len(self.gaps) > 2 * MAX_GAPS:
+            self.longest()
+
+    def longest(self) -> list[float]:
+        """Returns the longest gaps that have not expired, longest first, and forgets those that no longer matter.
+
+        A gap is of no further use once three later ones are as long, since those will outlive it.
+        """
+        kept, longest = list[Gap](), list[float]()
+        for gap in reversed(self.gaps):
+            is_outdone = len(longest) == RECURRENCES and gap.length <= longest[-1]
+            if not is_outdone and self.gaps[-1].at - gap.at < max(GAP_LIFE, GAP_LIFE_MULTIPLE * gap.length):
+                kept.append(gap)
+                longest = sorted([*longest, gap.length], reverse=True)[:RECURRENCES]
+        # Past the limit, the shortest go, but for the very latest.
+        del kept[RECURRENCES : -MAX_GAPS + RECURRENCES]
+        self.gaps = kept[::-1]
+        return longest
 
     @property
     def normal(self) -> float | None:
-        lengths = sorted([gap.length for gap in self.gaps], reverse=True)
-        return lengths[RECURRENCES - 1] if len(lengths) >= RECURRENCES else None
+        longest = self.longest()
+        return longest[-1] if len(longest) == RECURRENCES else None
 
 
 class Traffic(Struct):
@@ -104,10 +113,13 @@ class StepHistory(Struct):
     learned_at: float = 0.0
 
     def add(self, time: float, duration: float) -> None:
-        self.recent = [*self.recent[1 - KEPT_STEPS :], (time, duration)]
+        self.recent.append((time, duration))
+        del self.recent[:-KEPT_STEPS]
         self.count += 1
         # Only ever lowered, so that it cannot learn from a fault.
-        if self.count >= LEARNING_STEPS:
+        if self.count >= LEARNING_STEPS and (
+            self.baseline is None or duration < CLEARLY_FASTER * self.baseline
+        ):
             usual = median([duration for _, duration in self.recent[-BASELINE_STEPS:]])
             if self.baseline is None or usual < CLEARLY_FASTER * self.baseline:
                 self.baseline, self.learned_at = usual, time
@@ -156,7 +168,10 @@ class Progress(Struct):
 
     @property
     def last(self) -> float:
-        return max([pace.last for pace in self.signals.values()], default=0.0)
+        last = 0.0
+        for pace in self.signals.values():  # asked at every tick, and max() takes four times as long
+            last = pace.last if pace.last > last else last
+        return last
 
     @property
     def step_seconds(self) -> float | None:
@@ -194,7 +209,7 @@ class Progress(Struct):
         if not time:
             self.undated += 1
             return
-        pace = self.signals.setdefault(signal, Pace())
+        pace = self.signals.get(signal) or self.signals.setdefault(signal, Pace())
         if time - pace.last < RESOLUTION:
             return
         # Only the first beat has everything undated before it, which may be whole files.
@@ -226,7 +241,7 @@ class Progress(Struct):
         """Records a step line. Returns the step's duration, if that says something about the job's speed."""
         if event.trainer not in self.trainers and len(self.trainers) >= MAX_TRAINERS:
             return None
-        trainer = self.trainers.setdefault(event.trainer, Trainer())
+        trainer = self.trainers.get(event.trainer) or self.trainers.setdefault(event.trainer, Trainer())
         if event.step is not None and event.step == trainer.step:
             return None  # every rank may print the line
         known = event.step is not None and trainer.step is not None
@@ -374,7 +389,7 @@ class Progress(Struct):
             return None
         latest = self._latest_sign(config, under_graphs)
         limits, since = self._limits(latest, config), max(latest, self.paused_at, self.activity.moved_at)
-        longest = max((gap.length for pace in self.signals.values() for gap in pace.gaps), default=0)
+        longest = max((gap for pace in self.signals.values() for gap in pace.longest()), default=0)
         allowance = max(config.allowance, self._limit(longest, config))
         excuse = self._excuse(latest, allowance)
         working = self._working_limit(latest, allowance, config)

@@ -12,9 +12,9 @@ import msgspec
 from fabricwatch.events import Event, short_host
 from fabricwatch.parsing import snapshots
 from fabricwatch.parsing.counter_names import CounterNames
+from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.logs.files import FileReader, SkippedFile
 from fabricwatch.sources.logs.unpack import Input, unpack
-from fabricwatch.sources.node.sysfs import NicReader, read_or_empty
 from fabricwatch.text import printable
 
 _PORT_FILE = re.compile(r"(?:(.*)/)?([^/]+)/ports/\d+/(?:phys_state|(?:hw_)?counters/[^/]+)")
@@ -41,6 +41,8 @@ def _no_ethtool(_: str) -> Mapping[str, int]:
 
 def tree_events(devices: str, names: CounterNames) -> list[Event]:
     """They have no time. They have a host if its name was saved beside the copy of /sys."""
+    from fabricwatch.sources.node.sysfs import NicReader, read_or_empty
+
     folder = Path(devices)
     root = folder.parent.parent if folder.parts[-2:] == ("class", "infiniband") else folder
     beside = root.parent if root.name == "sys" else root
@@ -70,7 +72,7 @@ class _TreeReader(FileReader):
 
 
 def saved_readers(
-    files: Mapping[str, bool], names: CounterNames, zone: tzinfo | None = None, stdin: Input | None = None
+    files: Mapping[str, bool], tables: Tables, zone: tzinfo | None = None, stdin: Input | None = None
 ) -> list[Input]:
     """Gives an input for each tree, each other file and each file inside one, "before" first."""
     trees = saved_trees(path for path, named in files.items() if not named)
@@ -79,7 +81,7 @@ def saved_readers(
         Input(FileReader(path), printable(path), named) for path, named in files.items() if path not in taken
     ]
     inputs = _without_packed_trees(unpack(given + ([stdin] if stdin else []), zone))
-    inputs += [Input(_TreeReader(devices, names), printable(devices), False) for devices in trees]
+    inputs += [Input(_TreeReader(devices, tables.counters), printable(devices), False) for devices in trees]
     return sorted(
         inputs, key=lambda file: (file.reader is (stdin and stdin.reader), snapshots.order(file.name))
     )
