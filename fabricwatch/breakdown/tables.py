@@ -6,8 +6,8 @@ from fabricwatch.breakdown.document import Cost, JobBreakdown
 
 ABSENT = "-"
 NO_TIMING = (
-    "No collective timing. Load NCCL's Inspector plugin (NCCL 2.28 or later) with NCCL_INSPECTOR_ENABLE=1 "
-    "and a dump interval, and give its folder too."
+    "No collective timing. Load the probe (fabricwatch probe env) or NCCL's Inspector plugin, "
+    "and give its files too."
 )
 _ORIGINS = {"dump": "Flight Recorder", "pytorch": "PyTorch message", "ras": "RAS", "log": "COLL lines"}
 

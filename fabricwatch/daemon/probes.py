@@ -5,17 +5,18 @@ from pathlib import Path
 
 from fabricwatch.daemon.workers import Poller, Shared
 from fabricwatch.events import Event, Probe, Timing
-from fabricwatch.sources.node.probe import ProbeFolder
+from fabricwatch.sources.node.probe import ProbeFolder, mark_unread
 from fabricwatch.state.job import Job
 
 INTERVAL = 1
 
 
 def forget_conditions(jobs: Iterable[Job]) -> list[Probe]:
-    """Returns the stored samples. Their processes may have ended while the daemon was down."""
+    """Returns the stored samples, which prove nothing until their files have been read again."""
     samples = [process.probe for job in jobs for process in job.processes.values() if process.probe]
     for sample in samples:
-        sample.condition = "gone" if sample.condition == "gone" else None
+        if sample.condition != "gone":
+            mark_unread(sample)
     return samples
 
 

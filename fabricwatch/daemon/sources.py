@@ -8,6 +8,7 @@ from typing import Any
 from fabricwatch.config import Config
 from fabricwatch.daemon.channels import counter_workers
 from fabricwatch.daemon.logs import SLOW_AFTER, log_workers
+from fabricwatch.daemon.probes import ProbeWorker, forget_conditions
 from fabricwatch.daemon.snapshot import Snapshot
 from fabricwatch.daemon.workers import RasWorker, Shared, Worker
 from fabricwatch.parsing.tables import Tables
@@ -28,7 +29,9 @@ class Sources:
                 ras.source in job.sources and not job.end for job in saved.state.jobs.values()
             )
         self._workers: list[Worker[Any]] = [*self.logs, *counter_workers(config.run, host, tables, shared)]
-        self._workers += [ras] if ras else []
+        stored = forget_conditions(saved.state.jobs.values())
+        self._probe = ProbeWorker(config.run.probe, stored, shared) if config.run.probe else None
+        self._workers += filter(None, (ras, self._probe))
 
     def start(self) -> None:
         for worker in self._workers:
@@ -74,6 +77,8 @@ class Sources:
             # A frozen job leaves RAS mute, which must not hide a stall that its logs show.
             if self._ras and job.progress.signals.keys() == {"ras"}:
                 times.append(self._ras.read_until)
+            if self._probe and "probe" in job.progress.signals:
+                times.append(self._probe.read_until)
             if times:
                 until[job.key] = min(times) + offset
         return until

@@ -17,12 +17,21 @@ from fabricwatch.verdict import JobSummary, listed
 
 NO_PROGRESS = "nothing shows progress, so a hang would go unseen: add the trainer's output or COLL lines"
 # The NCCL versions that brought these.
-WITH_RAS, WITH_STAMPS, WITH_INSPECTOR = (2, 24), (2, 26), (2, 28)
+WITH_RAS, WITH_STAMPS, WITH_PROBE = (2, 24), (2, 26), (2, 27)
+_SKIPPED = {
+    "unread": "can no longer be read, so its positions are not used",
+    "calls": "skipped calls past its limits, so its positions are not used",
+    "communicators": "lacks some communicators, so its positions are not used",
+    "network_work": "skipped connections past its limit, so a stuck or slow one may go unseen",
+    "forwarded_work": "does not follow what it sends for other ranks (PXN), so a stuck or slow connection may go unseen",
+    "timings": "could not time some calls",
+    "records": "had timings that were overwritten or damaged before they were read",
+}
 
 
 def no_timing(can_load: bool = True) -> str:
-    need = "load" if can_load else "upgrade to NCCL 2.28 or later and load"
-    return f"no collective timing: {need} the Inspector plugin to see stragglers and slow transfers"
+    need = "load" if can_load else "upgrade to NCCL 2.27 or later and load"
+    return f"no collective timing: {need} the probe (fabricwatch probe env) or Inspector to see stragglers and slow transfers"
 
 
 def _values(job: Job, name: str) -> list[str]:
@@ -45,7 +54,7 @@ def signals(job: Job) -> list[str]:
     calls = any(member.last for group in job.groups.values() for member in group.members.values())
     present = {
         "steps": job.progress.last_step, "collectives": calls, "timing": job.latency.ranks,
-        "traffic": job.progress.traffic.until,
+        "traffic": job.progress.traffic.until, "probe": "probe" in job.progress.signals,
     }  # fmt: skip
     origins = {line.event.origin for line in job.statuses.values() if isinstance(line.event, GroupStatus)}
     reported = [
@@ -86,10 +95,11 @@ def job_blind_spots(case: StoredCase, finished: bool) -> Iterator[str]:
     job, seen, expected = case.job, case.ranks_seen, case.ranks_expected
     if expected and seen < expected:
         yield f"only {seen} of {expected} ranks are in view: give every rank's output"
-    if not job.processes:
+    if all(process.probe and not process.log for process in job.processes.values()):
         yield "no NCCL output, so ranks are not tied to hosts or NICs: set NCCL_DEBUG=INFO"
     yield from _missing_signals(case)
     yield from _lost_lines(case, finished)
+    yield from _gaps_of_probes(case, finished)
     if finished and not job.end and not job.failure:
         yield from _loose_ends(case)
     for error in [error for error in case.every_error if error.signature.role == "link_down"][:1]:
@@ -111,12 +121,12 @@ def _missing_signals(case: StoredCase) -> Iterator[str]:
         yield f"progress lines have no times, so stalls cannot be timed: {stamps}read the log live"
     else:
         yield NO_PROGRESS
-    has_positions = present & {"collectives", *(source.signal for source in SOURCES.values())}
+    has_positions = present & {"collectives", "probe", *(source.signal for source in SOURCES.values())}
     if not has_positions and not (job.failure and job.failure.culprit):
         ras = ", or use --ras localhost:28028" if _nccl_has(job, WITH_RAS) else ""
         yield f"no counts of collectives, so a hang's culprit cannot be named: set NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,COLL{ras}"
     if "timing" not in present:
-        yield no_timing(_nccl_has(job, WITH_INSPECTOR))
+        yield no_timing(_nccl_has(job, WITH_PROBE))
     elif job.latency.rounds and not any(series.baseline for series in job.latency.series.values()):
         yield "too few steps of timing for a baseline; records of different ranks must come in time order"
 
@@ -138,6 +148,15 @@ def _lost_lines(case: StoredCase, finished: bool) -> Iterator[str]:
             yield f"lines of {name} may be lost, so counts of collectives don't compare: {source.loss.text}"
         elif source.loss and source.loss.reason == "torn":
             yield f"torn lines in {name} make its counts unreliable: set NCCL_DEBUG_FILE=nccl.%h.%p.log"
+
+
+def _gaps_of_probes(case: StoredCase, finished: bool) -> Iterator[str]:
+    for kind, words in _SKIPPED.items():
+        if whom := [who for who, sample in case.probes if kind in sample.skipped]:
+            yield f"the probe of {named(whom)} {words}"
+    if finished and not case.job.failure and not case.course.completion:
+        for who, _ in [probed for probed in case.probes if probed.sample.is_in_a_call][:1]:
+            yield f"{who} was in a call at the end of its probe's file, and nothing shows for how long: add the job's output"
 
 
 def _loose_ends(case: StoredCase) -> Iterator[str]:

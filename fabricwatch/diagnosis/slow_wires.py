@@ -38,6 +38,7 @@ def add_slow_wires(case: Case, found: Hypothesis) -> None:
         )
         found.summary += f"; {found.culprit} is one end of every connection that waits on the wire"
     else:
+        found.reason = "slow_connection"
         found.summary += f"; the connection that waits on the wire is {path}"
         found.leads = [*leads_to(case, ends[0], "that waits on the wire"), *found.leads]
 

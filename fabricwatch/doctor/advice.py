@@ -16,6 +16,7 @@ from fabricwatch.doctor.logs import Logs
 from fabricwatch.doctor.versions import Version
 
 INSPECTOR = "libnccl-profiler-inspector.so"
+PROBE = "libfabricwatch-probe"
 _INTERVAL = "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
 _MAKE_FOLDER = 'mkdir -p "$NCCL_INSPECTOR_DUMP_DIR"'
 
@@ -161,8 +162,23 @@ def _ras(s: Situation) -> Iterator[Setting]:
         )  # fmt: skip
 
 
+def _probe(s: Situation) -> Iterator[Setting]:
+    plugin = s.get("NCCL_PROFILER_PLUGIN")
+    if not s.since(2, 27) or e.Timing in s.logs.kinds or PROBE in plugin or "inspector" in plugin.lower():
+        return
+    # NCCL loads one plugin, and a site that has built Inspector has made its choice.
+    line = 'eval "$(fabricwatch probe env)"'
+    yield Setting(
+        "probe", [f"# In place of Inspector: {line}" if s.inspector and s.since(2, 28) else line],
+        "Measured times and live positions, for fabricwatch run --probe /dev/shm: stragglers, compute against "
+        "network, a stuck GPU or connection. It is built on first use, with a C compiler." + s.needs("2.27"),
+        "A plugin inside the job, and 1.6 MB of /dev/shm for each process. It has not met a GPU, so try it on a "
+        "short job first." + " It takes the place of the profiler plugin that is set now." * bool(plugin),
+    )  # fmt: skip
+
+
 def _inspector(s: Situation) -> Iterator[Setting]:
-    if not s.since(2, 28) or e.Timing in s.logs.kinds:
+    if not s.since(2, 28) or e.Timing in s.logs.kinds or PROBE in s.get("NCCL_PROFILER_PLUGIN"):
         return
     lines, plugin, cost = [], s.get("NCCL_PROFILER_PLUGIN"), ""
     if "inspector" not in plugin.lower():
@@ -172,7 +188,7 @@ def _inspector(s: Situation) -> Iterator[Setting]:
         else:
             folder = "plugins/profiler/inspector" if s.since(2, 29, 4) else "ext-profiler/inspector"
             lines += [
-                f"# Not found here. Build {folder} in NCCL's source, then:",
+                f"# Not found here. To use it in place of the probe, build {folder} in NCCL's source, then:",
                 f"# export NCCL_PROFILER_PLUGIN=/path/to/{INSPECTOR}",
             ]
     lines += s.exports(NCCL_INSPECTOR_ENABLE="1")
@@ -231,5 +247,5 @@ def _flight_recorder(s: Situation) -> Iterator[Setting]:
 
 
 def advise(situation: Situation) -> list[Setting]:
-    steps = (_info, _collectives, _timestamps, _files, _ras, _inspector, _flight_recorder)
+    steps = (_info, _collectives, _timestamps, _files, _ras, _probe, _inspector, _flight_recorder)
     return [setting for step in steps for setting in step(situation) if setting.lines]

@@ -64,8 +64,12 @@ def _out_of_reach(version: Version | None, logs: Logs) -> Iterator[Check]:
         yield Check(
             "nccl", "blind", "before 2.26 its lines have no times: stalls are timed by step lines, or live"
         )
-    if version and version < (2, 28):
-        yield Check("nccl", "blind", "before 2.28 there is no Inspector, so no collective's time is measured")
+    if version and version < (2, 27):
+        yield Check(
+            "nccl",
+            "blind",
+            "before 2.27 there is neither the probe nor Inspector, so no collective's time is measured",
+        )
 
 
 def _inspector(environment: Mapping[str, str]) -> str | None:

@@ -118,6 +118,10 @@ def log_checks(logs: Logs, given: bool) -> Iterator[Check]:
             "logs", "blind", "no COLL lines seen, so a hang's culprit needs RAS or Flight Recorder dumps"
         )
     if e.Timing not in logs.kinds:
-        yield Check("logs", "blind", "no Inspector records seen, so stragglers and slow transfers go unseen")
+        yield Check(
+            "logs",
+            "blind",
+            "no Inspector records seen, so without the probe stragglers and slow transfers go unseen",
+        )
     if logs.losses & {"torn", "folded"}:
         yield Check("logs", "blind", "lines are torn or folded, so counts of collectives are unreliable")

@@ -109,12 +109,12 @@ class Page:
             ),
             Section(
                 "lateness", "Lateness by rank", late,
-                "No ranks can be compared. Give every rank's Inspector records or profiler trace. A pipeline with no "
+                "No ranks can be compared. Give every rank's probe file, Inspector records or profiler trace. A pipeline with no "
                 "tensor parallelism also needs the times of its Sends and Recvs, which Inspector has from NCCL 2.30.",
             ),
             Section(
                 "latency", "Latency against baseline", self._latency(),
-                "No latency with a baseline. Give Inspector records of about 20 steps, "
+                "No latency with a baseline. Give probe files or Inspector records of about 20 steps, "
                 "or an nccl-tests sweep and --baseline FILE.",
             ),
             Section(

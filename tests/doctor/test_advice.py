@@ -53,6 +53,16 @@ def test_each_version_is_told_only_what_it_has(version, subsystems, stamps, insp
     assert "NCCL_PROFILER_PLUGIN" not in added
 
 
+@pytest.mark.parametrize(
+    ("version", "plugin", "advised"),
+    [((2, 26, 2), "", set()), ((2, 27, 5), "", {"probe"}), (None, "", {"probe", "inspector"}), (None, "/x/libfabricwatch-probe.so", set())],
+)  # fmt: skip
+def test_the_probe_is_recommended_where_it_loads(version, plugin, advised):
+    settings = {s.name: s for s in advise(Situation(version, None, {"NCCL_PROFILER_PLUGIN": plugin}, Logs()))}
+    assert settings.keys() & {"probe", "inspector"} == advised
+    assert not advised or settings["probe"].lines == ['eval "$(fabricwatch probe env)"']
+
+
 def test_advice_that_was_followed_is_not_given_again():
     plugin = f"/opt/it's $(here)/{INSPECTOR}"
     added = pasted((2, 30, 7), inspector=plugin)

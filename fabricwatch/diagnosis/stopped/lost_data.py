@@ -23,7 +23,7 @@ CHECK_BOTH_ENDS = (
 class Lost(NamedTuple):
     ends: Ends
     evidence: list[Evidence]
-    is_certain: bool  # both processes are known to be running
+    is_certain: bool
 
 
 def propose(case: Case) -> Iterator[Hypothesis]:
@@ -32,7 +32,9 @@ def propose(case: Case) -> Iterator[Hypothesis]:
     lost = [found for own in members(case.probes).values() for found in _lost(own)]
     if not lost:
         return
-    first, count = lost[0], len({found.ends for found in lost})
+    # One channel stands for all between two ranks.
+    lost = list({found.ends: found for found in sorted(lost, key=lambda found: found.is_certain)}.values())
+    first, count = lost[0], len(lost)
     evidence = [item for found in lost[:2] for item in found.evidence]
     there = common_end(found.ends for found in lost)
     # Data for a frozen process does not arrive either, but what it has sent does.
@@ -40,7 +42,7 @@ def propose(case: Case) -> Iterator[Hypothesis]:
         culprit, is_proved = place_of(case, there), all(found.is_certain for found in lost)
         yield Hypothesis(
             "link_fault", "proved" if is_proved else "likely",
-            f"{culprit} is one end of all {count} connections on which sent data never arrives", evidence,
+            f"{culprit} is one end of every connection on which sent data never arrives ({count})", evidence,
             Ground.ENDPOINT if is_proved else Ground.CIRCUMSTANCE, case.stop, "data_never_arrives", culprit,
             next_step=CHECK_THE_LINK if is_proved else CHECK_BOTH_ENDS, action=None if is_proved else "investigate",
         )  # fmt: skip
@@ -79,4 +81,6 @@ def _lost(own: dict[int, Member]) -> Iterator[Lost]:
                     receiver.sample.source, 0, f"{where}: {other.passed} chunks arrived", str(receiver.who)
                 ),
             ]
-            yield Lost(Ends(sender.who, receiver.who), evidence, conditions == {"running"})
+            # NCCL can post the Recvs from several peers as one, which then all wait for the last sender.
+            is_certain = conditions == {"running"} and not link.for_transfers
+            yield Lost(Ends(sender.who, receiver.who), evidence, is_certain)

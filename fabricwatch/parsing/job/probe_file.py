@@ -7,6 +7,7 @@ left out and counted. Counters are one word each.
 import struct
 from collections.abc import Iterable, Iterator
 from itertools import compress
+from operator import attrgetter
 from typing import NamedTuple
 
 from fabricwatch import events as e
@@ -67,8 +68,8 @@ def _seconds(ns: int) -> float:
 def _check_of(words: Iterable[int]) -> int:
     check = 1
     for word in words:
-        check = (check ^ word) * _MIXER & _WORD
-    return check
+        check = (check ^ word) * _MIXER
+    return check & _WORD
 
 
 def header_of(data: bytes, size: int) -> Header:
@@ -222,7 +223,7 @@ def parse_probe_file(data: bytes, source: str) -> list[e.Event]:
     """Returns a saved file's timings, then its positions. Raises ValueError if it cannot be used."""
     header, file = header_of(data, len(data)), ProbeFile(source)
     file.read_index(data)
-    timings = sorted(file.timings(header, data[RECORDS_AT:], 1), key=lambda timing: timing.line)
+    timings = sorted(file.timings(header, data[RECORDS_AT:], 1), key=attrgetter("time", "line"))
     sample = file.sample(header, data, timings[-1].time or 0 if timings else 0)
     if (lost := min(header.finished, RECORDS) - len(timings)) > 0:
         sample.skipped["records"] = lost

@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fabricwatch import events as e
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.parsing.job import probe_file as layout
@@ -51,6 +53,12 @@ def add_what_the_node_shows(path: str, sample: e.Probe) -> None:
                 sample.time = max(sample.moved_at, time.time())
 
 
+def mark_unread(sample: e.Probe) -> e.Probe:
+    """Empties a sample that is out of date, so that its process is not taken to have stopped there."""
+    sample.condition, sample.communicators, sample.skipped = None, [], sample.skipped | {"unread": 1}
+    return sample
+
+
 class _Followed:
     """One file. Its descriptor stays open, so it does not matter if someone removes the file."""
 
@@ -60,6 +68,7 @@ class _Followed:
         self._taken = taken  # the serial number of the last record that was dealt with
         self._last_finish = self._changed_at = 0.0
         self._seen: object = None
+        self.latest: e.Probe | None = None
         self._is_told_in_full = False
 
     def read(self, now: float) -> tuple[list[e.Timing], e.Probe | None]:
@@ -86,6 +95,7 @@ class _Followed:
             self._is_told_in_full = True
         sample.time, sample.line, sample.condition = now, self._taken or 0, condition
         sample.skipped |= {"records": self.lost} if self.lost else {}
+        self.latest = sample
         return timings, sample
 
     def _timings(self, header: Header) -> list[e.Timing]:
@@ -140,6 +150,9 @@ class ProbeFolder:
             except (OSError, ValueError) as error:
                 self._unusable[path] = now, reason(error)
                 os.close(self._open.pop(path).descriptor)
+                if followed.latest:
+                    samples.append(mark_unread(replace(followed.latest, time=now)))
+                    self._taken[path] = followed.latest.line
                 continue
             timings += new
             samples += [sample] if sample else []
@@ -155,6 +168,8 @@ class ProbeFolder:
         try:
             names = [name for name in os.listdir(self.folder) if name.endswith(SUFFIX) and name[0] != "."]
         except OSError as error:
+            if self._open:
+                return  # running jobs go on writing to their files
             raise FabricwatchError(f"cannot list {self.folder}: {reason(error)}") from None
         paths = {os.path.join(self.folder, name) for name in names}
         self._dead = {path: facts for path, facts in self._dead.items() if path in paths}
