@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 REAL := .venv-real
+OLDER_NCCL := nvidia-nccl-cu12==2.27.5
 
 .PHONY: help demo demo-page test golden lint bench bench-fleet faults real-jobs clean
 
@@ -41,6 +42,7 @@ lint: $(VENV)/.developing ## Check style, types and the direction of imports
 bench: $(VENV)/.developing ## Measure speed and memory against their targets (needs mtail)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_jobs.py
+	$(BIN)/python benchmarks/probe_cost.py
 
 bench-fleet: $(VENV)/.developing ## Measure the fleet verdict and the rules on a real Prometheus
 	$(BIN)/python benchmarks/fleet.py page
@@ -50,9 +52,10 @@ faults: $(VENV)/.developing ## Kill the daemon 200 times, and soak it through 10
 	$(BIN)/python benchmarks/kills.py 200
 	$(BIN)/python benchmarks/soak.py 10000
 
-$(REAL)/.installed: tests/real_jobs/requirements.txt
+$(REAL)/.installed: tests/real_jobs/requirements.txt Makefile
 	$(PYTHON) -m venv $(REAL)
 	$(REAL)/bin/pip install --quiet --disable-pip-version-check -r $<
+	$(REAL)/bin/pip install --quiet --disable-pip-version-check --upgrade --target $(REAL)/older-nccl $(OLDER_NCCL)
 	touch $@
 
 real-jobs: $(VENV)/.developing $(REAL)/.installed ## Test against real PyTorch and NCCL (installs several GB)

@@ -91,10 +91,10 @@ def train(nccl, world, pair):
 
 def main():
     nccl, unique, world, pair = load_nccl(), UniqueId(), c_void_p(), c_void_p()
-    assert nccl.ncclGetUniqueId(byref(unique)) == 0
     if FAULT == "never_joins":
         (FOLDER / "fault").touch()
         wait_until("never")
+    assert nccl.ncclGetUniqueId(byref(unique)) == 0
     assert nccl.ncclCommInitRank(byref(world), RANKS, unique, RANK) == 0
     assert nccl.ncclCommSplit(world, RANK % 2, RANK, byref(pair), None) == 0
     train(nccl, world, pair)

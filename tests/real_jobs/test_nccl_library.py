@@ -19,7 +19,7 @@ STAMPS = {
 }
 
 
-def run_probe(log, stamp, destination):
+def write_log(log, stamp, destination):
     """Writes the log and returns the pid of the process that wrote it."""
     environment = os.environ | {"NCCL_DEBUG": "INFO", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
     if STAMPS[stamp] is not None:
@@ -27,7 +27,7 @@ def run_probe(log, stamp, destination):
     if destination == "file":
         environment["NCCL_DEBUG_FILE"] = str(log)
     with open(log if destination == "stdout" else os.devnull, "wb") as output:
-        child = subprocess.Popen([real_python(), HERE / "nccl_probe.py"], env=environment, stdout=output)
+        child = subprocess.Popen([real_python(), HERE / "nccl_lines.py"], env=environment, stdout=output)
     try:
         assert child.wait(120) == 0
     finally:
@@ -42,7 +42,7 @@ def test_real_lines_give_their_host_pid_and_time(tmp_path, monkeypatch, stamp, d
     monkeypatch.setenv("TZ", "XXX-5:30")
     log = tmp_path / "nccl.log"
     before = int(time.time())
-    pid = run_probe(log, stamp, destination)
+    pid = write_log(log, stamp, destination)
     after = time.time()
 
     result = fabricwatch("parse", "--format", "jsonl", log)
