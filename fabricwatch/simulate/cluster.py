@@ -1,7 +1,8 @@
 """Hosts, processes and communicators.
 
 Ranks are ordered tensor, data, pipeline: a tensor group sits in one host, and a stage is a set of
-whole hosts. Each GPU has its own NIC, and each rail of NICs its own leaf switch.
+whole hosts. Each GPU has its own NIC, and each rail of NICs its own leaf switch. In a rough job the hosts
+alternate between two leaves, and the rails between two uplinks.
 """
 
 from dataclasses import dataclass, field
@@ -10,8 +11,9 @@ from typing import Literal
 
 from fabricwatch.simulate.options import Options
 
-Role = Literal["world", "tp", "dp", "pp"]
+Role = Literal["world", "tp", "dp", "pp", "ep", "edp"]
 DOMAIN = "cluster.example"
+UPLINKS = ("Ethernet1/49", "Ethernet1/50")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,8 @@ class Rank:
     local: int
     pid: int
     heap: int
+    leaf: int
+    slot: int  # on that leaf
     comms: dict[Role, Comm] = field(default_factory=dict)
 
     @property
@@ -65,11 +69,15 @@ class Rank:
 
     @property
     def switch(self) -> str:
-        return f"leaf{self.local + 1}"
+        return f"leaf{self.leaf + 1}"
 
     @property
     def port(self) -> str:
-        return f"Ethernet{self.host.index + 1}/1"
+        return f"Ethernet{self.slot + 1}/1"
+
+    @property
+    def uplink(self) -> str:
+        return UPLINKS[self.local % len(UPLINKS)]
 
     def pointer(self, comm: Comm) -> int:
         return self.heap + 0x1F3A40 * list(self.comms).index(comm.role)
@@ -88,7 +96,9 @@ class Cluster:
             pid = rng.randint(200, 90_000)
             for local in range(options.gpus):
                 heap = 0x55 << 40 | rng.getrandbits(32) << 8
-                self.ranks.append(Rank(len(self.ranks), host, local, pid + local, heap))
+                pair, side = divmod(host.index, 2)
+                plug = (side, pair * options.gpus + local) if options.rough else (local, host.index)
+                self.ranks.append(Rank(len(self.ranks), host, local, pid + local, heap, *plug))
 
         total, tp = options.ranks, options.tensor
         stage = total // options.pp
@@ -98,6 +108,9 @@ class Cluster:
             "tp": [range(r, r + tp) for r in range(0, total, tp)],
             "pp": [range(r, total, stage) for r in range(stage)],
         }
+        if (experts := options.experts) > 1:
+            groups["ep"] = [range(r, r + experts) for r in range(0, total, experts)]
+            groups["edp"] = [range(r, total, experts) for r in range(experts)]
         self.comms: list[Comm] = []
         for role, ranges in groups.items():
             for ranks in (ranks for ranks in ranges if len(ranks) > 1):

@@ -14,6 +14,7 @@ from typing import Literal
 
 from fabricwatch.simulate.cluster import Cluster, Comm, Role
 from fabricwatch.simulate.options import Options
+from fabricwatch.simulate.schedule import one_forward_one_backward
 
 NEVER = math.inf
 FLOAT32, BFLOAT16 = 7, 9
@@ -79,6 +80,7 @@ class Plan:
     lookahead: int
     pace: dict[tuple[int, int], float] = field(default_factory=dict)  # (step, rank): compute multiple
     delays: dict[tuple[int, int], float] = field(default_factory=dict)  # (step, rank): seconds
+    lengths: dict[int, float] = field(default_factory=dict)  # step: multiple of the sequence length
     slow_links: list[SlowLinks] = field(default_factory=list)
     saves: dict[int, float] = field(default_factory=dict)  # step: rank 0's seconds, then a barrier
     halt: Halt | None = None
@@ -99,7 +101,7 @@ class Timeline:
 
 
 def run(cluster: Cluster, options: Options, plan: Plan, rng: Random, start: float) -> Timeline:
-    job = _Job(cluster, options, plan, rng, start)
+    job = (_RoughJob if options.rough else _Job)(cluster, options, plan, rng, start)
     for step in range(1, plan.steps + 1):
         job.run_step(step)
     return job.timeline
@@ -121,6 +123,14 @@ class _Job:
         self.step = step
         self.halt = self.plan.halt if step == self.plan.steps else None
         self._join({r: self.plan.delays.get((step, r), 0.0) for r in self.everyone})
+        self._train()
+        if self._barrier() < NEVER:
+            self.timeline.marks.append(self.gpu[0])
+        if step in self.plan.saves:
+            self._join({0: self.plan.saves[step]})
+            self.timeline.saved[step] = self._barrier()
+
+    def _train(self) -> None:
         if self.options.pp == 1:
             for _ in range(3):
                 self._layers(self.everyone, _LAYERS / 3, _TENSOR / 3)
@@ -129,11 +139,6 @@ class _Job:
         self._on_groups("dp", self.everyone, "ReduceScatter", _GRADIENTS)
         self._compute(self.everyone, _OPTIMIZER)
         self._on_groups("dp", self.everyone, "AllGather", _GRADIENTS)
-        if self._barrier() < NEVER:
-            self.timeline.marks.append(self.gpu[0])
-        if step in self.plan.saves:
-            self._join({0: self.plan.saves[step]})
-            self.timeline.saved[step] = self._barrier()
 
     def _join(self, delays: dict[int, float]) -> None:
         """The CPU waits for the GPU, then spends some time alone."""
@@ -220,3 +225,89 @@ class _Job:
             if self.step in slow.steps and any(r in slow.ranks for r, _, _ in members):
                 seconds *= slow.factor * self.rng.uniform(0.92, 1.12)
         return seconds * self.rng.gauss(1, 0.015)
+
+
+class _RoughJob(_Job):
+    """A job with heavy-tailed noise, whose first gradients are reduced while the backward pass goes on."""
+
+    def __init__(self, cluster: Cluster, options: Options, plan: Plan, rng: Random, start: float) -> None:
+        super().__init__(cluster, options, plan, rng, start)
+        # These belong to the job and not to one run of it, so that trial runs share them.
+        own = Random(f"model {options.seed}")
+        self.speed = [own.gauss(1, 0.006) for _ in self.everyone]
+        self.gradients, self.optimizer = own.uniform(0.03, 0.14), own.uniform(0.015, 0.05)
+        self.loads = [own.gauss(0, 0.25) for _ in self.everyone]  # of each rank's experts, as a logarithm
+        self.reducing = list(self.gpu)  # when each rank's second stream is free
+
+    def _train(self) -> None:
+        if self.options.pp > 1:
+            self._pipeline()
+        else:
+            blocks = 2 if self.options.experts > 1 else 4
+            for block in range(1, blocks + 1):
+                self._layers(self.everyone, _LAYERS / blocks, _TENSOR / blocks)
+                if block == blocks - 1:
+                    self._reduce_aside(self.everyone)
+        self._reduce_aside(self.everyone)
+        self.gpu = list(map(max, self.gpu, self.reducing))
+        self._on_groups("edp", self.everyone, "AllReduce", self.gradients / 2)
+        self._compute(self.everyone, self.optimizer)
+        self._on_groups("dp", self.everyone, "AllGather", self.gradients)
+        # An expert stays popular for dozens of steps.
+        self.loads = [0.97 * load + self.rng.gauss(0, 0.06) for load in self.loads]
+
+    def _reduce_aside(self, ranks: range) -> None:
+        computing = self.gpu
+        self.gpu = list(map(max, computing, self.reducing))
+        self._on_groups("dp", ranks, "ReduceScatter", self.gradients * 2 / 3)
+        for r in ranks:
+            self.reducing[r] = self.gpu[r]
+        self.gpu = computing
+
+    def _pipeline(self) -> None:
+        stages = self.options.pp
+        width, slots = len(self.everyone) // stages, 2 * stages - 1
+        count, tensor = self._elements(_HANDOVER, _NETWORK), _TENSOR / (2 * slots)
+        for stage, kind in one_forward_one_backward(stages, microbatches=stages):
+            ranks = range(stage * width, (stage + 1) * width)
+            # The last stage also computes the loss.
+            third = _LAYERS / slots / 3 * (1.15 if stage == stages - 1 else 1)
+            if kind == "last backward":
+                self._layers(ranks, third, tensor)
+                self._reduce_aside(ranks)
+                self._layers(ranks, third, tensor)
+            elif kind in ("forward", "backward"):
+                self._layers(ranks, third * (1 if kind == "forward" else 2), tensor)
+            else:
+                for r in ranks:
+                    down = [(r, "Send", stage + 1), (r + width, "Recv", stage)] * (kind != "up")
+                    up = [(r, "Recv", stage + 1), (r + width, "Send", stage)] * (kind != "down")
+                    self._call(self.cluster.ranks[r].comms["pp"], down + up, count, BFLOAT16)
+
+    def _layers(self, ranks: range, compute: float, transfer: float) -> None:
+        length = self.plan.lengths.get(self.step, 1.0)
+        if self.options.experts == 1:
+            super()._layers(ranks, compute * length, transfer * length)
+            return
+        self._compute(ranks, 0.7 * compute * length)
+        self._exchange_tokens()
+        for r in ranks:
+            self._compute(range(r, r + 1), 0.3 * compute * length * math.exp(self.loads[r]))
+        self._exchange_tokens()
+
+    def _exchange_tokens(self) -> None:
+        for comm in (comm for comm in self.cluster.comms if comm.role == "ep"):
+            pairs = [(r, at) for r in comm.ranks for at, other in enumerate(comm.ranks) if other != r]
+            members = [(r, name, peer) for r, peer in pairs for name in P2P]
+            self._call(comm, members, self._elements(2 * _HANDOVER, _NETWORK), BFLOAT16)
+
+    def _compute(self, ranks: range, share: float) -> None:
+        super()._compute(ranks, share)
+        for r in ranks:
+            # Some rank or other stumbles in about one step of four.
+            if self.rng.random() < 0.35 * share * self.options.pp / len(self.everyone):
+                self.gpu[r] += self.options.step_seconds * min(0.04 * self.rng.paretovariate(1.1), 3)
+
+    def _transfer(self, call: Call, members: Sequence[tuple[int, str, int]]) -> float:
+        spike = self.rng.uniform(1.2, 2.5) if self.rng.random() < 0.02 else 1
+        return super()._transfer(call, members) * self.rng.lognormvariate(0, 0.025) * spike

@@ -25,10 +25,9 @@ def label(name: str, scene: Scene, truth: Truth) -> dict[str, Any]:
         "variant": options.variant,
         "cause": truth.cause,
         "why": truth.why,
-        "culprit_ranks": sorted(rank.index for rank in truth.ranks),
-        "culprit_hosts": sorted({host.name for host in (*truth.hosts, *(r.host for r in truth.ranks))}),
-        "culprit_devices": sorted(truth.devices),
-        "culprit_switch_ports": sorted(truth.switch_ports),
+        **_culprit(truth),
+        "also": [{"cause": other.cause, **_culprit(other)} for other in truth.also],
+        "step_share": truth.step_share and round(truth.step_share, 3),
         "alerts_fire": sorted(fire),
         "alerts_quiet": sorted(quiet - fire),
         "fault_at": _millis(truth.fault_at),
@@ -40,9 +39,18 @@ def label(name: str, scene: Scene, truth: Truth) -> dict[str, Any]:
     }
 
 
+def _culprit(truth: Truth) -> dict[str, Any]:
+    return {
+        "culprit_ranks": sorted(rank.index for rank in truth.ranks),
+        "culprit_hosts": sorted({host.name for host in (*truth.hosts, *(r.host for r in truth.ranks))}),
+        "culprit_devices": sorted(truth.devices),
+        "culprit_switch_ports": sorted(truth.switch_ports),
+    }
+
+
 def _counter_alerts(scene: Scene) -> tuple[set[str], set[str]]:
     """An alert near its threshold, or with too few samples, is left out of both sets."""
-    options, pressures = scene.options, scene.fabric.pressures
+    options, pressures = scene.options, [*scene.fabric.pressures, *scene.fabric.uplinks.values()]
     period = options.scrape_seconds
 
     def seen(seconds: float) -> list[Pressure]:

@@ -36,9 +36,12 @@ class Options:
     gpus: int = 4
     tp: int | None = None  # None is a whole host, or 1 if there is only one host
     pp: int = 1
+    experts: int = 1  # ranks that share one set of experts; more needs a rough job with no tp or pp
     steps: int | None = None  # None is as many as the scenario needs
     step_seconds: float = 1.0
     lookahead: int = 1  # calls that the CPU queues ahead of the GPU
+    # Heavy-tailed noise, gradients reduced during the backward pass, 1F1B, and two leaves with uplinks.
+    rough: bool = False
 
     nccl: str = "2.30.3"
     splits: bool = False  # groups are made by ncclCommSplit
@@ -106,6 +109,8 @@ class Options:
         _require(self.tensor >= 1 and self.gpus % self.tensor == 0, "tp should divide gpus")
         stages = self.pp == 1 or (self.pp > 1 and self.hosts % self.pp == 0 and self.hosts > self.pp)
         _require(stages, "pp should divide hosts, and leave two or more to a stage")
+        fits = self.rough and self.data == self.ranks and self.experts > 1 and self.ranks % self.experts == 0
+        _require(self.experts == 1 or fits, "experts should divide the ranks of a rough job with no tp or pp")
         _require(self.data >= 2, "the layout should leave two or more data-parallel replicas")
         _require(
             (self.steps or 0) * self.ranks <= MAX_RANK_STEPS,

@@ -30,6 +30,8 @@ class Truth:
     switch_ports: Collection[str] = ()
     fire: set[str] = field(default_factory=set)
     quiet: set[str] = field(default_factory=set)
+    step_share: float | None = None  # that a slowdown costs
+    also: Collection["Truth"] = ()  # faults that have an incident of their own
 
 
 class Scene:
@@ -135,6 +137,8 @@ class Scene:
                 telemetry.write(
                     self.output, options, self.fabric, rank, calls, (self.start, self.until), self.rng
                 )
+        if options.rough and options.switches:
+            telemetry.write_uplinks(self.output, options, self.fabric, (self.start, self.until), self.rng)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,10 @@ of the time.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from random import Random
 
-from fabricwatch.simulate.cluster import DOMAIN, Rank
+from fabricwatch.simulate.cluster import DOMAIN, UPLINKS, Rank
 from fabricwatch.simulate.job import NEVER, Call
 from fabricwatch.simulate.options import Options
 from fabricwatch.simulate.output import Output
@@ -33,6 +34,11 @@ class Pressure:
     pause_rx: float = 0.0  # shares of time
     pause_tx: float = 0.0
     queue_bytes: int = 0
+    # Shares of packets that only the NIC counts.
+    marked_upstream: float = 0.0
+    damaged: float = 0.0
+    resent: float = 0.0
+    gaps: float = 0.0
 
 
 @dataclass(slots=True)
@@ -40,6 +46,8 @@ class Fabric:
     pressures: list[Pressure] = field(default_factory=list)
     resets: dict[int, float] = field(default_factory=dict)  # rank: when its NIC's counters restart
     downs: dict[int, float] = field(default_factory=dict)  # rank: when its link goes down
+    halved: dict[int, float] = field(default_factory=dict)  # rank: when its link falls to half its speed
+    uplinks: dict[tuple[str, str], Pressure] = field(default_factory=dict)  # by switch and port
     peak_marked: float = 0.0  # the highest share of marked packets between two written samples
 
 
@@ -51,6 +59,8 @@ class _Interval:
     pause_rx: int = 0  # microseconds
     pause_tx: int = 0
     queue_bytes: int = 0
+    marked_upstream: int = 0
+    losses: tuple[float, float, float] = (0, 0, 0)  # damaged, sent again, after a gap
 
 
 def write(
@@ -66,8 +76,26 @@ def write(
     intervals = _intervals(options.scrape_seconds, span, calls, pressures, rng)
     if options.nics:
         _nic(output, fabric, rank, intervals, rng)
+    if options.nics and options.rough:
+        _link_health(output, fabric, rank, intervals, rng)
     if options.switches:
-        _switch(output, rank, intervals)
+        _switch(output, (rank.switch, rank.port), (f"{rank.host.name}.{DOMAIN}", rank.netdev), intervals)
+
+
+def write_uplinks(
+    output: Output, options: Options, fabric: Fabric, span: tuple[float, float], rng: Random
+) -> None:
+    """Writes the ports from each of the two leaves to the spines, which are not watched themselves."""
+    for leaf, spine in product((1, 2), range(len(UPLINKS))):
+        port = f"leaf{leaf}", UPLINKS[spine]
+        pressures = [fabric.uplinks[port]] if port in fabric.uplinks else []
+        intervals = _intervals(options.scrape_seconds, span, (), pressures, rng)
+        for interval in intervals[1:]:
+            interval.packets = options.scrape_seconds * rng.randint(10**6, 2 * 10**6)
+            interval.marked = int(
+                interval.packets * sum(p.marked for p in pressures if p.start < interval.end)
+            )
+        _switch(output, port, (f"spine{spine + 1}", f"Ethernet{leaf}/1"), intervals)
 
 
 def _intervals(
@@ -79,9 +107,18 @@ def _intervals(
         if call.comm.nodes > 1 and call.name != "Send" and call.finished <= intervals[-1].end < NEVER:
             interval = intervals[math.ceil((call.finished - start) / period)]
             packets = math.ceil(call.wire_size / _PACKET)
-            share = 1e-4 + sum(p.marked for p in pressures if p.start <= call.finished <= p.end)
+            active = [p for p in pressures if p.start <= call.finished <= p.end]
+            share = 1e-4 + sum(p.marked for p in active)
             interval.packets += packets
             interval.marked += int(packets * share * rng.uniform(0.8, 1.2))
+            for p in active:
+                interval.marked_upstream += int(packets * p.marked_upstream)
+                damaged, resent, gaps = interval.losses
+                interval.losses = (
+                    damaged + packets * p.damaged,
+                    resent + packets * p.resent,
+                    gaps + packets * p.gaps,
+                )
     for interval in intervals[1:]:
         interval.queue_bytes = rng.randint(40_000, 400_000) if interval.packets else 0
         for p in pressures:
@@ -108,7 +145,7 @@ def _nic(output: Output, fabric: Fabric, rank: Rank, intervals: Sequence[_Interv
         elif interval.packets > _BUSY_PACKETS:
             fabric.peak_marked = max(fabric.peak_marked, interval.marked / interval.packets)
         packets += interval.packets
-        marked += interval.marked
+        marked += interval.marked + interval.marked_upstream
         paused_rx += interval.pause_rx
         paused_tx += interval.pause_tx
         is_down = interval.end >= down
@@ -128,20 +165,38 @@ def _nic(output: Output, fabric: Fabric, rank: Rank, intervals: Sequence[_Interv
         output.add(NICS, interval.end, rank.host, text)
 
 
-def _switch(output: Output, rank: Rank, intervals: Sequence[_Interval]) -> None:
+def _link_health(
+    output: Output, fabric: Fabric, rank: Rank, intervals: Sequence[_Interval], rng: Random
+) -> None:
+    """Writes a NIC's speed and its counters of lost packets. Every link loses one now and then."""
+    port = f'instance="{rank.host.name}:9879",device="{rank.device}",port="1"'
+    totals = dict.fromkeys(("phy_rx_crc_errors", "packet_seq_err", "out_of_sequence"), 0)
+    for interval in intervals:
+        at = int((interval.end + rank.host.skew) * 1000)
+        speed = 200 if interval.end >= fabric.halved.get(rank.index, NEVER) else 400
+        lines = [f'rdma_port_info{{{port},link_speed="{speed} Gb/sec"}} 1 {at}']
+        for name, lost in zip(totals, interval.losses, strict=True):
+            totals[name] += round(lost) + (rng.random() < 0.01)
+            lines.append(f"rdma_{name}_total{{{port}}} {totals[name]} {at}")
+        output.add(NICS, interval.end, rank.host, "\n".join(lines))
+
+
+def _switch(
+    output: Output, place: tuple[str, str], remote: tuple[str, str], intervals: Sequence[_Interval]
+) -> None:
+    switch, port = place
+
     def events(name: str, at: float, tags: str, root: str, values: dict[str, object]) -> None:
-        source = f'"source":"{rank.switch}:9339"'
+        source = f'"source":"{switch}:9339"'
         head = f'{{"name":"{name}","timestamp":{int(at * 1000)}000000,"tags":{{{source},{tags}}}'
         body = ",".join(f'{head},"values":{{"{root}{leaf}":{value}}}}}' for leaf, value in values.items())
         output.add(SWITCHES, at, None, f"[{body}]")
 
     neighbour: dict[str, object] = {
-        "system-name": f'"{rank.host.name}.{DOMAIN}"',
-        "port-id": f'"{rank.netdev}"',
+        "system-name": f'"{remote[0]}"',
+        "port-id": f'"{remote[1]}"',
     }
-    events(
-        "lldp", intervals[0].end, f'"interface_name":"{rank.port}","neighbor_id":"1"', _NEIGHBOUR, neighbour
-    )
+    events("lldp", intervals[0].end, f'"interface_name":"{port}","neighbor_id":"1"', _NEIGHBOUR, neighbour)
     packets = marked = 0
     for interval in intervals:
         packets += interval.packets
@@ -151,6 +206,4 @@ def _switch(output: Output, rank: Rank, intervals: Sequence[_Interval]) -> None:
             "transmit-pkts": packets,
             "shared-buffer/data/max-occupancy-since-last-sample": interval.queue_bytes,
         }
-        events(
-            "queues", interval.end, f'"interface_interface-id":"{rank.port}","queue_name":"3"', _QUEUE, values
-        )
+        events("queues", interval.end, f'"interface_interface-id":"{port}","queue_name":"3"', _QUEUE, values)

@@ -1,7 +1,9 @@
 """Every scenario by name."""
 
-from fabricwatch.simulate.scenarios import hangs, healthy, setup, slowdowns
+from fabricwatch.simulate.scenarios import hangs, healthy, rough, setup, slowdowns
 from fabricwatch.simulate.scene import Scenario
 
-SCENARIOS: dict[str, Scenario] = healthy.SCENARIOS | hangs.SCENARIOS | setup.SCENARIOS | slowdowns.SCENARIOS
+SCENARIOS: dict[str, Scenario] = (
+    healthy.SCENARIOS | hangs.SCENARIOS | setup.SCENARIOS | slowdowns.SCENARIOS | rough.SCENARIOS
+)
 ALIASES = {"hang_default_logs": "unknown"}
