@@ -4,6 +4,7 @@ python benchmarks/accuracy.py [--runs 200] [--first-seed 0] [SCENARIO...]
 
 A verdict is right if its first incident has the labelled cause and exactly the labelled culprit, and no
 other incident accuses anyone else. Exits 1 below 0.95, or with a page on a healthy job.
+benchmarks/slowdowns.py measures the rough scenarios.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fabricwatch.simulate import SCENARIOS
+from fabricwatch.simulate.scenarios import rough
 from tests.scoring import OF_THE_FABRIC, judge
 
 TARGET = 0.95
@@ -23,7 +25,9 @@ TARGET = 0.95
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS))
+    parser.add_argument(
+        "scenarios", nargs="*", default=[name for name in SCENARIOS if name not in rough.SCENARIOS]
+    )
     parser.add_argument("--runs", type=int, default=200, help="for each scenario")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--misses", action="store_true", help="list each miss")

@@ -25,7 +25,9 @@ class Cause(NamedTuple):
     outranked_by: frozenset[str] = frozenset()
 
 
-_EXPLANATIONS = frozenset({"compute_straggler", "network_congestion", "pfc_storm", "checkpoint_contention"})
+_EXPLANATIONS = frozenset(
+    {"compute_straggler", "network_congestion", "link_fault", "pfc_storm", "checkpoint_contention"}
+)
 
 CAUSES: dict[str, Cause] = {
     "rank_missing": Cause(
@@ -81,7 +83,7 @@ CAUSES: dict[str, Cause] = {
     "network_congestion": Cause(
         "operator", "investigate",
         "Look for incast and uneven hashing towards that port.",
-        outranked_by=frozenset({"pfc_storm"}),
+        outranked_by=frozenset({"pfc_storm", "link_fault"}),
     ),
     "pfc_storm": Cause(
         "operator", "drain",
@@ -96,6 +98,6 @@ CAUSES: dict[str, Cause] = {
     "unexplained_slowdown": Cause(
         "job", "investigate",
         "Run fabricwatch diagnose on the job's logs: it gives the first slow step, and what began then.",
-        listed=1, never_pages=True, outranked_by=_EXPLANATIONS | {"link_fault", "unknown"},
+        listed=1, never_pages=True, outranked_by=_EXPLANATIONS | {"unknown"},
     ),
 }  # fmt: skip

@@ -39,9 +39,9 @@ from fabricwatch.sight import Sight
 from fabricwatch.state.adoption import adopt
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
-from fabricwatch.state.latency import Lookup
 from fabricwatch.state.progress import Silence
 from fabricwatch.state.recorder import Recorder
+from fabricwatch.state.series import Lookup
 from fabricwatch.state.state import State
 from fabricwatch.verdict import Incident, Report
 
@@ -49,6 +49,7 @@ ABANDONED = 86400  # seconds after which a live view forgets a silent job that i
 MAX_ENDED = 256  # jobs that a live view keeps after they ended without a failure, or that are history
 KEPT_CALLS = 16  # that all ranks have made
 LAGGING = "one of its logs has lines that could not be read yet, so a stall would go unseen"
+CALM_ROUNDS = 3  # between looks at timings that showed nothing; a finding takes about ten
 REVIEW_EVERY = 5  # seconds of progress after which a running job's errors are weighed again
 
 
@@ -428,7 +429,9 @@ class Engine:
 
     def _speed_conditions(self, job: Job, memo: _Memo, silence: Silence | None) -> Iterator[Condition]:
         """Looks for slowdowns once a step. Without timings, only a slow step can show one."""
-        if (rounds := job.latency.rounds or job.progress.history.count) != memo.rounds:
+        is_calm = job.latency.rounds and not (job.slowdowns or any(memo.findings) or self._finished)
+        rounds = job.latency.rounds or job.progress.history.count
+        if abs(rounds - memo.rounds) >= (CALM_ROUNDS if is_calm else 1):
             memo.rounds, config = rounds, self.config.latency
             if job.latency.rounds or job.slowdowns or job.progress.history.is_slow(config.incident_share):
                 case = self._case(job, silence)

@@ -27,22 +27,58 @@ def wrong_culprit(label, incident, exact):
     return None
 
 
+def wrong_verdict(label, incidents):
+    """Says how the incidents differ from a label, or None if they do not."""
+    incidents = list(incidents)
+    for second in label["also"]:
+        if not (found := next((each for each in incidents if each.cause == second["cause"]), None)):
+            return f"no {second['cause']}"
+        incidents.remove(found)
+        if miss := wrong_culprit(second, found, exact=True):
+            return miss
+    if (said := incidents[0].cause if incidents else "none") not in causes_of(label):
+        return f"said {said}"
+    for at, incident in enumerate(incidents):
+        is_judged = not at or incident.cause != "misconfiguration" or incident.severity == "critical"
+        if is_judged and (miss := wrong_culprit(label, incident, exact=not at)):
+            return miss
+    return None
+
+
+def innocents(label, report):
+    """Returns all that a report accuses and that has no part in any labelled fault."""
+    faults = [label, *label["also"]]
+    accused = set()
+    for incident in report.incidents:
+        for name in FIELDS:
+            right = {each for fault in faults for each in fault[f"culprit_{name}"]}
+            # A NIC brings its switch port.
+            if right or name != "switch_ports" or not any(fault["culprit_devices"] for fault in faults):
+                accused |= set(getattr(incident.culprit, name)) - right
+    return accused
+
+
+def causes_of(label):
+    return [label["cause"]] if isinstance(label["cause"], str) else label["cause"]
+
+
+def diagnosed(scenario, options):
+    """Returns a simulated job's label, and the report on it."""
+    recording = simulate(scenario, options)
+    with tempfile.TemporaryDirectory() as scratch:
+        recording.write(Path(scratch, "job"))
+        analysis = Analysis(Config(timezone=recording.label["timezone"] or "UTC"))
+        analysis.read([Path(scratch, "job")], lambda events: None)
+        return recording.label, analysis.report()
+
+
 def judge(case):
     scenario, seed, switches = case
     options = Options.random(seed)
-    recording = simulate(scenario, options if switches is None else replace(options, switches=switches))
-    label = recording.label
-    with tempfile.TemporaryDirectory() as scratch:
-        recording.write(Path(scratch, "job"))
-        analysis = Analysis(Config(timezone=label["timezone"] or "UTC"))
-        analysis.read([Path(scratch, "job")], lambda events: None)
-        report = analysis.report()
-    causes = [label["cause"]] if isinstance(label["cause"], str) else label["cause"]
-    said = report.incidents[0].cause if report.incidents else "none"
-    miss = None if said in causes else f"said {said}"
-    for at, incident in enumerate(report.incidents):
-        if not at or incident.cause != "misconfiguration" or incident.severity == "critical":
-            miss = miss or wrong_culprit(label, incident, exact=not at)
+    label, report = diagnosed(scenario, options if switches is None else replace(options, switches=switches))
+    causes, miss = causes_of(label), wrong_verdict(label, report.incidents)
+    seconds = {second["cause"] for second in label["also"]}
+    said = next((incident.cause for incident in report.incidents if incident.cause not in seconds), "none")
     fired = {alert.name for alert in report.alerts}
     alerts = [f"no {name}" for name in label["alerts_fire"] if name not in fired]
     alerts += [f"false {name}" for name in label["alerts_quiet"] if name in fired]

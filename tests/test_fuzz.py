@@ -31,7 +31,6 @@ from fabricwatch.simulate import Options, simulate
 from fabricwatch.sinks import breakdown as output
 from fabricwatch.sinks.jsonl import encode
 from fabricwatch.sinks.terminal import Terminal
-from fabricwatch.state.latency import peers_median
 from fabricwatch.verdict import Report
 from tests.baseline import sweeps
 from tests.fake_ras import communicator, json_report, text_report
@@ -219,7 +218,3 @@ def test_a_direction_on_a_counter_of_traffic_is_harmless(tmp_path):
         event("counter", n, "n0", name="rx_bytes", value=n, device="d", direction="rx") for n in range(3)
     ]
     assert survives(tmp_path, {"events": "\n".join(lines)}).count("\n") == 3
-
-
-def test_a_rank_whose_replicas_are_gone_has_no_peers():
-    assert peers_median({0: 1.0}) == {}

@@ -20,10 +20,10 @@ def latency_conditions(job: Job, findings: Findings) -> Iterator[Condition]:
             share, baseline = tail.above / tail.count, (tail.baseline or 0) * 1000
             summary = f"{share:.2%} of {series.op} transfers are well above the baseline's p99.9 of {baseline:,.2f} ms"
             yield Condition("TailLatencyShift", {"job_id": job.id, "op": series.op}, summary, share)
-    for series, ratio, _ in findings.slow:
+    for series, ratio, baseline, _, _, by_siblings in findings.slow:
         summary = (
-            f"{series.op} of {series.bytes:,} bytes takes {ratio:.1f} times its baseline of "
-            f"{(series.baseline or 0) * 1000:,.2f} ms on its fastest rank"
+            f"{series.op} of {series.bytes:,} bytes takes {ratio:.1f} times "
+            f"{'a sibling rail, at' if by_siblings else 'its baseline of'} {baseline * 1000:,.2f} ms on its fastest rank"
         )
         if not series.complete:
             summary += f" ({len(series.members)} of {series.nranks} ranks seen: this may be waiting)"
@@ -40,10 +40,9 @@ def latency_conditions(job: Job, findings: Findings) -> Iterator[Condition]:
 
 
 def _late_nodes(job_id: str, findings: Findings, host: Callable[[str], str]) -> Iterator[Condition]:
-    on_one_host = len({host(finding.process) for finding in findings.late}) == 1
     for late in sorted(findings.late, key=lambda finding: -finding.share):
         series, own = late.series, host(late.process)
-        if (late.proved or on_one_host) and any(host(peer) != own for peer in series.members.values()):
+        if late.proved and late.departs and any(host(peer) != own for peer in series.members.values()):
             departure = late.seconds / (late.seconds + max(series.transfer[-1], 1e-9))
             summary = (
                 f"{own} arrives {late.seconds * 1000:,.1f} ms after its peers in {series.op} of communicator "

@@ -12,6 +12,7 @@ from fabricwatch.causes import CAUSES, Action, Owner
 from fabricwatch.diagnosis.evidence.errors import Error
 from fabricwatch.diagnosis.evidence.moments import Moment
 from fabricwatch.diagnosis.evidence.roster import Who
+from fabricwatch.diagnosis.step_growth import Cost
 from fabricwatch.verdict import Confidence, Evidence, Incident, Lead, Suspects
 
 
@@ -53,6 +54,7 @@ class Hypothesis:
     action: Action | None = None
     message: str | None = None  # the job's own words in the summary
     share: float = 0.0  # of the step time that a slowdown costs
+    cost: Cost | None = None  # in place of a share: an estimate, to be put to the step times
 
     # ---- For the judge
     whom: list[Who] = field(default_factory=list)  # the processes that it is about

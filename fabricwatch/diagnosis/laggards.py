@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fabricwatch.diagnosis.evidence.case import Case
-from fabricwatch.diagnosis.evidence.findings import Late
+from fabricwatch.diagnosis.evidence.lateness import Late
 from fabricwatch.diagnosis.evidence.standings import describe_lag
 from fabricwatch.verdict import MAX_LAGGARDS, Laggard
 
@@ -18,7 +18,9 @@ def laggards(case: Case, late: Sequence[Late]) -> list[Laggard]:
     for finding in sorted(late, key=lambda finding: -finding.share)[:MAX_LAGGARDS]:
         who = case.roster.of_timed(finding.process).who
         text = f"arrives {finding.seconds * 1000:,.1f} ms after its peers in {finding.series.op}"
-        text += f", costing {finding.share:.0%} of a step" if finding.proved else "; it may wait elsewhere"
+        text += (
+            f", costing up to {finding.share:.0%} of a step" if finding.proved else "; it may wait elsewhere"
+        )
         found.append(Laggard(who.rank, who.host, "late", text))
     return found
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from fabricwatch.causes import CAUSES
 from fabricwatch.diagnosis.coincidences import note_coincidences
 from fabricwatch.diagnosis.evidence.case import Case
+from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.evidence.quotes import quote
 from fabricwatch.state.step_times import Coincidence, SlowSpell, StepTimes
 from fabricwatch.verdict import Harm, Incident, Lead, Suspects
@@ -13,6 +14,7 @@ from fabricwatch.verdict import Harm, Incident, Lead, Suspects
 UNEXPLAINED = "unexplained_slowdown"
 # Spells that have passed are worth telling if they cost this share of the run, or this many seconds.
 LEAST_PAST_SHARE, LEAST_PAST_SECONDS = 0.02, 300
+ROUTING = 0.25  # of the step time
 ASK_THE_JOB = "Ask whether the job's data or settings changed at that step. "
 TIME_THE_COLLECTIVES = (
     "Load the Inspector plugin or record a profiler trace, and read the NIC and GPU counters, to tell a slow rank "
@@ -56,11 +58,19 @@ def step_slowdowns(
         for spells in faults.values():
             lost = sum(spell.lost for spell in spells)
             is_costly = lost >= min(LEAST_PAST_SECONDS, LEAST_PAST_SHARE * series.seconds)
+            if _is_routing(spells, case):
+                continue
             if (spells[-1].is_open and times.is_running(series)) or (
                 with_past and (is_costly or spells[-1].is_open)
             ):
                 incidents.append(_incident(spells, case))
     return incidents
+
+
+def _is_routing(spells: list[SlowSpell], case: Case) -> bool:
+    """Says whether a rise is within what a job with experts goes through, as one or another becomes popular."""
+    is_small = all(spell.kind == "rise" and spell.share < ROUTING and not _proofs(spell) for spell in spells)
+    return is_small and Layout(case.timings).has_experts
 
 
 def _explains(other: Incident, spell: SlowSpell) -> bool:

@@ -3,14 +3,20 @@
 from fabricwatch.causes import CAUSES
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.findings import Findings
+from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.hypothesis import Hypothesis, detectors
 from fabricwatch.diagnosis.slow.straggler import is_masked
 from fabricwatch.diagnosis.slow_wires import add_slow_wires
+from fabricwatch.diagnosis.step_growth import Cost, growth, growth_of_periods, usual_step
 from fabricwatch.state.job import Slowdown
 from fabricwatch.verdict import Harm
 
 MAX_SLOWDOWNS = 32
 LINGERING = 3  # for this many times its proof, an earlier cause still shows in waiting times
+# Parts of the share for an incident. Step times measure a loss to a point or two, and an estimate errs upwards.
+MEASURED, ESTIMATED, GOING_ON = 0.7, 0.9, 0.5
+LEAST_WITH_EXPERTS = 0.7  # of the estimate
+MAIN_PART = 1 / 3  # of what all of a job's faults cost, from which one pages for them
 
 Slowdowns = dict[str, Slowdown]  # the open ones by cause, and past ones under keys of their own
 
@@ -26,6 +32,9 @@ def track(slowdowns: Slowdowns, case: Case, findings: Findings) -> None:
         add_slow_wires(case, found)
     if (opened := slowdowns.get("compute_straggler")) and not opened.critical and is_masked(case, findings):
         del slowdowns["compute_straggler"]
+    usual = _price(proposed, slowdowns, case)
+    proposed = [found for found in proposed if found.share > 0]
+    total = sum(found.share for found in proposed if not CAUSES[found.cause].never_pages)
     current = {found.cause for found in proposed}
     lately = {s.incident.cause for s in slowdowns.values() if s.updated > now - LINGERING * proof_takes}
     for found in proposed:
@@ -33,35 +42,80 @@ def track(slowdowns: Slowdowns, case: Case, findings: Findings) -> None:
         if cause.listed and cause.outranked_by & (current | lately):
             current.discard(found.cause)
         else:
-            _update(slowdowns, found, case, proof_takes)
+            is_heavy = total >= case.config.latency.critical_share and found.share >= MAIN_PART * total
+            _update(slowdowns, found, case, proof_takes, is_heavy and not cause.never_pages)
+            slowdowns[found.cause].usual_step = usual.get(found.cause)
     _close(slowdowns, current, now, proof_takes)
+
+
+def _price(proposed: list[Hypothesis], slowdowns: Slowdowns, case: Case) -> dict[str, float]:
+    """Gives each estimated fault its share of the step's growth, or none if that is too little for an incident.
+
+    Returns the step time before each, where it is known.
+    """
+    costs = {found.cause: found.cost for found in proposed if found.cost}
+    usual = {}
+    for cause, cost in costs.items():
+        if seconds := (cause in slowdowns and slowdowns[cause].usual_step) or usual_step(case, cost):
+            usual[cause] = seconds
+    measured = (
+        _share_out({cause: costs[cause] for cause in usual}, min(usual.values()), case) if usual else {}
+    )
+    for found in proposed:
+        if not found.cost:
+            continue
+        if found.cause in measured:
+            share, part = measured[found.cause], MEASURED
+            found.share = share
+        else:
+            share, part = found.cost.estimate, ESTIMATED
+            found.share = min(share, max(growth_of_periods(case, found.cost) or share, share / 3))
+        if share < case.config.latency.incident_share * (GOING_ON if found.cause in slowdowns else part):
+            found.share = 0.0
+    return usual
+
+
+def _share_out(costs: dict[str, Cost], usual: float, case: Case) -> dict[str, float]:
+    """Divides the step's growth among faults, so that it is counted once."""
+    latest = max(costs.values(), key=lambda cost: (bool(cost.bursts), cost.onset.by))
+    grown, estimated = growth(case.steps.recent, usual, latest), sum(cost.estimate for cost in costs.values())
+    if grown is None or estimated <= 0:
+        return {}
+    # Experts change the step time by as much as a mild fault does, and can hide it.
+    if Layout(case.timings).has_experts:
+        grown = max(grown, LEAST_WITH_EXPERTS * estimated)
+    return {cause: min(grown * cost.estimate / estimated, cost.ceiling) for cause, cost in costs.items()}
 
 
 def _continued(slowdowns: Slowdowns, found: Hypothesis) -> Slowdown | None:
     """Returns the slowdown that this one goes on from: the open one, or an earlier spell of the same fault."""
-    if opened := slowdowns.get(found.cause):
+    opened = slowdowns.get(found.cause)
+    if opened and (opened.incident.culprit or not found.culprit):
         return opened
     for key, slowdown in slowdowns.items():
         if (slowdown.incident.cause, slowdown.incident.culprit) == (found.cause, found.culprit):
             slowdown.heavy_since = None
             return slowdowns.pop(key)
-    return None
+    return opened
 
 
-def _update(slowdowns: Slowdowns, found: Hypothesis, case: Case, proof_takes: float) -> None:
-    now, config, cause, incident = case.course.now, case.config.latency, CAUSES[found.cause], found.incident()
+def _update(slowdowns: Slowdowns, found: Hypothesis, case: Case, proof_takes: float, is_heavy: bool) -> None:
+    now, config, incident = case.course.now, case.config.latency, found.incident()
     slowdown = _continued(slowdowns, found) or Slowdown(incident, now - proof_takes)
     before, since = slowdown.incident, max(slowdown.updated, now - proof_takes)
-    if found.cause == "network_congestion" and before.culprit and not incident.culprit:
-        incident = before  # a port's counters recover before the timings show it
+    if not before.started_at and found.cost and found.cost.onset.is_known:
+        since = min(found.cost.onset.by, now)
+    if before.culprit and not incident.culprit:
+        incident = (
+            before  # a port's counters recover before the timings show it, and slight evidence comes and goes
+        )
     seconds = (before.harm.seconds if before.harm else 0) + found.share * (now - since)
     gpus = case.roster.size or len(case.roster.processes)
     incident.harm = Harm(round(found.share, 3), round(seconds, 3), round(seconds * gpus / 3600, 4))
     incident.started_at, incident.resolved_at = before.started_at or since, None
-    is_heavy = found.share >= config.critical_share and not cause.never_pages
     slowdown.heavy_since = (slowdown.heavy_since or since) if is_heavy else None
     has_lasted = slowdown.heavy_since is not None and now - slowdown.heavy_since >= config.critical_after
-    slowdown.critical |= has_lasted or (cause.is_final and bool(incident.culprit))
+    slowdown.critical |= has_lasted or (found.cause == "pfc_storm" and bool(incident.culprit))
     incident.severity = "critical" if slowdown.critical else "warning"
     slowdown.incident, slowdown.updated = incident, now
     slowdowns[found.cause] = slowdown

@@ -11,14 +11,16 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_high
 
 from fabricwatch.config import Config
+from fabricwatch.diagnosis.evidence.findings import NOTICEABLE
 from fabricwatch.diagnosis.evidence.timings import Latest, Samples, Steps, Team, Timings
 from fabricwatch.fleet.case import FleetCase
 from fabricwatch.fleet.client import Line, Prometheus, Row, any_of, selector
 from fabricwatch.fleet.overview import HEARTBEAT
-from fabricwatch.state.latency import SYMMETRIC, peers_median
+from fabricwatch.state.latency import SYMMETRIC
+from fabricwatch.state.progress import LATEST_STEPS
 from fabricwatch.verdict import Evidence
 
 _SECONDS, _CALLS = "collective_duration_seconds_sum", "collective_duration_seconds_count"
@@ -35,8 +37,12 @@ def scrape_interval(server: Prometheus, time: float) -> float:
     return round(rows[0].value) if rows else 0
 
 
+def _window(config: Config, scrape: float) -> str:
+    return f"[{max(config.prometheus.window, 4 * scrape):.0f}s]"
+
+
 def _share(config: Config, scrape: float, matcher: str = "") -> str:
-    return f"rate(fabricwatch_{_TOTAL}{{{matcher}}}[{max(config.prometheus.window, 4 * scrape):.0f}s])"
+    return f"rate(fabricwatch_{_TOTAL}{{{matcher}}}{_window(config, scrape)})"
 
 
 def _sample(shares: list[Row]) -> set[str]:
@@ -55,12 +61,15 @@ def _sample(shares: list[Row]) -> set[str]:
 
 
 def suspected(server: Prometheus, config: Config, time: float, scrape: float) -> set[str]:
-    """Returns the jobs in which replicas differ, or every node finds a collective slow. It only saves work."""
-    share = _share(config, scrape)
+    """Returns the jobs in which replicas or communicators differ, or a collective is slow. It only saves work."""
+    share, window = _share(config, scrape), _window(config, scrape)
+    mean = f"rate(fabricwatch_{_SECONDS}{window}) / (rate(fabricwatch_{_CALLS}{window}) > 0)"
+    transfer = f"min by (job_id, comm, op) ({mean})"
     query = f"""count by (job_id) (
         quantile by (job_id, comm) (0.75, {share}) - min by (job_id, comm) ({share})
             > {config.latency.incident_share / 2}
-        or min by (job_id, comm, op) (fabricwatch_{_RATIO}) > {config.latency.baseline_multiple}
+        or min by (job_id, comm, op) (fabricwatch_{_RATIO}) > {NOTICEABLE}
+        or max by (job_id, op) ({transfer}) / min by (job_id, op) ({transfer}) > {config.latency.baseline_multiple}
     )"""
     return {row.get("job_id") or "" for row in server.instant(query, time)}
 
@@ -71,13 +80,13 @@ class _Rounds:
 
     ends: list[int]  # points of the grid; the first only opens a round
     means: list[dict[int, float]]
-    lateness: list[dict[int, float]]
+    seconds: dict[int, Column]
     calls: dict[int, Column]
 
 
-def _cut(seconds: dict[int, Column], calls: dict[int, Column], symmetric: bool) -> _Rounds:
+def _cut(seconds: dict[int, Column], calls: dict[int, Column]) -> _Rounds:
     """Cuts running totals into rounds. A round closes once every rank has made a call in it."""
-    rounds = _Rounds([], [], [], calls)
+    rounds = _Rounds([], [], seconds, calls)
     before: dict[int, tuple[float, float]] = {}
     for point in range(len(next(iter(calls.values())))):
         now = {
@@ -88,13 +97,11 @@ def _cut(seconds: dict[int, Column], calls: dict[int, Column], symmetric: bool) 
         if len(now) < len(calls):
             continue
         if not before or any(count < before[rank][1] for rank, (_, count) in now.items()):
-            rounds = _Rounds([point], [], [], calls)  # the start, or a sidecar that lost its totals
+            rounds = _Rounds([point], [], seconds, calls)  # the start, or a sidecar that lost its totals
         elif all(count > before[rank][1] for rank, (_, count) in now.items()):
             means = {r: (spent - before[r][0]) / (count - before[r][1]) for r, (spent, count) in now.items()}
-            peers = peers_median(means) if symmetric and len(means) > 1 else {}
             rounds.ends.append(point)
             rounds.means.append(means)
-            rounds.lateness.append({rank: peer - means[rank] for rank, peer in peers.items()})
         else:
             continue
         before = now
@@ -103,12 +110,11 @@ def _cut(seconds: dict[int, Column], calls: dict[int, Column], symmetric: bool) 
 
 @dataclass
 class _Load:
-    """How one rank spends its time, as far as its totals show."""
+    """One rank's communication outside the communicator whose times its sidecar exports."""
 
     replicas: str | None
     busy_share: float = 0.0
     excess: list[float] = field(default_factory=list)
-    receiving: float = 0.0
 
 
 class Speeds:
@@ -142,9 +148,8 @@ class Speeds:
             self._read(fetch(selector((_SECONDS, _CALLS, _TOTAL), *matchers)))
             for line in fetch(f"min by (comm, op) (fabricwatch_{_RATIO}{{{wanted}}})"):
                 self._ratios[line.labels.get("comm", ""), line.labels.get("op", "")] = self._column(line)
-        else:
-            for line in fetch(f"max(fabricwatch_job_step_seconds{{{wanted}}})"):
-                self._steps = self._column(line)
+        for line in fetch(f"max(fabricwatch_job_step_seconds{{{wanted}}})"):
+            self._steps = self._column(line)
 
     def _column(self, line: Line) -> Column:
         column: Column = [None] * self._points
@@ -170,7 +175,7 @@ class Speeds:
         for (name, comm, op), calls in columns.items():
             seconds = columns.get((_SECONDS, comm, op), {})
             if name == _CALLS and (calls := {rank: c for rank, c in calls.items() if rank in seconds}):
-                self._rounds[comm, op] = _cut(seconds, calls, op in SYMMETRIC)
+                self._rounds[comm, op] = _cut(seconds, calls)
 
     def moments(self) -> Iterator[FleetCase]:
         """Yields the case as it was a while ago, and as it is. A slowdown pages only if it is heavy in both."""
@@ -178,10 +183,10 @@ class Speeds:
         back = -int((config.persist_steps * self._step - config.critical_after) // self._step)
         for point in [last - back] * (back > 0) + [last]:
             time = self._case.course.now - (last - point) * self._step
-            yield self._case.as_of(time, self._timings(point), self._step_lines(point, time))
+            yield self._case.as_of(time, self._timings(point), self._step_lines(point))
 
-    def _step_lines(self, point: int, time: float) -> Steps:
-        view, recent = self._view, self._steps[max(0, point + 1 - self._config.persist_steps) : point + 1]
+    def _step_lines(self, point: int) -> Steps:
+        view = self._view
         part = max(view.parts.values(), key=lambda part: part.values.get("job_step_seconds", 0))
         if not (seconds := part.values.get("job_step_seconds")):
             return Steps()
@@ -190,7 +195,10 @@ class Speeds:
             part.values.get("job_step_baseline_seconds"),
             part.events.get("step_baseline", 0),
         )
-        return Steps([(time, step) for step in recent if step], seconds, baseline, learned_at, proof)
+        # A sidecar gives the median of its latest steps, which shows a change after half of them.
+        start = self._start - LATEST_STEPS / 2 * seconds
+        recent = [(start + at * self._step, step) for at, step in enumerate(self._steps[: point + 1]) if step]
+        return Steps(recent, seconds, baseline, learned_at, proof)
 
     def _timings(self, point: int) -> Timings:
         series, loads = [], dict[str, _Load]()
@@ -208,7 +216,10 @@ class Speeds:
                 busiest[comm] = samples, rounds, first, last
         for comm, span in busiest.items():
             self._own_time(loads, comm, *span)
-        return Timings(self._step, series, self._teams(series), loads, "p2p" in self._view.signals)
+        signals = self._view.signals
+        return Timings(
+            self._step, series, self._teams(series), loads, "p2p" in signals, (), "all_to_all" in signals
+        )
 
     def _members(self, comm: str) -> dict[int, str]:
         return {
@@ -247,8 +258,12 @@ class Speeds:
         )
         whom = {rank: communicator.callers[rank].who for rank in rounds.calls}
         members = {rank: self._processes[who] for rank, who in whom.items()}
-        means, lateness, ends = rounds.means[kept], rounds.lateness[kept], rounds.ends[1:][kept]
-        transfer = [min(each.values()) for each in means]
+        means, ends = rounds.means[kept], rounds.ends[1:][kept]
+        transfer, typical = (
+            [min(each.values()) for each in means],
+            [median_high(each.values()) for each in means],
+        )
+        compared = members if op in SYMMETRIC and len(members) > 1 else {}
 
         def latest() -> dict[int, Latest]:
             sources = {rank: self._case.roster.processes[key].source for rank, key in members.items()}
@@ -269,10 +284,10 @@ class Speeds:
         )
         return Samples(
             comm, op, 0, nranks, nnodes, members, len(means), [self._start + end * self._step for end in ends], transfer,
-            [median(each.values()) for each in means],
+            typical,
             [sum(each.values()) / len(each) - min(each.values()) for each in means],
-            {rank: [each[rank] for each in lateness] for rank in lateness[-1]},
-            0.0, self._baseline(comm, op, transfer, ends), latest,
+            {rank: [usual - each[rank] for usual, each in zip(typical, means, strict=True)] for rank in compared},
+            0.0, self._baseline(comm, op, transfer, ends), latest, has_gaps="sampled" in self._view.signals,
         )  # fmt: skip
 
     def _baseline(self, comm: str, op: str, transfer: list[float], ends: list[int]) -> float | None:
@@ -293,14 +308,16 @@ class Speeds:
         self, loads: dict[str, _Load], comm: str, samples: Samples, rounds: _Rounds, first: int, last: int
     ) -> None:
         """Compares the ranks per call and at one rate, so that where a scrape happens to fall favours nobody."""
-        shares = {
-            rank: _rise(total, first, last) / _rise(calls, first, last) * samples.rate
-            for rank, calls in rounds.calls.items()
-            if (total := self._totals.get((comm, rank))) and None not in (total[first], total[last])
-        }
-        for rank, peers in peers_median(shares).items() if len(shares) > 1 else ():
+        own = [each for (name, _), each in self._rounds.items() if name == comm]
+        shares = {}
+        for rank, calls in rounds.calls.items():
+            if (total := self._totals.get((comm, rank))) and None not in (total[first], total[last]):
+                within = sum(_rise(each.seconds[rank], first, last) for each in own if rank in each.seconds)
+                shares[rank] = (_rise(total, first, last) - within) / _rise(calls, first, last) * samples.rate
+        usual = median(shares.values() or [0.0])
+        for rank, share in shares.items():
             load = loads[samples.members[rank]]
-            load.busy_share, load.excess = shares[rank], [peers - shares[rank]]
+            load.busy_share, load.excess = share, [usual - share]
 
 
 def _rise(column: Column, first: int, last: int) -> float:

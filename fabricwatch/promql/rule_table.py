@@ -19,7 +19,7 @@ from fabricwatch.promql.rule_parts import (
     bracketed,
     slow_interval,
 )
-from fabricwatch.state.latency import TAIL
+from fabricwatch.state.series import TAIL
 
 BASELINE_DAYS = 10  # a week, and time in the queue
 PAUSE_SUMMARY = "Pause frames are rising on a port."

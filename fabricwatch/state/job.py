@@ -174,6 +174,7 @@ class Slowdown(Struct):
     updated: float
     heavy_since: float | None = None
     critical: bool = False
+    usual_step: float | None = None  # before it began
 
 
 class Job(Struct):

@@ -1,115 +1,37 @@
-"""Inspector's timings, split into transfer and waiting.
+"""A job's timing records, summed into rounds of about one step.
 
-A collective's time includes waiting for the last rank, so the minimum over ranks is the transfer and a
-rank's shortfall against its peers is its lateness. Neither needs clocks to agree. Records may be sampled,
-so lateness compares each rank's mean over a round (about one step) and needs no common sequence numbers.
-
-The structs hold no cycles, and with ``gc=False`` setting a field takes half the time.
+Each collective goes to its ``Series``. Sends and Recvs have no transfer time that ranks share, so only a rank's
+total is kept, against that of its replicas. What any of it means is worked out in ``diagnosis``, and only when
+some rank is late.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from fabricwatch.config import LatencyConfig
 from fabricwatch.events import SlowCollective, Timing
-from fabricwatch.quantiles import Sketch
-from fabricwatch.state.progress import Pace
+from fabricwatch.state.series import MAX_JOINING, SPARE, Join, Lookup, Series, history_length, size_class
 
 # In the others the root can finish without waiting, so times don't compare.
 SYMMETRIC = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AlltoAll"})
-WARM_UP_ROUNDS = 3
+OF_GRADIENTS = SYMMETRIC - {"AlltoAll"}
 SHORTEST_ROUND = 0.5
 LONGEST_GUESSED_ROUND = 60
-SETTLING_ROUNDS, REVIEW_ROUNDS = (
-    32,
-    16,
-)  # who is whose replica is worked out in each at first, then this often
+SETTLING_ROUNDS, REVIEW_ROUNDS = 8, 16  # who is whose replica is worked out in each at first, then this often
 MAX_SERIES = 65_536
-MAX_JOINING = 4096
+LONGEST_GAP = 1000  # calls that one record can stand for
+QUIET_SECONDS, QUIET_ROUNDS = 60, 10  # after which a call no longer waits for a rank
+CLOCKS_APART = 1.0
+PIPELINE_PEERS = 2
+SPAN = 4  # samples over which the period of a collective is measured
 DECAY = 0.85
-MEMORY = int(1 / (1 - DECAY))  # rounds before a decayed mean is better than a plain one
-TAIL = 0.001
-TAIL_SAMPLES = 4000  # for four above the p99.9
-
-# From operation, ranks, nodes and bytes to the median transfer time and its p99.9.
-Lookup = Callable[[str, int, int, int], tuple[float, float | None] | None]
-
-
-class Tail(Struct, gc=False):
-    """The p99.9 is above a limit exactly when more than one in a thousand transfers are."""
-
-    baseline: float | None = None
-    learning: Sketch = field(default_factory=Sketch)
-    count: float = 0
-    above: float = 0
-
-    def add(self, seconds: float, rise: float) -> None:
-        if self.baseline is None:
-            self.learning.add(seconds)
-            if self.learning.count >= 2 * TAIL_SAMPLES:
-                self.baseline, self.learning = self.learning.quantile(1 - TAIL), Sketch()
-            return
-        self.count += 1
-        self.above += seconds > (1 + rise) * self.baseline
-        if self.count >= 4 * TAIL_SAMPLES:
-            self.count, self.above = self.count / 2, self.above / 2
-
-    @property
-    def sure_share(self) -> float | None:
-        """The share above the limit, less what chance explains."""
-        if self.count < TAIL_SAMPLES:
-            return None
-        return max(0.0, self.above - 3 * math.sqrt(TAIL * self.count)) / self.count
-
-
-class Join(Struct, array_like=True, gc=False):
-    fastest: Timing
-    longest: float
-    ranks: int
-
-
-class Series(Struct, gc=False):
-    """One communicator, operation, size and clock."""
-
-    first: Timing
-    members: dict[int, str] = {}  # the process of each rank seen
-    latest: dict[int, Timing] = {}
-    joining: dict[int, Join] = {}
-    pace: Pace = field(default_factory=Pace)
-    # The open sample. It closes with the first round in which every member has reported.
-    sums: dict[int, list[float]] = {}  # seconds, records, calls
-    transfers: list[float] = []
-    fastest: float | None = None
-    skew: float = 0.0
-    opened: float = 0.0
-    # The latest samples.
-    samples: int = 0
-    times: list[float] = []
-    transfer: list[float] = []
-    typical: list[float] = []
-    waiting: list[float] = []
-    lateness: dict[int, list[float]] = {}
-    calls: float = 0.0  # decayed like Latency.elapsed
-    baseline: float | None = None
-    archived: bool = False
-    tail: Tail = field(default_factory=Tail)
-
-    def refer_to(self, lookup: Lookup) -> None:
-        if found := lookup(self.first.op, self.first.nranks, self.first.nnodes, self.first.bytes):
-            self.baseline, self.archived = found[0], True
-            self.tail.baseline = found[1] or self.tail.baseline
-
-    @property
-    def complete(self) -> bool:
-        return len(self.members) >= self.first.nranks
 
 
 class Spent(Struct, array_like=True, gc=False):
-    """A rank's time in one class of operations."""
+    """A rank's time in one class of Sends or Recvs."""
 
     seconds: float = 0.0
     records: int = 0
@@ -128,253 +50,290 @@ class RankTimes(Struct, gc=False):
     spent: dict[str, Spent] = {}
     totals: dict[str, dict[str, Totals]] = {}  # by communicator, then operation
     replicas: str | None = None  # the communicator whose other ranks do the same work
-    busy_share: float = 0.0
-    excess: list[float] = []  # own time above the replicas', as a share of wall time, by round
+    busy_share: float = 0.0  # of wall time in Sends and Recvs, in the latest round
+    excess: list[float] = []  # by how much that fell short of its replicas', by round
+    peers: dict[str, set[int]] = {}  # the first few that it sends to, by communicator
 
     @property
     def moved(self) -> dict[str, int]:
-        """Bytes by communicator."""
-        moved = {comm: sum([op.bytes for op in ops.values()]) for comm, ops in self.totals.items()}
+        """The bytes of its reductions and gathers, by communicator."""
+        moved = {
+            comm: sum([totals.bytes for op, totals in ops.items() if op in OF_GRADIENTS])
+            for comm, ops in self.totals.items()
+        }
         return {comm: size for comm, size in moved.items() if size}
 
     @property
     def communication(self) -> float:
         return sum(op.seconds for ops in self.totals.values() for op in ops.values())
 
-    @property
-    def receiving(self) -> float:
-        """The part of its communication that it spends in Recv."""
-        return sum(ops["Recv"].seconds for ops in self.totals.values() if "Recv" in ops) / (
-            self.communication or 1
-        )
-
 
 @dataclass(slots=True)
 class Destination:
     """Where one rank's records of one kind go. Worked out once, since there are many."""
 
-    process: str
-    spent: Spent
     totals: Totals
-    series: Series | None
-
-
-def peers_median(values: dict[int, float]) -> dict[int, float]:
-    """Returns, for each key, the median of the other keys' values."""
-    order = sorted(values, key=values.__getitem__)
-    low, high = (len(order) - 2) // 2, (len(order) - 1) // 2
-    return {
-        key: (values[order[low + (low >= at)]] + values[order[high + (high >= at)]]) / 2
-        for at, key in enumerate(order if len(order) > 1 else ())
-    }
+    series: Series | None = None
+    counter: str = ""  # the communicator and operation, whose sizes share their sequence numbers
+    spent: Spent | None = None
 
 
 class Latency(Struct):
     series: dict[str, Series] = {}
     ranks: dict[str, RankTimes] = {}
     shapes: dict[str, tuple[int, int]] = {}  # ranks and nodes by communicator
+    newest: dict[str, int] = {}  # the highest sequence number of each communicator and operation
     round_started: float = 0.0
     round_length: float = SHORTEST_ROUND
     rounds: int = 0
+    ends: list[float] = []  # of the rounds in the ranks' excess
     elapsed: float = 0.0  # decayed by round, so calls / elapsed is a recent rate
     skew_share: float | None = None  # of the latest round
-    pipelined: bool = False
+    pipelined: bool = False  # Sends and Recvs are timed
+    all_to_all: bool = False  # ranks exchange with all of a group, as experts do
     slow: int = 0
 
-    def destination(self, event: Timing, process: str, time: float, lookup: Lookup | None) -> Destination:
-        side = 0 if event.peer is None else 1 if event.peer > event.comm_rank else -1
-        kind = f"{event.op}/{event.nranks}/{event.nnodes > 1}/{side}/{event.bytes.bit_length()}"
+    def destination(self, event: Timing, process: str, lookup: Lookup | None) -> Destination:
         rank = self.ranks.setdefault(process, RankTimes())
         totals = rank.totals.setdefault(event.comm_id, {}).setdefault(event.op, Totals())
-        series = None
-        if event.peer is None:
-            # Four size classes to a doubling, since shapes can vary from step to step.
-            shift = max(0, event.bytes.bit_length() - 3)
-            key = f"{event.comm_id}/{event.op}/{event.bytes >> shift << shift}/{event.clock}"
-            if (series := self.series.get(key)) is None and len(self.series) < MAX_SERIES:
-                series = self.series[key] = Series(event, opened=time)
-                self.shapes[event.comm_id] = event.nranks, event.nnodes
-                if lookup:
-                    series.refer_to(lookup)
-        self.pipelined |= event.peer is not None
-        return Destination(process, rank.spent.setdefault(kind, Spent()), totals, series)
+        if event.peer is not None:
+            return Destination(totals, spent=self._spent(rank, event, event.peer))
+        counter = f"{event.comm_id}/{event.op}"
+        key = f"{counter}/{size_class(event.bytes)}/{event.clock}"
+        if (series := self.series.get(key)) is None:
+            if len(self.series) >= MAX_SERIES:
+                return Destination(totals)
+            series = self.series[key] = Series(event)
+            self.shapes[event.comm_id] = event.nranks, event.nnodes
+            self.all_to_all |= event.op == "AlltoAll"
+            if lookup:
+                series.refer_to(lookup)
+        series.members[event.comm_rank] = process
+        if event.op in SYMMETRIC and event.nranks > 1:
+            series.lateness.setdefault(event.comm_rank, [])
+        series.count_members()
+        return Destination(totals, series, counter)
 
-    def add(  # noqa: C901 (it runs for every record, and a call would cost a tenth more)
+    def _spent(self, rank: RankTimes, event: Timing, peer: int) -> Spent:
+        self.pipelined = True
+        if not self.all_to_all:
+            rank.peers.setdefault(event.comm_id, set()).add(peer)
+            self.all_to_all = len(rank.peers[event.comm_id]) > PIPELINE_PEERS
+        side = 1 if peer > event.comm_rank else -1
+        kind = f"{event.op}/{event.nranks}/{event.nnodes > 1}/{side}/{event.bytes.bit_length()}"
+        return rank.spent.setdefault(kind, Spent())
+
+    def add(
         self, event: Timing, destination: Destination, time: float, config: LatencyConfig
     ) -> SlowCollective | None:
-        spent, totals, series = destination.spent, destination.totals, destination.series
-        duration, calls = event.duration, 1
-        if series:
-            # A gap in the sequence is calls that were not recorded, and probably took as long.
-            if totals.calls and (gap := event.seq - totals.seq) > 1:
-                calls = min(gap, 1000)
-            totals.seq = event.seq
-            totals.bytes += calls * event.bytes
-        spent.seconds += duration
-        spent.records += 1
-        spent.calls += calls
-        totals.seconds += calls * duration
-        totals.calls += calls
-        if not series:
+        totals, series, duration = destination.totals, destination.series, event.duration
+        if series is None:
+            totals.seconds += duration
+            totals.calls += 1
+            if spent := destination.spent:
+                spent.seconds += duration
+                spent.records += 1
             return None
-        rank, seq = event.comm_rank, event.seq
-        series.members[rank], series.latest[rank] = destination.process, event
-        if time - series.pace.last >= SHORTEST_ROUND:
-            series.pace.beat(time)
-        if sums := series.sums.get(rank):
-            sums[0] += duration
-            sums[1] += 1
-            sums[2] += calls
+        number = event.seq
+        gap, totals.seq = number - totals.seq, number
+        if gap == 1:
+            totals.seconds += duration
+            totals.calls += 1
+            totals.bytes += event.bytes
         else:
-            series.sums[rank] = [duration, 1, calls]
-        if series.fastest is None or duration < series.fastest:
-            series.fastest = duration
-        if (join := series.joining.get(seq)) is None:
-            if len(series.joining) >= MAX_JOINING:
-                del series.joining[next(iter(series.joining))]
-            join = series.joining[seq] = Join(event, duration, 0)
-        join.ranks += 1
-        if duration < join.fastest.duration:
-            join.fastest = event
+            series.has_gaps |= gap > 1 and totals.calls > 0
+            number = _count_out_of_turn(totals, event, gap)
+        series.latest[rank := event.comm_rank] = event
+        if (join := series.joining.get(number)) is None:
+            join = self._open(series, destination.counter, number, event, time)
         elif duration > join.longest:
             join.longest = duration
-        # Until a first sample has closed, more members may yet turn up.
-        if join.ranks < (len(series.members) if series.samples else event.nranks):
-            return None
-        del series.joining[seq]
-        best = join.fastest
-        if len(series.transfers) < MAX_JOINING:
-            series.transfers.append(best.duration)
-        series.skew += join.longest - best.duration
-        if series.samples < WARM_UP_ROUNDS:
-            return None
-        series.tail.add(best.duration, config.tail_rise)
-        if not series.baseline or best.duration <= config.baseline_multiple * series.baseline:
+        elif duration < join.fastest.duration:
+            join.fastest = event
+        join.durations[rank] = duration
+        join.ranks = ranks = join.ranks + 1
+        if ranks < series.awaited or not series.finish(number, config):
             return None
         self.slow += 1
+        best = join.fastest
         return SlowCollective(
             event.time, best.host, best.source, best.line,
-            best.comm_id, best.op, best.seq, best.bytes, best.duration, series.baseline,
+            best.comm_id, best.op, best.seq, best.bytes, best.duration, series.baseline or 0.0,
         )  # fmt: skip
 
-    def close_round(self, time: float, step_seconds: float | None, config: LatencyConfig) -> None:
+    def _open(self, series: Series, counter: str, number: int, event: Timing, time: float) -> Join:
+        """Starts a call. It stands for all since the last that any rank reported."""
+        if (advance := abs(number) - self.newest.get(counter, abs(number) - 1)) > 0 or advance < -MAX_JOINING:
+            self.newest[counter] = abs(number)
+            series.calls += advance if 0 < advance < LONGEST_GAP else 1
+        if time - series.pace.last >= SHORTEST_ROUND:
+            # Once the rhythm is known, some of the gaps keep it up to date.
+            series.pace.beat(time, learn=series.pace.beats < REVIEW_ROUNDS or not series.pace.beats % 5)
+        series.round = self.rounds
+        if len(series.joining) >= MAX_JOINING:
+            del series.joining[next(iter(series.joining))]
+        join = series.joining[number] = Join(event, event.duration, 0, {}, time)
+        return join
+
+    def close_round(self, time: float, step_seconds: float | None, config: LatencyConfig) -> bool:
+        """Says whether a series or a member has gone, so that the destinations must be worked out again."""
         # A pause is no part of a step.
         elapsed = min(time - self.round_started, 3 * self.round_length) if self.round_started else 0
         self.round_started = time
         self.elapsed = self.elapsed * DECAY + elapsed * DECAY
-        skews: dict[str, float] = {}
-        for key, series in list(self.series.items()):
-            if series.first.op in SYMMETRIC and series.transfers and len(series.members) > 1:
+        has_changed, skews = self._settle(time), dict[str, float]()
+        for series in self.series.values():
+            if series.transfers and len(series.lateness) > 1:
                 skews[series.first.comm_id] = skews.get(series.first.comm_id, 0) + series.skew
+            if series.whole or series.sums:
+                series.close_sample(config)
             series.skew = 0.0
-            self._close_sample(series, time, config)
             series.calls *= DECAY
-            # The record that closes this round may be the one that opened the series.
-            if series.pace.last and time - series.pace.last > max(3600, 100 * self.round_length):
-                del self.series[key]
         self.skew_share = max(skews.values()) / elapsed if skews and elapsed else None
-        self._compare_own_time(config)
-        self.rounds += 1
-        if not step_seconds:
-            gaps = [series.pace.normal or 0 for series in self.series.values()]
-            step_seconds = max([SHORTEST_ROUND, *(gap for gap in gaps if gap <= LONGEST_GUESSED_ROUND)])
-        self.round_length = 0.9 * step_seconds
-
-    def _close_sample(self, series: Series, time: float, config: LatencyConfig) -> None:
-        if not series.sums:
-            series.opened = time
-            return
-        if len(series.sums) < len(series.members):
-            if time - series.opened < max(120, 20 * self.round_length):
-                return
-            series.members = {rank: series.members[rank] for rank in series.sums}
-        keep = max(3 * config.persist_steps, config.baseline_steps)
-        means = {rank: seconds / records for rank, (seconds, records, _) in series.sums.items()}
-        transfer = median(series.transfers) if series.transfers else series.fastest or 0.0
-        series.samples += 1
-        series.calls += median([sums[2] for sums in series.sums.values()])
-        for history, value in (
-            (series.times, min(time, max([event.time or time for event in series.latest.values()]))),
-            (series.transfer, transfer),
-            (series.typical, median(means.values())),
-            (series.waiting, max(0.0, sum(means.values()) / len(means) - transfer)),
+        is_review = self.rounds < SETTLING_ROUNDS or not self.rounds % REVIEW_ROUNDS
+        if is_review:
+            has_changed |= self._expire(time)
+        if is_review or (
+            self.rounds < 8 * SETTLING_ROUNDS and any(s.samples == 1 for s in self.series.values())
         ):
-            history.append(value)
-            del history[:-keep]
-        if len(means) > 1 and series.first.op in SYMMETRIC:
-            for rank, peers in peers_median(means).items():
-                history = series.lateness.get(rank) or series.lateness.setdefault(rank, [])
-                history.append(peers - means[rank])
-                del history[:-keep]
-        if series.samples >= WARM_UP_ROUNDS + config.baseline_steps and not series.archived:
-            # Only ever lowered, so that it cannot learn from a fault.
-            recent = median(series.transfer[-config.baseline_steps :])
-            if series.baseline is None or recent < 0.8 * series.baseline:
-                series.baseline = recent
-        series.sums, series.transfers, series.fastest, series.opened = {}, [], None, time
-        horizon = time - max(30, 3 * self.round_length)
-        if series.joining:
-            series.joining = {seq: j for seq, j in series.joining.items() if (j.fastest.time or 0) > horizon}
+            self._find_replicas()
+        if self.pipelined:
+            self._compare_handovers(time, config)
+        if step_seconds or self.rounds < 4 * SETTLING_ROUNDS or not self.rounds % 4:
+            self.round_length = 0.9 * (step_seconds or self._guess_step())
+        self.rounds += 1
+        return has_changed
 
-    def _compare_own_time(self, config: LatencyConfig) -> None:
-        """Compares each rank's own time with its replicas'.
+    def _settle(self, time: float) -> bool:
+        """Settles the calls that will get no more records. Says whether a rank has gone quiet."""
+        recently, given_up = time - CLOCKS_APART, time - max(QUIET_SECONDS, QUIET_ROUNDS * self.round_length)
+        waiting = [
+            series
+            for series in self.series.values()
+            if series.joining
+            and next(iter(series.joining.values())).opened
+            < (recently if series.has_gaps or not series.samples else given_up)
+        ]
+        if not waiting:
+            return False
+        # A rank writes a communicator's records in order, so a later one shows that no earlier one will come.
+        heard: dict[str, dict[int, float]] = {series.first.comm_id: {} for series in waiting}
+        for series in self.series.values():
+            if (ranks := heard.get(series.first.comm_id)) is not None:
+                for rank, event in series.latest.items():
+                    ranks[rank] = max(event.time or time, ranks.get(rank, 0.0))
+        has_lost = False
+        for series in waiting:
+            ranks, oldest = heard[series.first.comm_id], next(iter(series.joining.values()))
+            if oldest.opened < given_up and len(series.joining) > 1:
+                for rank in [rank for rank in series.members if ranks.get(rank, 0.0) < oldest.opened]:
+                    series.dismiss(rank)
+                    has_lost = True
+            last = min([ranks.get(rank, 0.0) for rank in series.members], default=time)
+            series.settle(max(given_up, last - CLOCKS_APART))
+        return has_lost
 
-        It is wall time less communication, so less communication than its replicas is more work.
-        """
+    def _expire(self, time: float) -> bool:
+        # The record that closes this round may be the one that opened the series.
+        oldest = time - max(3600, 100 * self.round_length)
+        gone = [key for key, series in self.series.items() if 0 < series.pace.last < oldest]
+        for key in gone:
+            del self.series[key]
+        if gone:
+            counters = {f"{series.first.comm_id}/{series.first.op}" for series in self.series.values()}
+            self.newest = {counter: number for counter, number in self.newest.items() if counter in counters}
+        return bool(gone)
+
+    def _guess_step(self) -> float:
+        """Guesses a step's length: the longest period of an operation, or failing that its longest idle time."""
+        gaps, periods = [SHORTEST_ROUND], [0.0]
+        for series in self.series.values():
+            gaps.append(series.pace.normal or 0)
+            if paces := call_periods(series.times[-3 * SPAN :], series.numbers[-3 * SPAN :]):
+                periods.append(median([seconds for _, seconds in paces]))
+        gap, period = (max(x for x in values if x <= LONGEST_GUESSED_ROUND) for values in (gaps, periods))
+        # Sampling and pauses lengthen gaps. A period is far too short if every operation comes many times a step.
+        return max(period, SHORTEST_ROUND) if 5 * period >= gap else gap
+
+    def _members(self) -> dict[str, set[str]]:
         members: dict[str, set[str]] = {}
         for series in self.series.values():
             members.setdefault(series.first.comm_id, set()).update(series.members.values())
+        return members
+
+    def _find_replicas(self) -> None:
+        """Finds each rank's replicas: its largest group that reduces much between nodes, or else anywhere."""
+        members = self._members()
+        for rank in self.ranks.values():
+            moved = {comm: size for comm, size in rank.moved.items() if len(members.get(comm, ())) > 1}
+            least = 0.005 * sum(moved.values())
+            moved = {c: size for c, size in moved.items() if self.shapes[c][1] > 1 and size >= least} or moved
+            least = 0.02 * max(moved.values(), default=0)
+            busy = [(self.shapes[comm][0], size, comm) for comm, size in moved.items() if size >= least]
+            rank.replicas = max(busy)[2] if busy else None
+
+    def _compare_handovers(self, time: float, config: LatencyConfig) -> None:
+        """Compares each rank's time in Sends and Recvs with its replicas'."""
+        groups: dict[str | None, list[RankTimes]] = {}
         for rank in self.ranks.values():
             for spent in rank.spent.values():
                 spent.mean = spent.seconds / spent.records if spent.records else spent.mean
-                spent.seconds, spent.records, spent.calls = 0.0, 0, spent.calls * DECAY
-            if (
-                self.rounds < SETTLING_ROUNDS
-                or not self.rounds % REVIEW_ROUNDS
-                or rank.replicas not in members
-            ):
-                rank.replicas = self._replicas(rank, members)
-        for comm in {rank.replicas for rank in self.ranks.values() if rank.replicas and self.elapsed}:
-            group = [self.ranks[process] for process in sorted(members[comm])]
+                spent.seconds, spent.records, spent.calls = 0.0, 0, (spent.calls + spent.records) * DECAY
+            groups.setdefault(rank.replicas, []).append(rank)
+        for comm, group in groups.items():
             shares = [0.0] * len(group)
-            for kind in sorted(set(group[0].spent).intersection(*[rank.spent for rank in group])):
-                spents = [rank.spent[kind] for rank in group]
+            for kind in {kind for rank in group for kind in rank.spent} if comm and self.elapsed else ():
+                spents = [rank.spent.get(kind) or Spent() for rank in group]
                 # One rate for all, so that where a round happens to end favours nobody.
                 rate = median([spent.calls for spent in spents]) / self.elapsed
                 shares = [share + spent.mean * rate for share, spent in zip(shares, spents, strict=True)]
-            for index, peers in peers_median(dict(enumerate(shares))).items():
-                if (rank := group[index]).replicas == comm:
-                    weight = 1 - DECAY if len(rank.excess) >= MEMORY else 1 / (len(rank.excess) + 1)
-                    rank.busy_share += (shares[index] - rank.busy_share) * weight
-                    rank.excess.append(peers - shares[index])
-                    del rank.excess[: -config.persist_steps]
-
-    def _replicas(self, rank: RankTimes, members: dict[str, set[str]]) -> str | None:
-        """Finds a rank's replicas: the communicator that moves most bytes between nodes, or else anywhere."""
-        by_comm = rank.moved
-        least = 0.005 * sum(by_comm.values())
-        world = max((nranks for nranks, _ in self.shapes.values()), default=0)
-        candidates = [
-            (self.shapes[comm][1] > 1, moved, comm)
-            for comm, moved in by_comm.items()
-            if len(members.get(comm, ())) > 1
-            and moved >= least
-            and not (
-                self.pipelined and self.shapes[comm][0] == world == len(self.ranks) and moved < 20 * least
-            )
-        ]
-        return max(candidates)[2] if candidates else None
+            usual = median(shares)
+            for rank, share in zip(group, shares, strict=True):
+                rank.busy_share = share
+                rank.excess.append(usual - share)
+        self.ends.append(time)
+        if not self.rounds % SPARE:
+            for values in self.ends, *(rank.excess for rank in self.ranks.values()):
+                del values[: -history_length(config)]
 
     def forget(self, comms: set[str]) -> None:
         """Lets go of all that is known about communicators that no longer exist."""
         self.series = {key: each for key, each in self.series.items() if each.first.comm_id not in comms}
+        self.newest = {key: each for key, each in self.newest.items() if key.rpartition("/")[0] not in comms}
         for comm in comms:
             self.shapes.pop(comm, None)
             for rank in self.ranks.values():
                 rank.totals.pop(comm, None)
+                rank.peers.pop(comm, None)
 
     def absorb(self, other: "Latency") -> None:
         self.series = other.series | self.series
         self.ranks = other.ranks | self.ranks
         self.shapes = other.shapes | self.shapes
+        self.newest = other.newest | self.newest
         self.pipelined |= other.pipelined
+        self.all_to_all |= other.all_to_all
+
+
+def call_periods(times: Sequence[float], numbers: Sequence[int]) -> list[tuple[float, float]]:
+    """Returns the time between calls over each span of a few samples, with the span's end.
+
+    Records are stamped when they are written, so one sample's span says little.
+    """
+    points = list(zip(reversed(times), reversed(numbers), strict=False))[::-1]
+    return [
+        (end, (end - start) / (last - first))
+        for (start, first), (end, last) in zip(points, points[SPAN:], strict=False)
+        if last > first and end > start
+    ]
+
+
+def _count_out_of_turn(totals: Totals, event: Timing, gap: int) -> int:
+    """Counts a record whose sequence number does not follow the last. Returns the number of its call."""
+    # A gap in the sequence is calls that were not recorded, and probably took as long.
+    calls, stands_still = min(gap, LONGEST_GAP) if totals.calls and gap > 1 else 1, totals.calls and not gap
+    totals.seconds += calls * event.duration
+    totals.calls += calls
+    totals.bytes += calls * event.bytes
+    # Under CUDA graphs the number never changes. Calls are then counted, below zero so as to meet no real one.
+    return -totals.calls if stands_still else event.seq

@@ -11,8 +11,9 @@ from fabricwatch.state.call_order import KEPT, MEMBER_BITS, received_from, sent_
 from fabricwatch.state.fabric_recorder import FabricRecorder
 from fabricwatch.state.job import CLOSED, GONE, WINDOW, Job, Process, Recorded
 from fabricwatch.state.jobs import Jobs, Membership
-from fabricwatch.state.latency import Destination, Lookup
+from fabricwatch.state.latency import Destination
 from fabricwatch.state.progress import RESOLUTION, START_UP_CALLS
+from fabricwatch.state.series import Lookup
 from fabricwatch.state.state import State
 
 MAX_EVIDENCE = 200_000  # of each kind, in one job
@@ -396,7 +397,7 @@ class Recorder:
             event.comm_rank,
             event.clock,
         )
-        job, process, destination = self.jobs.destinations.get(key) or self._destination(event, key, time)
+        job, process, destination = self.jobs.destinations.get(key) or self._destination(event, key)
         event.rank = None if process.several_ranks else process.rank
         if not time:
             return
@@ -405,20 +406,17 @@ class Recorder:
         # Rounds follow the records' own time, which is steadier than when a batch of them is read.
         latency, stamp, config = job.latency, event.time or time, self._latency_config
         if not -CLOCK_SET_BACK <= stamp - latency.round_started < latency.round_length:
-            known = len(latency.series)
-            latency.close_round(stamp, job.progress.step_seconds, config)
+            if latency.close_round(stamp, job.progress.step_seconds, config):
+                self.jobs.destinations.clear()
+                _, _, destination = self._destination(event, key)
             if latency.skew_share is not None and job.progress.steps_since_pause > 1:
                 job.drift.add_skew(latency.skew_share)
-            if len(latency.series) < known:
-                self.jobs.destinations.clear()
         if (slow := latency.add(event, destination, stamp, config)) and len(self.flagged) < MAX_FLAGGED:
             self.flagged.append(slow)
         elif slow or (destination.series is None and event.peer is None):
             self.state.timings_dropped += 1
 
-    def _destination(
-        self, event: e.Timing, key: tuple[object, ...], time: float
-    ) -> tuple[Job, Process, Destination]:
+    def _destination(self, event: e.Timing, key: tuple[object, ...]) -> tuple[Job, Process, Destination]:
         place = self.jobs.memberships.get((event.source, event.host, event.pid, event.comm_id))
         place = place or self.jobs.caller(event)
         job, process, group, member = place.job, place.process, place.group, place.member
@@ -426,7 +424,7 @@ class Recorder:
         other = group.members.get(event.comm_rank)
         process.several_ranks |= other is None or (other is not member and other.process == member.process)
         who = f"{member.process}/{event.comm_rank}" if process.several_ranks else member.process
-        found = job, process, job.latency.destination(event, who, event.time or time, self.lookup)
+        found = job, process, job.latency.destination(event, who, self.lookup)
         if len(self.jobs.destinations) >= MAX_DESTINATIONS:
             self.jobs.destinations.clear()
         self.jobs.destinations[key] = found

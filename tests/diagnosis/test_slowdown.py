@@ -231,7 +231,7 @@ def archive(tmp_path, job):
 
 
 def test_an_archive_shows_a_network_that_is_slow_from_the_first_step(tmp_path):
-    files = Job(2).timed(30, transfer=slow_rail(0)).files
+    files = Job(2).timed(30, transfer=lambda name, _: 0.5 if name.startswith("dp") else 0.05).files
     assert not verdict(tmp_path / "bad", files).incidents
     assert (
         only(verdict(tmp_path / "bad", settings=archive(tmp_path, Job(2).timed(30)))).cause

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from fabricwatch.fleet import history
 from fabricwatch.simulate import Options, simulate
+from fabricwatch.simulate.scenarios import rough, slowdowns
 from tests.fleet import nodes
 
-SLOWDOWNS = ("compute_straggler", "network_congestion", "pfc_storm", "checkpoint_contention")
+SLOWDOWNS = (*slowdowns.SCENARIOS, *rough.SCENARIOS)
 
 
 class Case:
@@ -22,7 +23,7 @@ class Case:
         self.end = max(self.recording._end, self.recording._output.end)
         first = next(iter(self.on_files.incidents), None)
         self.is_slow = bool(
-            first and (first.cause in SLOWDOWNS or first.severity != "critical") and not self._stopped
+            first and (scenario in SLOWDOWNS or first.severity != "critical") and not self._stopped
         )
         # Live, an error is given a few seconds to be outlived, and a job that is slow is still running.
         self.end += -2 * options.step_seconds if self.is_slow else 20 if first else 0

@@ -1,145 +1,113 @@
-"""Which ranks are persistently late, and which transfers persistently slow.
+"""Which transfers are persistently slow, and with that all that a job's timings show.
 
-A collective's time includes waiting, so the late rank shows the shortest time, and the fastest rank's time is
-the transfer. A rank that waited elsewhere arrives late too, so it takes two tests to name one: it arrives last
-in most steps, and it has more work of its own than its replicas.
+The fastest rank's time is the transfer. Its baseline is its own past, or an archive. One that was slow from the
+start has neither, but communicators of one shape move the same bytes, so the fastest of them stands in.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median, stdev
+from statistics import median
 from typing import NamedTuple
 
 from fabricwatch.config import LatencyConfig
+from fabricwatch.diagnosis.evidence.lateness import NEARLY, Late, late_ranks
+from fabricwatch.diagnosis.evidence.layout import Layout
+from fabricwatch.diagnosis.evidence.patterns import Onset, mostly_above, points_of, rise
 from fabricwatch.diagnosis.evidence.timings import Samples, Timings
-from fabricwatch.state.latency import TAIL
+from fabricwatch.state.series import TAIL
 
-MOSTLY = 0.8
-# Lateness that only rotates passes each of these about once in a million windows.
-T_LIMITS = (12, 8, 7)
-MOST_SHARE = 0.99
-
-
-class Late(NamedTuple):
-    process: str
-    series: Samples
-    comm_rank: int
-    seconds: float  # for each call
-    share: float  # of wall time
-    proved: bool = True
+NOTICEABLE = 1.1  # times the baseline. So little counts only beside a sign on a port that began with it.
+RISING, RISING_SAMPLES = 1.3, 3
 
 
 class Slow(NamedTuple):
     series: Samples
     ratio: float
-    share: float
+    baseline: float
+    onset: Onset
+    is_high: bool  # by enough to show a slow network, with no counter to say so
+    by_siblings: bool = False  # the baseline is theirs
 
 
 class Findings(NamedTuple):
     late: Sequence[Late] = ()
-    slow: Sequence[Slow] = ()
+    slower: Sequence[Slow] = ()  # the slowest first
     tails: Sequence[Samples] = ()
 
+    @property
+    def slow(self) -> list[Slow]:
+        return [finding for finding in self.slower if finding.is_high]
+
     def costly_late(self, config: LatencyConfig) -> list[Late]:
-        """Returns the late ranks that cost enough for an incident."""
-        return [finding for finding in self.late if finding.share >= config.incident_share]
+        """Returns the late ranks, if they may cost enough for an incident."""
+        is_costly = any(finding.share >= NEARLY * config.incident_share for finding in self.late)
+        return list(self.late) if is_costly else []
 
 
 def findings_of(timings: Timings, config: LatencyConfig, before: Findings) -> Findings:
     tails = [series for series in timings.series if series.tail and (series.tail.sure_share or 0) > TAIL]
-    known = {late.process for late in before.late}
-    return Findings(_late_ranks(timings, config, known), _slow_transfers(timings, config), tails)
+    slower = sorted(_slow_transfers(timings, config, before), key=lambda finding: -finding.ratio)
+    late = late_ranks(timings, config, before.late)
+    # A slow link makes a rank late through Sends and Recvs that are not timed.
+    if late and not late[0].in_optimizer and Layout(timings).hides_waits and _may_be_slow(timings, slower):
+        late = []
+    return Findings(late, slower, tails)
 
 
-def _mostly_above(ordered: Sequence[float]) -> float:
-    """Returns the value that most of these reach."""
-    return ordered[int(len(ordered) * (1 - MOSTLY) + 1e-9)]
+def _may_be_slow(timings: Timings, slower: list[Slow]) -> bool:
+    """Says whether the network is slow, or has begun to be and may soon pass the tests."""
+    between_nodes = [series for series in timings.series if series.complete and series.nnodes != 1]
+    high = {finding.series.comm for finding in slower if finding.is_high}
+    return any(
+        series.comm in high or min(series.transfer[-RISING_SAMPLES:]) > RISING * (series.baseline or math.inf)
+        for series in between_nodes
+    )
 
 
 def transfer_ratio(series: Samples, config: LatencyConfig) -> float | None:
     """Returns the multiple of its baseline that most of the latest samples reached."""
     if not series.baseline or series.count < config.persist_steps:
         return None
-    return _mostly_above(sorted(series.transfer[-config.persist_steps :])) / series.baseline
+    return mostly_above(sorted(series.transfer[-config.persist_steps :])) / series.baseline
 
 
-def _slow_transfers(timings: Timings, config: LatencyConfig) -> list[Slow]:
-    slow = []
+def _slow_transfers(timings: Timings, config: LatencyConfig, before: Findings) -> Iterator[Slow]:
+    steps, known = config.persist_steps, {(s.series.comm, s.series.shape): s.onset for s in before.slower}
+    shapes: dict[object, list[tuple[float, Samples]]] = {}
     for series in timings.series:
-        if series.baseline and (ratio := transfer_ratio(series, config) or 0) > config.baseline_multiple:
-            extra = median(series.transfer[-config.persist_steps :]) - series.baseline
-            slow.append(Slow(series, ratio, extra * series.rate))
-    return sorted(slow, key=lambda finding: -finding.ratio)
+        if series.count >= steps:
+            usual = series.baseline or median(series.transfer[-steps:])
+            shapes.setdefault(series.shape, []).append((usual, series))
+    for siblings in shapes.values():
+        least = min(usual for usual, _ in siblings)
+        for _, series in siblings:
+            level = mostly_above(sorted(series.transfer[-steps:]))
+            if level <= NOTICEABLE * least or not (found := _judged(series, level, siblings, config)):
+                continue
+            baseline, is_high, by_siblings = found
+            _, onset = rise(points_of(series.times, series.transfer), (baseline + level) / 2)
+            onset = onset if onset.is_known else known.get((series.comm, series.shape), onset)
+            yield Slow(series, level / baseline, baseline, onset, is_high, by_siblings)
 
 
-def _persistent(lateness: Sequence[float], margin: float, steps: int) -> float | None:
-    """Returns the usual lateness, if it is more than chance explains."""
-    for multiple, limit in enumerate(T_LIMITS, 1):
-        if len(lateness) < multiple * steps:
-            break
-        window = sorted(lateness[-multiple * steps :])
-        if _mostly_above(window) <= margin:
-            continue
-        # One long pause must not hide a steady straggler.
-        trim = len(window) // 10
-        window = [min(max(value, window[trim]), window[-1 - trim]) for value in window]
-        if fmean(window) * len(window) ** 0.5 >= limit * stdev(window):
-            return median(window)
-    return None
-
-
-def _arriving_last(
-    series: Samples, timings: Timings, config: LatencyConfig, known: set[str]
-) -> Iterator[Late]:
-    margin = config.node_departure * median(series.typical[-config.persist_steps :])
-    for comm_rank, history in series.lateness.items():
-        # For the median to be over half the margin, one of the later half must be.
-        if max(history[-config.persist_steps // 2 - 1 :]) <= margin / 2:
-            continue
-        process = series.members.get(comm_rank)
-        if not process or timings.loads[process].replicas != series.comm:
-            continue
-        if (recent := median(history[-config.persist_steps :])) <= margin / 2:
-            continue
-        # Once named, a rank stays so until it is clearly back.
-        if seconds := recent if process in known else _persistent(history, margin, config.persist_steps):
-            yield Late(process, series, comm_rank, seconds, seconds * series.rate)
-
-
-def _late_ranks(timings: Timings, config: LatencyConfig, known: set[str]) -> list[Late]:
-    found: dict[str, list[Late]] = {}
-    replicas = {load.replicas for load in timings.loads.values()}
-    for series in timings.series:
-        for finding in _arriving_last(series, timings, config, known) if series.comm in replicas else ():
-            found.setdefault(finding.process, []).append(finding)
-    late = []
-    for process, findings in found.items():
-        load, share = timings.loads[process], sum(finding.share for finding in findings)
-        matters = min(config.min_wait_share, config.node_departure * (load.busy_share + share))
-        if share >= matters and load.excess and (excess := median(load.excess)) >= share / 2:
-            worst = max(findings, key=lambda finding: finding.share)
-            late.append(worst._replace(share=min(excess, share, MOST_SHARE)))
-    return late if timings.pipelined or not late else _without_neighbours(timings, late)
-
-
-def _without_neighbours(timings: Timings, late: list[Late]) -> list[Late]:
-    """Leaves out ranks that only wait in a pipeline, which looks like work where Send and Recv are not timed.
-
-    Such ranks are late together with all their partners in a stage. A slow rank leaves its partners waiting.
-    """
-    # A neighbour may fall just short of the tests that these have passed.
-    nearly = min(finding.share for finding in late) / 2
-    loads = timings.loads.items()
-    suspects = {
-        name: r.replicas for name, r in loads if r.replicas and r.excess and median(r.excess) >= nearly
-    }
-    suspects |= {finding.process: finding.series.comm for finding in late}
-    if len(stages := set(suspects.values())) == 1:
-        return late
-    world = max(team.nranks for team in timings.teams)
-    groups = [
-        set(team.processes) for team in timings.teams if team.nranks < world and team.comm not in stages
-    ]
-    alone = [f for f in late if any(f.process in group and not group <= suspects.keys() for group in groups)]
-    if not alone and len({finding.series.comm for finding in late}) == 1:
-        return []  # until the others pass too, or fall back
-    return alone or [finding._replace(proved=suspects.keys() in groups) for finding in late]
+def _judged(
+    series: Samples, level: float, siblings: list[tuple[float, Samples]], config: LatencyConfig
+) -> tuple[float, bool, bool] | None:
+    """Returns the baseline that a transfer time is above, whether by much, and whether that is the siblings'."""
+    own, limit = series.baseline or math.inf, config.baseline_multiple
+    if level > limit * own:
+        return own, True, False
+    if series.nnodes == 1:
+        return None
+    others = [(usual, other) for usual, other in siblings if other is not series and usual > 0]
+    # Rails between the same hosts should be alike. Other hosts may be further apart, or another stage's.
+    hosts = series.hosts
+    rail = min(
+        (usual for usual, other in others if len(hosts) > 1 and other.hosts == hosts), default=math.inf
+    )
+    if level > limit * rail:
+        return rail, True, True
+    if level > NOTICEABLE * own:
+        return own, False, False
+    twin = min((usual for usual, other in others if 0 < series.bytes == other.bytes), default=math.inf)
+    return (min(rail, twin), False, True) if level > NOTICEABLE * min(rail, twin) else None

@@ -14,8 +14,9 @@ Kind = Literal[
 ]
 STORMS: tuple[Kind, ...] = ("storm_tx", "storm_rx", "watchdog")
 CONGESTION: tuple[Kind, ...] = ("marks", "queue", "wait")
-DEGRADED: tuple[Kind, ...] = ("errors", "resent", "gaps", "slower")
+DEGRADED: tuple[Kind, ...] = ("slower", "errors", "resent", "gaps")
 HINDRANCES = (*CONGESTION, *DEGRADED)  # all that can slow a link which still works
+USUAL_INTERVAL = 15
 _FAILURES = (*LINK_ERRORS, "link_downs", "retries_exceeded", "ack_timeouts")
 
 
@@ -28,6 +29,7 @@ class Sign(NamedTuple):
     until: float  # when it was last seen to hold
     level: float  # a share of time, packets or speed; bytes; losses a second; for "down", 1 while it still is
     shown_by: Quotable
+    interval: float = USUAL_INTERVAL  # between samples, by which ``since`` can be late
 
     @property
     def port(self) -> str:
@@ -102,24 +104,37 @@ def signs_of(port: Port) -> Iterator[Sign]:
 
 def _hindrances(port: Port) -> Iterator[Sign]:
     labels, meters = port.labels, port.meters
+    interval = max((meter.interval or 0 for meter in meters.values()), default=0) or USUAL_INTERVAL
     if (marking := port.marking) and marking.heavy:
         since, level = (
             (marking.spell.since, marking.spell.level) if marking.spell else (port.hot_since, marking.heavy)
         )
-        yield Sign("marks", labels, since, marking.heavy_at, level, meters["ecn_marked_packets"].last)
+        yield Sign(
+            "marks", labels, since, marking.heavy_at, level, meters["ecn_marked_packets"].last, interval
+        )
     if port.full:
         since = port.filled.since if port.filled else port.hot_since
-        yield Sign("queue", labels, since, port.full_at, port.full.value, port.full)
+        yield Sign("queue", labels, since, port.full_at, port.full.value, port.full, interval)
     if port.waited_at:
-        yield Sign("wait", labels, port.hot_since, port.waited_at, 1, meters["transmit_wait"].last)
+        yield Sign(
+            "wait", labels, port.hot_since, port.waited_at, 1, meters["transmit_wait"].last, 2 * interval
+        )
     lossy = [(meter.spell, meter.rose) for meter in meters.values() if meter.spell and meter.rose]
     for spell, sample in sorted(lossy, key=lambda pair: pair[0].until):
         # One interval's burst is a flap or a reset. A bad link goes on losing.
         if spell.samples > 1:
-            yield Sign(cast(Kind, LOSSES[sample.name]), labels, spell.since, spell.until, spell.level, sample)
+            yield Sign(
+                cast(Kind, LOSSES[sample.name]),
+                labels,
+                spell.since,
+                spell.until,
+                spell.level,
+                sample,
+                interval,
+            )
     if port.slower and port.slower.speed:
         share = port.slower.speed / port.top_speed
-        yield Sign("slower", labels, port.slower_since, port.seen, share, port.slower)
+        yield Sign("slower", labels, port.slower_since, port.seen, share, port.slower, interval)
 
 
 class CountedFabric(Fabric):

@@ -9,9 +9,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from fabricwatch.diagnosis.evidence.quotes import Quotable
-from fabricwatch.state.latency import Latency, Series, Tail
+from fabricwatch.state.latency import Latency
+from fabricwatch.state.series import Series, Tail, size_class
 
 CURRENT_ROUNDS = 5  # a collective that has been missing for longer is no longer part of the step
+
+
+def host_in(process: str) -> str:
+    """Returns the host in the name that timings give a process."""
+    return process.rpartition(":")[0]
 
 
 class Latest(NamedTuple):
@@ -34,11 +40,23 @@ class Samples:
     transfer: Sequence[float]  # the fastest rank's time
     typical: Sequence[float]
     waiting: Sequence[float]
-    lateness: Mapping[int, Sequence[float]]  # by how much each rank's time falls short of its peers'
+    lateness: Mapping[int, Sequence[float | None]]  # by how much each rank's time falls short of the typical
     rate: float  # calls a second
     baseline: float | None
     latest: Callable[[], Mapping[int, Latest]]
     tail: Tail | None = None
+    numbers: Sequence[int] = ()  # of each sample's last call
+    clock: str = ""
+    has_gaps: bool = False  # ranks may have recorded different calls
+
+    @property
+    def shape(self) -> tuple[str, int, int, int, str]:
+        """The same for communicators whose transfers should take the same time."""
+        return self.op, self.nranks, self.nnodes, size_class(self.bytes), self.clock
+
+    @property
+    def hosts(self) -> set[str]:
+        return {host_in(process) for process in self.members.values()}
 
     @property
     def complete(self) -> bool:
@@ -46,15 +64,11 @@ class Samples:
 
 
 class Load(Protocol):
-    """How one rank spends its time. Shares are of wall time."""
+    """One rank's communication that no series holds, as a share of wall time."""
 
     replicas: str | None  # the communicator whose other ranks do the same work
-    busy_share: float  # in communication
-    excess: list[float]  # its own work above its replicas', by round
-
-    @property
-    def receiving(self) -> float:
-        """The part of its communication that it spends in Recv."""
+    busy_share: float
+    excess: list[float]  # by how much it falls short of its replicas', by round
 
 
 class Team(NamedTuple):
@@ -72,6 +86,8 @@ class Timings:
     teams: list[Team] = field(default_factory=list)
     loads: Mapping[str, Load] = field(default_factory=dict)
     pipelined: bool = False  # Send and Recv are timed too
+    ends: Sequence[float] = ()  # of the rounds in the loads
+    all_to_all: bool = False
 
 
 class Steps(NamedTuple):
@@ -91,6 +107,7 @@ def samples_of(series: Series, elapsed: float) -> Samples:
         series.times, series.transfer, series.typical, series.waiting, series.lateness,
         series.calls / elapsed if elapsed else 0.0, series.baseline,
         lambda: {rank: Latest(event.duration, event) for rank, event in series.latest.items()}, series.tail,
+        series.numbers, first.clock, series.has_gaps,
     )  # fmt: skip
 
 
@@ -98,8 +115,11 @@ def timings_of(latency: Latency) -> Timings:
     """Adapts the sums of Inspector's records."""
 
     def is_current(series: Series) -> bool:
-        longest = CURRENT_ROUNDS * max(latency.round_length, series.pace.normal or 0)
-        return bool(series.times and latency.elapsed) and latency.round_started - series.times[-1] <= longest
+        if not series.times or not latency.elapsed:
+            return False
+        # Rounds are counted, so that a pause ages nothing.
+        age = (latency.rounds - series.round) / CURRENT_ROUNDS
+        return age <= 1 or age * latency.round_length <= (series.pace.normal or 0)
 
     every = latency.series.values()
     return Timings(
@@ -108,4 +128,6 @@ def timings_of(latency: Latency) -> Timings:
         [Team(series.first.comm_id, series.first.nranks, series.members.values()) for series in every],
         latency.ranks,
         latency.pipelined,
+        latency.ends,
+        latency.all_to_all,
     )

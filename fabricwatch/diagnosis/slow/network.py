@@ -1,23 +1,27 @@
-"""A job that the network slows: by congestion at a port, by its own saves, or by a storm.
+"""A job that the network slows: by a faulty link, congestion at a port, its own saves, or a storm.
 
-Transfer times that rise on every rank show that it is the network, and the counters then say where. Without
-timings, slow steps count only beside counters that say where, since much else slows a step.
+Transfer times that rise on every rank show that it is the network, and the counters then say where. A small rise,
+or slow steps without timings, count only beside counters that say where, since much else slows a step.
 """
 
 from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from fabricwatch.diagnosis.congestion import HotSpot, hot_spots
+from fabricwatch.diagnosis.congestion import Path, Spot, describe, worst_congested, worst_degraded
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.course import LONGEST_SAVE
-from fabricwatch.diagnosis.evidence.findings import MOSTLY, Findings, Slow
-from fabricwatch.diagnosis.evidence.ports import at_places
+from fabricwatch.diagnosis.evidence.findings import Findings, Slow
+from fabricwatch.diagnosis.evidence.patterns import MOSTLY, Onset, rise
+from fabricwatch.diagnosis.evidence.ports import CONGESTION, DEGRADED, at_places
 from fabricwatch.diagnosis.evidence.quotes import quote
+from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.diagnosis.hypothesis import Hypothesis
+from fabricwatch.diagnosis.step_growth import Cost
 from fabricwatch.diagnosis.storms import as_hypothesis
 from fabricwatch.events import Checkpoint
 from fabricwatch.state.progress import Save
+from fabricwatch.state.topology import Nic
 from fabricwatch.verdict import Evidence, Lead
 
 FIND_THE_PORT = (
@@ -35,11 +39,17 @@ WIDEN = (
     "If ranks are out of view, these may be waiting for them: give the Inspector records of all ranks together. "
     "Within a node, check NVLink errors and GPU clocks with nvidia-smi."
 )
+UPLINK = "Spread the flows over that switch's other uplinks: check its ECMP hashing, and raise NCCL_IB_QPS_PER_CONNECTION."
+SHARED = " They probably share an uplink: the switches' counters would name it."
+MEND_THE_LINK = (
+    "Reseat or replace that link's cable and optics (mlxlink -d DEVICE -m -c), and keep the host drained until it "
+    "is clean."
+)
 SLOW_STEP = 1.15
 MOST_SHARE = 0.95
-RECENT_SECONDS, RECENT_STEPS = 30, 3  # within which a port's signs count
-ALIKE = 3  # a port with this fraction of the worst one's signs suffers alike
+CEILING = 4  # times the extra transfer time; Sends and Recvs are slowed too, and are no part of that
 MAX_ACCUSED = 4
+TELLING_MARKS = 0.04
 IN_SAVES = 0.9  # the share of slow samples that must fall within saves
 LONGEST_SAVE_STEPS = 50
 # Another job is a suspect if it started this long after this one, and this shortly before or after it slowed.
@@ -47,81 +57,146 @@ NEWCOMER_AFTER, BEFORE_SLOWING, AFTER_SLOWING = 60, 120, 30
 
 
 class Slowness(NamedTuple):
-    share: float  # of the step time
+    cost: Cost
     what: str
     evidence: list[Evidence]
     times: list[float]  # of the latest slow samples
+    path: Path
+    step: float
     measured: bool  # on the collectives themselves, with every rank in view
-
-    @property
-    def effect(self) -> str:
-        return f"the job is slowed {1 / (1 - self.share):.1f} times"
+    is_clear: bool  # it is worth telling even if no counter says where
 
 
 def propose(case: Case, findings: Findings) -> Iterator[Hypothesis]:
     config = case.config.latency
     # Ranks that wait for a straggler out of view look slow to themselves.
-    slow = [
-        finding for finding in findings.slow if finding.series.complete or not findings.costly_late(config)
-    ]
-    slowness = _from_transfers(case, slow) if slow else None if case.timings.teams else _from_steps(case)
-    if slowness and slowness.share >= config.incident_share and (found := _explain(case, slowness)):
-        found.share = slowness.share
+    slow = [f for f in findings.slower if len(f.series.members) > 1 or not findings.costly_late(config)]
+    if not case.timings.teams:
+        if (slowness := _from_steps(case)) and (found := _explain(case, slowness)):
+            yield found
+        return
+    if slow and (faulty := _faulty_link(case, _from_transfers(case, slow), by_resending=False)):
+        yield faulty
+        # Another rail can be slow for a reason of its own.
+        slow = [f for f in slow if f.is_high and not _passes(case, f, faulty)]
+    if slow and (found := _explain(case, _from_transfers(case, slow))):
         yield found
 
 
+def _whom(case: Case, slow: Sequence[Slow]) -> list[Who]:
+    return [case.roster.of_timed(name).who for name in {n for f in slow for n in f.series.members.values()}]
+
+
+def _passes(case: Case, slow: Slow, faulty: Hypothesis) -> bool:
+    """Says whether slow transfers may pass a faulty link."""
+    path, culprit = Path(case, _whom(case, [slow])), faulty.culprit
+    nics = [Nic(host, device) for host in culprit.hosts for device in culprit.devices or [""]]
+    return not nics or any(map(path.passes, nics))
+
+
 def _from_transfers(case: Case, slow: Sequence[Slow]) -> Slowness:
-    shares: dict[str, float] = {}
+    steps, shares = case.config.latency.persist_steps, dict[str, float]()
     for finding in slow:
-        shares[finding.series.comm] = shares.get(finding.series.comm, 0) + finding.share
-    series, ratio, _ = max(
-        slow, key=lambda found: (found.series.complete, found.series.nnodes != 1, found.share)
-    )
-    fastest, baseline = min(series.latest().values(), key=lambda each: each.duration), series.baseline or 0
-    note = f"the fastest rank: {fastest.duration * 1000:,.1f} ms, against a baseline of {baseline * 1000:,.1f} ms"
-    what = f"{series.op} takes {ratio:.1f} times its baseline on every rank"
+        extra = (median(finding.series.transfer[-steps:]) - finding.baseline) * finding.series.rate
+        shares[finding.series.comm] = shares.get(finding.series.comm, 0) + extra
+    worst = max(slow, key=lambda f: (f.series.nnodes != 1, shares[f.series.comm], f.series.complete, f.ratio))
+    series, baseline, share = worst.series, worst.baseline, min(shares[worst.series.comm], MOST_SHARE)
+    # A communicator that is only a little slower does not lengthen the path.
+    slow = [finding for finding in slow if CEILING * shares[finding.series.comm] >= share]
+    onset = min((f.onset for f in slow if f.series.comm == series.comm), key=lambda onset: onset.by)
+    fastest = min(series.latest().values(), key=lambda each: each.duration)
+    against = "a sibling's" if worst.by_siblings else "a baseline of"
+    note = f"the fastest rank: {fastest.duration * 1000:,.1f} ms, against {against} {baseline * 1000:,.1f} ms"
+    usual = "as long as in a sibling communicator," if worst.by_siblings else "its baseline"
+    what = f"{series.op} takes {worst.ratio:.1f} times {usual} on every rank"
     if not series.complete:
         what += f" in view ({len(series.members)} of {series.nranks})"
     elif series.nnodes == 1:
         what += " of one node"
-    limit = case.config.latency.baseline_multiple * baseline
+    limit = baseline * (1 + worst.ratio) / 2
     times = [time for time, transfer in zip(series.times, series.transfer, strict=True) if transfer > limit]
-    share, measured = min(max(shares.values()), MOST_SHARE), series.complete and series.nnodes != 1
-    return Slowness(share, what, [quote(fastest.shown_by, note)], times, measured)
+    return Slowness(
+        Cost(share, min(CEILING * share, MOST_SHARE), onset), what, [quote(fastest.shown_by, note)], times,
+        Path(case, _whom(case, [f for f in slow if f.series.nnodes != 1] or slow)), case.steps.seconds or case.timings.step,
+        measured=series.complete and series.nnodes != 1, is_clear=any(finding.is_high for finding in slow),
+    )  # fmt: skip
 
 
 def _from_steps(case: Case) -> Slowness | None:
     steps, persist_steps = case.steps, case.config.latency.persist_steps
     if not steps.baseline or not steps.shown_by:
         return None
-    recent = steps.recent[-persist_steps:]
-    times = [time for time, duration in recent if duration > SLOW_STEP * steps.baseline]
+    recent, limit = steps.recent[-persist_steps:], SLOW_STEP * steps.baseline
+    times = [time for time, duration in recent if duration > limit]
     if len(times) < MOSTLY * persist_steps:
         return None
-    now = median(duration for _, duration in recent)
-    what = f"steps take {now:.3g} s, against a baseline of {steps.baseline:.3g} s"
-    return Slowness(1 - steps.baseline / now, what, [quote(steps.shown_by, what)], times, False)
+    now, (_, onset) = median(duration for _, duration in recent), rise(list(steps.recent), limit)
+    what, share = (
+        f"steps take {now:.3g} s, against a baseline of {steps.baseline:.3g} s",
+        1 - steps.baseline / now,
+    )
+    # Signs that were there while the job ran at full speed explain nothing.
+    cost = Cost(share, share, Onset(max(onset.after, steps.learned_at), onset.by))
+    path = Path(case, [Who(None, host) for host in case.roster.hosts])
+    return Slowness(
+        cost, what, [quote(steps.shown_by, what)], times, path, now, measured=False, is_clear=False
+    )
 
 
 def _explain(case: Case, slowness: Slowness) -> Hypothesis | None:
+    if found := _cause_of(case, slowness):
+        found.cost = slowness.cost
+    return found
+
+
+def _cause_of(case: Case, slowness: Slowness) -> Hypothesis | None:
     if storm := case.storm:
-        found = as_hypothesis(storm, slowness.effect)
+        found = as_hypothesis(storm, f"it slows the job: {slowness.what}")
         found.evidence += slowness.evidence
         return found
-    step = case.steps.seconds or case.timings.step
-    spots = hot_spots(case, case.course.now - max(RECENT_SECONDS, RECENT_STEPS * step))
-    # Unless the transfers prove it, marks that were there while the job ran at full speed explain nothing.
-    spots = [spot for spot in spots if slowness.measured or spot.since > case.steps.learned_at]
-    if not spots and not slowness.measured:
-        unexplained = Hypothesis("unknown", "unproven", slowness.what, slowness.evidence, next_step=WIDEN)
-        unexplained.reason = "slow_transfers"
-        return unexplained if case.timings.teams else None
+    spots = worst_congested(slowness.path.spots(CONGESTION, slowness.cost.onset, slowness.step))
+    # Healthy fabrics mark a few packets in a hundred, which is too little to explain what is itself in doubt.
+    spots = [spot for spot in spots if slowness.is_clear or spot.weight >= TELLING_MARKS]
+    if not spots and case.timings.teams and (lossy := _faulty_link(case, slowness, by_resending=True)):
+        return lossy
+    if not spots and not slowness.is_clear:
+        return None
     evidence = slowness.evidence + [item for spot in spots[:2] for item in spot.evidence[:3]]
-    if save := _save_behind(case, slowness):
-        summary = f"{slowness.effect} while it saves: {slowness.what}"
+    if (spots or slowness.measured) and (save := _save_behind(case, slowness)):
         evidence = [quote(save, "the save that the slow steps fall in"), *evidence[:4]]
+        summary = f"the job is slowed while it saves: {slowness.what}"
         return Hypothesis("checkpoint_contention", "likely", summary, evidence, next_step=SAVES)
-    return _congestion(case, slowness, spots, evidence)
+    if spots or slowness.measured:
+        return _congestion(case, slowness, spots, evidence)
+    return Hypothesis(
+        "unknown", "unproven", slowness.what, evidence, reason="slow_transfers", next_step=WIDEN
+    )
+
+
+def _faulty_link(case: Case, slowness: Slowness, by_resending: bool) -> Hypothesis | None:
+    spots = worst_degraded(slowness.path.spots(DEGRADED, slowness.cost.onset, slowness.step), by_resending)
+    if not spots:
+        return None
+    places, sign = (
+        at_places([spot.where for spot in spots]),
+        min(spots[0].signs, key=lambda s: DEGRADED.index(s.kind)),
+    )
+    evidence = slowness.evidence + [item for spot in spots[:2] for item in spot.evidence[:3]]
+    summary = f"the job is slowed, and links on its path lose packets or speed: {slowness.what}"
+    found = Hypothesis(
+        "link_fault", "unproven", summary, evidence, reason="link_slower" if sign.kind == "slower" else "link_lossy",
+        next_step=MEND_THE_LINK, action="investigate", cost=slowness.cost,
+    )  # fmt: skip
+    if len(spots) > 1 or (by_resending and not spots[0].shows("resent")):
+        found.leads = [Lead([], places.hosts, places.devices, places.switch_ports, "losing packets or speed")]
+        return found
+    found.summary = (
+        f"the job is slowed by the link {_path(case, spots[0])} ({describe(sign)}): {slowness.what}"
+    )
+    is_proved = slowness.measured and not by_resending
+    found.culprit, found.confidence = places, "proved" if is_proved else "likely"
+    found.action = "drain" if is_proved and places.hosts else "investigate"
+    return found
 
 
 def _save_behind(case: Case, slowness: Slowness) -> Checkpoint | None:
@@ -140,29 +215,38 @@ def _save_behind(case: Case, slowness: Slowness) -> Checkpoint | None:
     return saves[-1].event if times and during >= IN_SAVES * len(times) else None
 
 
-def _congestion(case: Case, slowness: Slowness, spots: list[HotSpot], evidence: list[Evidence]) -> Hypothesis:
-    summary = f"{slowness.effect} by the network: {slowness.what}"
+def _congestion(case: Case, slowness: Slowness, spots: list[Spot], evidence: list[Evidence]) -> Hypothesis:
+    summary = f"the job is slowed by the network: {slowness.what}"
     found = Hypothesis("network_congestion", "likely", summary, evidence, next_step=FIND_THE_PORT)
-    if worst := [spot for spot in spots if ALIKE * spot.weight >= spots[0].weight]:
-        places = at_places([spot.where for spot in worst])
-        is_placed = len(worst) <= max(1, min(MAX_ACCUSED, len(case.roster.hosts) // 2))
-        towards = " towards that port" if is_placed else ""
-        found.next_step = INFINIBAND if worst[0].lacks_credit else ROCE.format(towards=towards)
+    if spots:
+        places, worst = at_places([spot.where for spot in spots]), spots[0]
+        # A NIC counts the marks of every switch on the way, so several hosts with marks show no one place.
+        is_placed = len(spots) == 1 or (
+            len(spots) <= min(MAX_ACCUSED, len(case.roster.hosts) // 2)
+            and (len(places.hosts) == 1 or all(spot.is_seen_by_switch for spot in spots))
+        )
+        found.next_step = (
+            INFINIBAND if worst.shows("wait") else ROCE.format(towards=" towards that port" * is_placed)
+        )
         if is_placed:
-            found.culprit, found.reason = places, "congested_port"
-            found.confidence = "proved" if slowness.measured and worst[0].where.nic else "likely"
-            found.summary = f"{slowness.effect}, by congestion at {_path(case, worst[0])}: {slowness.what}"
+            is_uplink = not worst.where.nic and worst.where.switch_port in case.fabric.topology.neighbours
+            found.culprit, found.reason = places, "congested_uplink" if is_uplink else "congested_port"
+            found.confidence = "proved" if slowness.measured and (worst.where.nic or is_uplink) else "likely"
+            place = "the uplink " * is_uplink + _path(case, worst)
+            found.summary = f"the job is slowed by congestion at {place}: {slowness.what}"
+            found.next_step = UPLINK if is_uplink and not worst.shows("wait") else found.next_step
         else:
-            found.summary += f", and {len(worst)} ports are congested alike"
+            found.summary += f", and {len(spots)} ports are congested alike"
             found.leads = [Lead([], places.hosts, places.devices, places.switch_ports, "congested alike")]
+            found.next_step += SHARED * (not any(spot.is_seen_by_switch for spot in spots))
     if newcomer := _newcomer(case, slowness.times[0]) if slowness.times else None:
         found.evidence.append(newcomer)
         found.next_step += NEIGHBOURS
     return found
 
 
-def _path(case: Case, spot: HotSpot) -> str:
-    """Traces a congested link from its ranks to its switch queue."""
+def _path(case: Case, spot: Spot) -> str:
+    """Traces a link from its ranks to its switch queue."""
     nic, roster = spot.where.nic, case.roster
     there = [who for who in roster.by_rank.values() if nic and nic.device and who.host == nic.host]
     ranks = sorted(who.rank or 0 for who in there if nic and nic.device in roster.devices(who.host, who.pid))
