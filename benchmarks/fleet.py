@@ -57,7 +57,7 @@ label = cache(remote_write.label)
 
 def time_to_page(seed):
     """Seconds from the last progress until the watcher names the rank, and until the page."""
-    with tempfile.TemporaryDirectory() as scratch, live.Cluster(Path(scratch), "", 2, "10s") as cluster:
+    with tempfile.TemporaryDirectory() as scratch, live.Cluster(Path(scratch), "", 2, "1s") as cluster:
         cluster.start()
         options = Options(seed=seed, hosts=live.HOSTS, gpus=2, start=time.time() + 1, silence=150)
         recording = simulate("rank_missing", options)

@@ -236,11 +236,21 @@ class FleetConfig(_Section):
     stale_after: Period = 90
 
 
+class Exporter(_Section):
+    """One to scrape at a pace of its own."""
+
+    url: Url
+    interval: Annotated[Period, Field(ge=0.1)] = 60
+    deadline: Period = 60
+
+
 class RunConfig(_Section):
     logs: tuple[str, ...] = ()
     sysfs_root: Path = Path("/sys")
     exclude_devices: tuple[str, ...] = ()
     scrape: tuple[Url, ...] = ()
+    exporters: tuple[Exporter, ...] = ()
+    kernel_log: Path | None = None
     ras: Annotated[str, AfterValidator(_address)] | None = None
     probe: Path | None = None  # the folder of the probe's files
     alertmanager: tuple[Url, ...] = ()

@@ -18,6 +18,7 @@ from fabricwatch.alerting.pages import (
     has_settled,
     page_conditions,
     stall_conditions,
+    under_open_pages,
     was_called_off,
 )
 from fabricwatch.alerting.ports import port_conditions
@@ -29,7 +30,7 @@ from fabricwatch.diagnosis.evidence.moments import CLOCK_SKEW
 from fabricwatch.diagnosis.evidence.ports import CountedFabric
 from fabricwatch.diagnosis.evidence.stored import StoredCase, course_of
 from fabricwatch.diagnosis.failure import PATIENCE, failures
-from fabricwatch.diagnosis.incidents import job_incidents, with_storms
+from fabricwatch.diagnosis.incidents import job_incidents, name_processes, with_storms
 from fabricwatch.diagnosis.laggards import laggards
 from fabricwatch.diagnosis.slow_steps import step_slowdowns
 from fabricwatch.diagnosis.storms import track_storm
@@ -41,12 +42,14 @@ from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
 from fabricwatch.state.progress import Silence
 from fabricwatch.state.recorder import Recorder
+from fabricwatch.state.scheduling import scheduling_of
 from fabricwatch.state.series import Lookup
 from fabricwatch.state.state import State
 from fabricwatch.verdict import Incident, Report
 
 ABANDONED = 86400  # seconds after which a live view forgets a silent job that is not known to be alive
 MAX_ENDED = 256  # jobs that a live view keeps after they ended without a failure, or that are history
+KEPT_KERNEL_LINES = 2 * RETENTION  # seconds: longer than the failed job that one explains is kept
 KEPT_CALLS = 16  # that all ranks have made
 LAGGING = "one of its logs has lines that could not be read yet, so a stall would go unseen"
 CALM_ROUNDS = 3  # between looks at timings that showed nothing; a finding takes about ten
@@ -141,7 +144,7 @@ class Engine:
                 del jobs.active[job.key]
         conditions += page_conditions(filter(None, [state.storm]), "")
         flagged, self._recorder.flagged = self._recorder.flagged, []
-        return [*flagged, *state.alerts.update(conditions, now)]
+        return [*flagged, *state.alerts.update(under_open_pages(conditions, state.alerts), now)]
 
     def finish(self, now: float) -> list[Event]:
         """Runs the rules for the last time: no error will be outlived now, and no more evidence will come."""
@@ -213,6 +216,11 @@ class Engine:
         self._memos = {key: memo for key, memo in self._memos.items() if key in state.jobs}
         state.alerts.resolved = [a for a in state.alerts.resolved if (a.resolved_at or 0) > now - RETENTION]
         state.ports.expire(now)
+        state.host_faults = {
+            key: line
+            for key, line in state.host_faults.items()
+            if not 0 < line.time < now - KEPT_KERNEL_LINES
+        }
 
     def _trim(self, job: Job) -> None:
         for group in job.groups.values():
@@ -351,7 +359,7 @@ class Engine:
             job.excuse = None
             yield from self._speed_conditions(job, memo, None)
             if job.slowdowns or job.step_times.incidents:
-                yield from page_conditions(self.open_incidents(job), job.id)
+                yield from self._pages(job)
             return
         is_history = self.is_history(job)
         silence = self._time_silence(job, is_history)
@@ -373,8 +381,11 @@ class Engine:
             )
         if not job.end and not job.stalled_at:
             yield from self._speed_conditions(job, memo, silence)
-        if incidents := self.open_incidents(job):
-            yield from page_conditions(incidents, job.id)
+        yield from self._pages(job)
+
+    def _pages(self, job: Job) -> Iterator[Condition]:
+        if critical := [incident for incident in self.open_incidents(job) if incident.severity == "critical"]:
+            yield from page_conditions(critical, job.id, scheduling_of(job))
 
     def _time_silence(self, job: Job, is_history: bool) -> Silence | None:
         """Brings the job's stall up to date. Returns its silence, unless it has ended."""
@@ -421,7 +432,11 @@ class Engine:
         if grounds == memo.grounds:
             return
         before, found = job.failure, failures(case, math.inf if is_settled else now - patience, job.failures)
-        if found and not (before and (before.cause, before.culprit) == (found[0].cause, found[0].culprit)):
+        name_processes(case, found)
+        # A verdict that has paged does not settle anew when it sharpens, or its page would resolve meanwhile.
+        has_paged = before and before.severity == "critical" and has_settled(job.failure_since, now)
+        is_same = before and found and (before.cause, before.culprit) == (found[0].cause, found[0].culprit)
+        if found and not (has_paged or is_same):
             job.failure_since = now
         job.failure, job.other_failures = next(iter(found), None), found[1:]
         memo.grounds, memo.timed_out = grounds, bool(case.giving_up)
@@ -437,6 +452,7 @@ class Engine:
                 case = self._case(job, silence)
                 memo.findings = findings_of(case.timings, config, memo.findings)
                 slowdowns.track(job.slowdowns, case, memo.findings)
+                name_processes(case, (slowdown.incident for slowdown in job.slowdowns.values()))
         if (times := job.step_times).blocks != memo.step_blocks:
             memo.step_blocks, timed = times.blocks, (slow.incident for slow in job.slowdowns.values())
             times.incidents = step_slowdowns(times, self._case(job, silence), timed, with_past=False)

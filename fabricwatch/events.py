@@ -13,6 +13,7 @@ from msgspec import Struct, field
 Outcome = Literal["completed", "cancelled", "failed", "exited"]
 ProcessState = Literal["stopped", "writing"]
 Severity = Literal["info", "warning", "critical"]
+KERNEL = "kernel"  # the source of what a sidecar reads from its own node's kernel
 ProcessCondition = Literal["running", "stopped", "alive", "gone"]  # "alive" is running or stopped
 
 
@@ -408,6 +409,10 @@ class Link(Event, tag="link"):
     link_layer: str | None = None  # InfiniBand, Ethernet, Unknown
     stormed: bool | None = None  # the switch's PFC watchdog has this queue stopped
     speed: float | None = None  # bytes a second
+    parent: str | None = None  # of an SR-IOV virtual function: the device of its physical port
+    lends_functions: bool | None = (
+        None  # it has virtual functions that are out of view, as in other namespaces
+    )
 
 
 class Neighbour(Event, tag="neighbour"):
@@ -443,6 +448,7 @@ class Alert(Event, tag="alert"):
     fired_at: float | None  # None when the input has no times at all
     resolved_at: float | None
     state: Literal["firing", "resolved"]
+    annotations: dict[str, str] = {}  # what is known now, which unlike the labels may change while it fires
 
 
 AnyEvent = (

@@ -11,6 +11,7 @@ from fabricwatch.masking import mask
 Confidence = Literal["proved", "likely", "unproven"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 MAX_LAGGARDS = 16  # for each job
+MAX_PROCESSES = 8  # named in one incident
 
 
 def ranges(numbers: list[int], limit: int = 8) -> str:
@@ -59,6 +60,14 @@ class Lead(Suspects):
 
     def __post_init__(self) -> None:
         self.why = mask(self.why)
+
+
+class Accused(Struct):
+    """One of the culprit's processes. In a pod, its pid is the one that it has there."""
+
+    rank: int | None
+    host: str | None
+    pid: int
 
 
 class Standing(Struct):
@@ -121,6 +130,7 @@ class Incident(Struct):
     leads: list[Lead] = []
     positions: list[Standing] = []
     message: str | None = None  # the job's own words, which the summary ends with
+    processes: list[Accused] = []
 
     def __post_init__(self) -> None:
         """Masks secrets and fills in the cause's defaults, also for an incident that an earlier release stored."""

@@ -34,7 +34,24 @@ class Surroundings:
                 carried[port.link] = carried.get(port.link, False) or busy
         return carried
 
+    @cached_property
+    def _functions(self) -> dict[str, list[Port]]:
+        """The SR-IOV virtual functions of each link."""
+        functions: dict[str, list[Port]] = {}
+        for port in self._ports.ports.values():
+            if port.parent:
+                functions.setdefault(f"{port.labels.get('host')} {port.parent}", []).append(port)
+        return functions
+
     def in_use(self, port: Port) -> bool:
+        """Says whether a port, or a virtual function on it, has carried traffic or was chosen by a job."""
+        return (
+            port.lends_functions
+            or self._is_used(port)
+            or any(map(self._is_used, self._functions.get(port.link, ())))
+        )
+
+    def _is_used(self, port: Port) -> bool:
         host, device = port.labels.get("host"), port.labels.get("device")
         chosen = (
             job.devices(name, exact=True) for job in self._jobs if not job.end for name in job.hosts_on(host)

@@ -20,6 +20,14 @@ def run(
     scrape: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="An exporter to read counters from.")
     ] = None,
+    kernel_log: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            readable=False,
+            help="The kernel's log, usually /dev/kmsg, for Xids and OOM kills.",
+        ),
+    ] = None,
     ras: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="The job's NCCL RAS port, usually localhost:28028."),
@@ -60,7 +68,7 @@ def run(
 
     loaded = settings(
         config, timezone, baseline, logs=logs, sysfs_root=sysfs_root, scrape=scrape, ras=ras, alertmanager=alertmanager,
-        listen=listen, state_dir=state_dir, events=events, prometheus=prometheus, probe=probe,
+        listen=listen, state_dir=state_dir, events=events, prometheus=prometheus, kernel_log=kernel_log, probe=probe,
     )  # fmt: skip
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("fabricwatch").setLevel(logging.INFO)

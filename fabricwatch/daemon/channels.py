@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fabricwatch.config import RunConfig, Switch
+from fabricwatch.daemon.kernel import KernelWorker
 from fabricwatch.daemon.workers import Poller, Shared
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Event
@@ -129,6 +130,10 @@ def counter_workers(run: RunConfig, host: str, tables: Tables, shared: Shared) -
     yield _NicWorker(run, host, tables, shared)
     for url in dict.fromkeys(run.scrape):
         yield _ScrapeWorker(url, run.counter_interval, None, host, tables, shared)
+    for exporter in run.exporters:
+        yield _ScrapeWorker(exporter.url, exporter.interval, exporter.deadline, host, tables, shared)
+    if run.kernel_log:
+        yield KernelWorker(run.kernel_log, host, tables, shared)
     for number, switch in enumerate(run.switches):
         worker = _switch(switch, tables, shared)
         # Switches that start together go on sampling together, and their threads then fight for the GIL.

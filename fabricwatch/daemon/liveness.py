@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabricwatch.config import StallConfig
-from fabricwatch.daemon.pod_pids import PodPids, pod_of
+from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.events import Liveness, ProcessState
 from fabricwatch.state.job import Job, Process
+from fabricwatch.state.naming import pod_uid
 
 LONGEST_START_UP = 6 * 3600
 LOOK_FOR = 30  # seconds of a job's silence in which a pid that was never found is looked for
@@ -89,7 +90,7 @@ class Processes:
                     yield change
 
     def _change(self, job: Job, process: Process, hosts: set[str], now: float) -> Liveness | None:
-        known, pod = process.liveness, pod_of(process.source)
+        known, pod = process.liveness, pod_uid(process.source)
         if not process.pid or not (pod or process.host in hosts):
             return None
         pids = self._pods.find(pod, process.pid) if pod else [process.pid]

@@ -52,7 +52,9 @@ class Placer:
         if pod := naming.pod(blank.source):
             writers = {p.host for p in job.processes.values() if p.source == blank.source and p.host}
             # A launcher's log holds the output of workers on other nodes.
-            is_own = pod["pod"].startswith(host) or (writers == {host} and "launcher" not in pod["pod"])
+            is_own = f"{pod['pod']}-".startswith((f"{host}-", f"{host}.")) or (
+                writers == {host} and "launcher" not in pod["pod"]
+            )
             return structs.replace(
                 blank, node=self._node if is_own else None, pod=pod["pod"] if is_own else None,
                 namespace=pod["namespace"], workload=naming.without_role(pod["pod"]),

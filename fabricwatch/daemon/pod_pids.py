@@ -7,15 +7,10 @@ import time
 from pathlib import Path
 
 RESCAN_AFTER = 10
+MAX_REMEMBERED = 4096
 
-_POD_LOG = re.compile(r"/pods/[^/_]+_[^/_]+_([0-9a-f-]{32,36})/")
 _POD_CGROUP = re.compile(rb"pod([0-9a-f_-]{32,36})")  # systemd writes the dashes as underscores
 _OWN_PID = re.compile(rb"^NSpid:.*\s(\d+)$", re.MULTILINE)
-
-
-def pod_of(source: str) -> str | None:
-    """The uid of the pod whose log this is."""
-    return match[1] if (match := _POD_LOG.search(source)) else None
 
 
 class PodPids:
@@ -23,6 +18,9 @@ class PodPids:
         self.proc = proc
         self._pids: dict[tuple[str, int], list[int]] = {}
         self._scanned = float("-inf")
+        self._inside: dict[
+            int, tuple[str, int]
+        ] = {}  # of the processes that were asked for, also once they are gone
 
     def find(self, pod: str, pid: int) -> list[int]:
         """Several if more than one of the pod's containers uses that pid."""
@@ -30,7 +28,14 @@ class PodPids:
         current = found and all((self.proc / str(each)).exists() for each in found)
         if not current and time.monotonic() - self._scanned >= RESCAN_AFTER:
             self._scan()
-        return self._pids.get((pod, pid), [])
+        found = self._pids.get((pod, pid), [])
+        if len(found) == 1 and self._inside.get(found[0]) != (pod, pid):
+            self._inside = dict(list(self._inside.items())[-MAX_REMEMBERED:]) | {found[0]: (pod, pid)}
+        return found
+
+    def inside(self, pid: int) -> tuple[str, int] | None:
+        """Returns the pod of a rank that had this pid on the host, and its pid there."""
+        return self._inside.get(pid)
 
     def _scan(self) -> None:
         self._pids, self._scanned = {}, time.monotonic()

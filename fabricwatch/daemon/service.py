@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fabricwatch.alerting.pages import to_send
 from fabricwatch.breakdown.metrics import Windows
 from fabricwatch.config import Config
-from fabricwatch.daemon import liveness, snapshot
+from fabricwatch.daemon import kernel, liveness, snapshot
 from fabricwatch.daemon.endpoints import Endpoints
 from fabricwatch.daemon.logs import skipped
 from fabricwatch.daemon.placement import Placer
@@ -42,10 +42,10 @@ class Service:
         run, tables = config.run, Tables(config.parser_dirs)
         self.host = short_host(run.host or socket.gethostname())
         self.problems, self.lock = Problems(), threading.Lock()
-        self._shared = Shared(queue.SimpleQueue(), threading.Event(), self.problems)
-        self._notes: list[str] = []
+        self._shared = Shared(queue.SimpleQueue(), threading.Event(), self.problems, PodPids())
+        self._notes = list(kernel.blind_spots(run))
         self._processes, self._placer = (
-            liveness.Processes(config.stall, PodPids(), run.sysfs_root),
+            liveness.Processes(config.stall, self._shared.pods, run.sysfs_root),
             Placer(run),
         )
         self._server = Server(run.listen, Endpoints(self).routes, self.problems.bug, Access(run))

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
+from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.daemon.problems import Problems
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Event, JobEnd
@@ -33,6 +34,7 @@ class Shared(NamedTuple):
     inbox: queue.SimpleQueue[Batch]
     stop: threading.Event
     problems: Problems
+    pods: PodPids  # for the main loop alone
 
 
 class Worker(threading.Thread, Generic[T]):

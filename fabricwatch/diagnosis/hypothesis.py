@@ -11,7 +11,7 @@ from typing import Any
 from fabricwatch.causes import CAUSES, Action, Owner
 from fabricwatch.diagnosis.evidence.errors import Error
 from fabricwatch.diagnosis.evidence.moments import Moment
-from fabricwatch.diagnosis.evidence.roster import Who
+from fabricwatch.diagnosis.evidence.roster import Who, accused
 from fabricwatch.diagnosis.step_growth import Cost
 from fabricwatch.verdict import Confidence, Evidence, Incident, Lead, Suspects
 
@@ -69,7 +69,7 @@ class Hypothesis:
         return Incident(
             self.cause, self.confidence, self.summary, self.next_step or cause.next_step, self.evidence,
             self.culprit, self.victims, owner=self.owner or cause.owner, reason=self.reason, action=self.action,
-            leads=self.leads, message=self.message,
+            leads=self.leads, message=self.message, processes=accused(self.whom, self.culprit),
         )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from fabricwatch.causes import CAUSES
 from fabricwatch.diagnosis.congestion import why_not_the_network
 from fabricwatch.diagnosis.evidence.case import Case
+from fabricwatch.diagnosis.evidence.roster import accused
 from fabricwatch.diagnosis.harm import harm_of_stop
 from fabricwatch.diagnosis.settings import quiet_faults
 from fabricwatch.verdict import SEVERITIES, Incident
@@ -28,12 +29,20 @@ def job_incidents(
         if all(quiet.summary != failure.summary for failure in failures):
             incidents.append(quiet.incident())
             incidents[-1].severity = "warning"
+    name_processes(case, incidents)
     for incident in incidents:
         incident.job_id, incident.ranks_seen = case.job_id, case.ranks_seen
         incident.ranks_expected = case.ranks_expected
         if CAUSES[incident.cause].may_clear_network and incident.resolved_at is None:
             incident.network = why_not_the_network(case, incident.started_at or 0, is_running=not failures)
     return incidents
+
+
+def name_processes(case: Case, incidents: Iterable[Incident]) -> None:
+    """Adds the culprit's processes to each incident whose detector gave only their ranks."""
+    for incident in incidents:
+        if incident.culprit.ranks and not incident.processes:
+            incident.processes = accused(map(case.roster.of_rank, incident.culprit.ranks), incident.culprit)
 
 
 def with_storms(incidents: list[Incident], storms: Iterable[Incident]) -> list[Incident]:

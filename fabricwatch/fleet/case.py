@@ -122,6 +122,12 @@ class FleetCase(Case):
         then.course, then._timings, then._steps = replace(self.course, now=time), timings, steps
         return then
 
+    def after_silence(self, seconds: float) -> "FleetCase":
+        """Returns the case as it will be if nothing changes until the job has been silent for that long."""
+        later = copy(self)
+        later.course = replace(self.course, silent_for=seconds)
+        return later
+
     @property
     def is_still(self) -> bool:
         """Whether every node has been seen at rest. Until then, counts differ by when each was scraped."""

@@ -8,6 +8,7 @@ from fabricwatch.config import Config, StallConfig
 from fabricwatch.diagnosis.coverage import NO_PROGRESS, no_timing
 from fabricwatch.diagnosis.evidence.course import OUTCOMES
 from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
+from fabricwatch.state.scheduling import Scheduling
 from fabricwatch.verdict import JobSummary, listed
 
 HEARTBEAT = "fabricwatch_last_evaluation_timestamp_seconds"
@@ -117,6 +118,16 @@ class JobView:
 
     def labelled(self, name: str) -> list[str]:
         return sorted({info[name] for part in self.parts.values() for info in part.infos if name in info})
+
+    @property
+    def scheduling(self) -> Scheduling:
+        workload, namespace, user = (
+            next(iter(self.labelled(name)), None) for name in ("workload", "job_namespace", "user")
+        )
+        infos = [info for part in self.parts.values() for info in part.infos if "job_pod" in info]
+        return Scheduling(
+            workload, namespace, user, [(info.get("host", ""), info["job_pod"]) for info in infos]
+        )
 
     @property
     def signals(self) -> set[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import cast, get_args
 
-from fabricwatch.causes import CAUSES
+from fabricwatch.causes import CAUSES, Action
 from fabricwatch.diagnosis.evidence.roster import number
 from fabricwatch.events import Severity
 from fabricwatch.fleet.client import Row
@@ -78,8 +78,9 @@ def _incident(part: Part, row: Row) -> Incident:
     return Incident(
         cause, cast(Confidence, confidence if confidence in get_args(Confidence) else "unproven"),
         f"the sidecar of {part.sidecar.host} finds {cause}" + (f", by {culprit}" if culprit else ""),
-        CAUSES[cause].next_step,
+        row.get("next_step") or CAUSES[cause].next_step,
         [Evidence(part.sidecar.source, 0, "its own verdict", "its /api/v1/status has the evidence")], culprit,
         severity=cast(Severity, row.get("severity")), owner="operator" if row.get("owner") == "operator" else "job",
-        started_at=part.sidecar.time(row.value),
+        started_at=part.sidecar.time(row.value), reason=row.get("reason") or "",
+        action=cast(Action, action) if (action := row.get("action")) in get_args(Action) else None,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """The fleet's verdict at one moment. It remembers nothing: all that it knows is in Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fabricwatch.alerting.pages import AFTERMATH, page_conditions, stall_conditions, was_called_off
@@ -22,9 +22,11 @@ from fabricwatch.fleet.ports import ReportedFabric
 from fabricwatch.fleet.probes import WIRES
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.state.alerts import Alerts, Condition
+from fabricwatch.state.scheduling import UNKNOWN, Scheduling
 from fabricwatch.verdict import Incident, Report, Suspects, listed
 
 MAX_RECALLED = 8
+LEAD = 30  # seconds by which the watcher's view, as Prometheus has it, may lag behind the sidecars'
 NO_SIDECARS = "no sidecar's metrics are in Prometheus at that time, so nothing is known about any job"
 # What is fetched of a job's ranks, by what is wrong with it.
 _FAMILIES = {
@@ -40,6 +42,8 @@ class Verdict(NamedTuple):
     sidecars: int
     out_of_view: int
     names: dict[str, str]  # the verdict's id of a job, by each id that its sidecars give it
+    scheduling: dict[str, Scheduling]  # by the verdict's id, for the jobs with an incident
+    about_to_page: Sequence[Incident] = ()  # the hangs that lack only the rest of ``stall.critical_after``
 
 
 class Fleet:
@@ -75,6 +79,7 @@ class Fleet:
         storm = find_storm(fabric, time, config.pause)
         incidents: list[Incident] = []
         conditions: list[Condition] = []
+        about_to_page: list[Incident] = []
         called_off: set[str] = set()
         for view, need in needs:
             case = FleetCase(view, overview, fabric, storm, self._tables.signature, config)
@@ -82,12 +87,27 @@ class Fleet:
                 view.ranks_differ = True
                 case = FleetCase(view, overview, fabric, storm, self._tables.signature, config)
             failed = self._failures(case) if need == "stopped" else []
+            about_to_page += [main for main in failed[:1] if self._is_about_to_page(case, main)]
             case, slowed = self._slowdowns(case, scrape) if need == "slow" else (case, [])
             if failed and was_called_off(case.course, config.stall, failed[0].started_at or 0, time):
                 called_off.add(view.id)
             conditions += stall_conditions(view.id, case.course, failed, view.limit(config.stall))
             incidents += _placed(job_incidents(case, failed, slowed, with_past=False), view)
-        return self._conclude(overview, with_storms(incidents, filter(None, [storm])), conditions, called_off)
+        verdict = self._conclude(
+            overview, with_storms(incidents, filter(None, [storm])), conditions, called_off
+        )
+        return verdict._replace(about_to_page=about_to_page)
+
+    def _is_about_to_page(self, case: FleetCase, main: Incident) -> bool:
+        """Says whether more silence is all that a hang needs. The rule then times it on fresher series."""
+        limit = self.config.stall.critical_after
+        if (
+            main.severity == "critical"
+            or case.course.ends
+            or not limit - LEAD <= case.course.silent_for < limit
+        ):
+            return False
+        return any(later.severity == "critical" for later in self._failures(case.after_silence(limit)))
 
     def _recall(self, view: JobView, overview: Overview) -> None:
         """Brings back the nodes whose share of a stalled job has ended. A stall outlasts their series."""
@@ -212,15 +232,20 @@ class Fleet:
             prefix = f"job {view.id}: " if len(views) > 1 else ""
             report.blind_spots += [prefix + spot for spot in view.blind_spots()]
         report.events = {"sidecars": len(overview.sidecars)} if overview.sidecars else {}
-        conditions += [
-            page for incident in incidents for page in page_conditions([incident], incident.job_id)
-        ]
+        troubled = {incident.job_id for incident in incidents}
+        scheduling = {view.id: view.scheduling for view in views if view.id in troubled}
+        for incident in incidents:
+            conditions += page_conditions(
+                [incident], incident.job_id, scheduling.get(incident.job_id, UNKNOWN)
+            )
         conditions = [each for each in conditions if each.labels.get("job_id") not in called_off]
         alerts = Alerts()
         alerts.update(conditions, overview.time)
         report.alerts = alerts.listed()
         names = {job_id: view.id for view in views for job_id in (view.id, *view.ids)}
-        return Verdict(overview.time, report, conditions, len(overview.sidecars), overview.out_of_view, names)
+        return Verdict(
+            overview.time, report, conditions, len(overview.sidecars), overview.out_of_view, names, scheduling
+        )
 
 
 def _placed(incidents: list[Incident], view: JobView) -> Iterator[Incident]:

@@ -5,26 +5,38 @@ It stores nothing, and two watchers give the same series and alerts, so it can r
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import msgspec
 from prometheus_client import PROCESS_COLLECTOR
 
-from fabricwatch.alerting.pages import PAGE, RETENTION, has_settled, page_labels, to_send
+from fabricwatch.alerting.pages import (
+    PAGE,
+    RETENTION,
+    Trouble,
+    has_settled,
+    open_pages,
+    page_labels,
+    to_send,
+    trouble_of,
+    under_open_pages,
+)
 from fabricwatch.config import Config, RunConfig
 from fabricwatch.daemon.problems import Problems, log, log_alerts
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.verdict import Fleet, Verdict
 from fabricwatch.metrics.exposition import CONTENT_TYPE, Exposition
+from fabricwatch.metrics.incidents import add_pids, incident_labels
 from fabricwatch.serving.access import Access
 from fabricwatch.serving.server import Response, Server, text
 from fabricwatch.sinks.alertmanager import AlertmanagerSender
-from fabricwatch.state.alerts import Alerts, alert_key
-from fabricwatch.verdict import Report
+from fabricwatch.state.alerts import Alerts
+from fabricwatch.state.scheduling import UNKNOWN
+from fabricwatch.verdict import Incident, Report
 from fabricwatch.version import __version__
 
 MAX_CULPRITS = 16  # hosts of one incident
-_OF_A_SIDECAR = ("logs", "scrape", "ras", "switches", "otlp", "nvml", "events")
+_OF_A_SIDECAR = ("logs", "scrape", "exporters", "ras", "switches", "otlp", "nvml", "events")
 
 
 class Watcher:
@@ -42,7 +54,8 @@ class Watcher:
         )
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._worker = threading.Thread(target=self._watch, name="fleet", daemon=True)
-        self._alerts, self._pending = Alerts(), dict[str, float]()
+        self._alerts, self._since = Alerts(), dict[tuple[str | None, ...], float]()
+        self._paging: set[Trouble] = set()
         self._verdict: Verdict | None = None
         self._trouble: str | None = "no verdict yet"
         self._judged, self._took = time.monotonic(), 0.0
@@ -83,17 +96,24 @@ class Watcher:
             self._trouble = verdict.report.blind_spots[0]
             return
         self._verdict, self._trouble, self._judged, now = verdict, None, time.monotonic(), verdict.time
-        keys = [alert_key(condition.name, condition.labels) for condition in verdict.conditions]
-        self._pending = {key: min(now, self._pending.get(key, now)) for key in keys}
-        # Nodes report one by one, so a page waits until its cause and culprit have stood for a moment.
+        findings = [_finding(page_labels(incident, incident.job_id)) for incident in verdict.report.incidents]
+        self._since = {finding: min(now, self._since.get(finding, now)) for finding in findings}
+        paged = open_pages(self._alerts)
         settled = [
             condition._replace(keep_firing_for=2 * self._config.fleet.interval)
-            for key, condition in zip(keys, verdict.conditions, strict=True)
-            if condition.name != PAGE or has_settled(self._pending[key], now)
+            for condition in verdict.conditions
+            if condition.name != PAGE
+            or trouble_of(condition.labels) in paged
+            or self._has_stood(condition.labels, now)
         ]
-        log_alerts(self._alerts.update(settled, now))
+        self._paging = {trouble_of(condition.labels) for condition in settled if condition.name == PAGE}
+        log_alerts(self._alerts.update(under_open_pages(settled, self._alerts), now))
         self._alerts.resolved = [a for a in self._alerts.resolved if (a.resolved_at or 0) > now - RETENTION]
         self._sender.publish(to_send(self._alerts, now))
+
+    def _has_stood(self, labels: Mapping[str, str], now: float) -> bool:
+        """Says whether a cause and culprit have stood for a moment, if only as a warning. Nodes report one by one."""
+        return has_settled(self._since[_finding(labels)], now)
 
     @property
     def _blind(self) -> str | None:
@@ -129,19 +149,27 @@ class Watcher:
                 out.add("fleet_sidecars", verdict.sidecars, {"state": "seen"})
                 out.add("fleet_sidecars", verdict.out_of_view, {"state": "blind"})
                 for incident in verdict.report.incidents if not self._blind else ():
-                    labels = page_labels(incident, incident.job_id)
-                    pages = alert_key(PAGE, labels) in self._alerts.firing
-                    severity = (
-                        "warning" if incident.severity == "critical" and not pages else incident.severity
-                    )
-                    out.add("fleet_incident", 1, labels | {"severity": severity})
-                    for host in incident.culprit.hosts[:MAX_CULPRITS]:
-                        out.add(
-                            "fleet_culprit",
-                            1,
-                            {"job_id": incident.job_id, "cause": incident.cause, "host": host},
-                        )
+                    self._add_incident(out, incident, verdict)
         for reason, count in self._problems.counts().items():
             out.add("problems", count, {"reason": reason})
         out.include(PROCESS_COLLECTOR.collect())
         return Response(200, CONTENT_TYPE, out.text())
+
+    def _add_incident(self, out: Exposition, incident: Incident, verdict: Verdict) -> None:
+        job_id, scheduling = incident.job_id, verdict.scheduling.get(incident.job_id, UNKNOWN)
+        page = page_labels(incident, job_id)
+        # The rule pages on what is critical, so one that has not settled yet, or was called off, is not.
+        is_withheld = incident.severity == "critical" and trouble_of(page) not in self._paging
+        labels = incident_labels(
+            incident, job_id, scheduling, "warning" if is_withheld else incident.severity
+        )
+        out.add("fleet_incident", 1, labels)
+        if self._has_stood(page, verdict.time) and any(incident is hang for hang in verdict.about_to_page):
+            out.add("fleet_incident_pages_after_seconds", self._config.stall.critical_after, labels)
+        add_pids(out, incident, job_id, scheduling)
+        for host in incident.culprit.hosts[:MAX_CULPRITS]:
+            out.add("fleet_culprit", 1, {"job_id": job_id, "cause": incident.cause, "host": host})
+
+
+def _finding(labels: Mapping[str, str]) -> tuple[str | None, ...]:
+    return tuple(map(labels.get, ("job_id", "cause", "culprit")))

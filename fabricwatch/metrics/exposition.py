@@ -9,6 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
 MAX_LABEL = 128
+MAX_NEXT_STEP = 512  # the one label that holds sentences
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # the one that every scraper reads
 
 Kind = Literal["counter", "gauge", "summary", "histogram"]
@@ -47,6 +48,7 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     ),
     "drift_score": ("gauge", "The drift score, as a multiple of its threshold."),
     "incident": ("gauge", "1 for each open incident."),
+    "incident_pid": ("gauge", "The process id of a rank that an incident accuses."),
     "collective_duration_seconds": ("summary", "A rank's time in one operation, waiting included."),
     "rank_communication_seconds": ("counter", "A rank's time in all operations."),
     "collective_transfer_ratio": ("gauge", "Transfer time as a multiple of its baseline."),
@@ -89,6 +91,7 @@ FAMILIES: dict[str, tuple[Kind, str]] = {
     "port_sign_level": ("gauge", "The strength of that sign."),
     "fleet_up": ("gauge", "1 if the watcher's latest verdict had a whole answer from Prometheus."),
     "fleet_incident": ("gauge", "1 for each incident that the watcher finds."),
+    "fleet_incident_pages_after_seconds": ("gauge", "The silence at which a warning about a hang pages."),
     "fleet_culprit": ("gauge", "1 for each host that such an incident names."),
     "fleet_sidecars": ("gauge", "Sidecars in and out of the watcher's view."),
     "fleet_verdict_timestamp_seconds": ("gauge", "When the watcher last judged, with its version."),
@@ -130,9 +133,9 @@ def _shape(name: str, *labels: str) -> _Shape:
 
 
 @lru_cache(maxsize=4096)
-def _clean(label: str) -> str:
+def _clean(name: str, label: str) -> str:
     """Makes a label's value safe to serve. One label that is not UTF-8 would fail the whole scrape."""
-    return label[:MAX_LABEL].encode(errors="replace").decode()
+    return label[: MAX_NEXT_STEP if name == "next_step" else MAX_LABEL].encode(errors="replace").decode()
 
 
 class Exposition:
@@ -165,7 +168,7 @@ class Exposition:
 
     def _put(self, family: _Family, name: str, labels: Mapping[str, str | None], value: float) -> None:
         shape = _shape(name, *[key for key, label in labels.items() if label])
-        if (series := (shape, *[_clean(labels[key]) for key in shape.labels])) not in family.samples:
+        if (series := (shape, *[_clean(key, labels[key]) for key in shape.labels])) not in family.samples:
             family.samples[series] = value
             self._count += 1
 

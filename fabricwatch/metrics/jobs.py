@@ -1,15 +1,17 @@
 """The engine's state as Prometheus metrics."""
 
 from fabricwatch.alerting.latency import host_of
-from fabricwatch.alerting.pages import AFTERMATH, page_labels
+from fabricwatch.alerting.pages import AFTERMATH
 from fabricwatch.breakdown.metrics import Windows, as_families
 from fabricwatch.diagnosis.evidence.findings import transfer_ratio
 from fabricwatch.diagnosis.evidence.timings import samples_of
 from fabricwatch.engine import Engine
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
+from fabricwatch.metrics.incidents import add_pids, incident_labels
 from fabricwatch.metrics.ports import add_fabric
 from fabricwatch.metrics.summaries import Summary, add_kernel_faults
 from fabricwatch.state.job import Job
+from fabricwatch.state.scheduling import UNKNOWN, scheduling_of
 
 MAX_JOB_SERIES = 5000
 NODE_SERIES = 900  # for 8 ranks: with the daemon's own, under 1,000
@@ -48,9 +50,11 @@ def add_engine(out: Exposition, engine: Engine) -> bool:
     limit = len(out) + MAX_JOB_SERIES
     for job in jobs:
         for incident in engine.open_incidents(job):
-            out.add("incident", 1, page_labels(incident, job.id) | {"severity": incident.severity})
+            scheduling = scheduling_of(job)
+            out.add("incident", 1, incident_labels(incident, job.id, scheduling, incident.severity))
+            add_pids(out, incident, job.id, scheduling)
     if state.storm:
-        out.add("incident", 1, page_labels(state.storm, "") | {"severity": state.storm.severity})
+        out.add("incident", 1, incident_labels(state.storm, "", UNKNOWN, state.storm.severity))
     for job in running:
         if len(out) < limit:
             _add_job(out, job, engine)

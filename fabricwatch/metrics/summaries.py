@@ -18,6 +18,7 @@ from fabricwatch.engine import Engine
 from fabricwatch.metrics import call_signatures as signatures
 from fabricwatch.metrics import probes
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
+from fabricwatch.metrics.incidents import next_step_label
 from fabricwatch.state.call_order import COLLECTIVES, received_from, sent_to
 from fabricwatch.state.job import Group, Job, Member, Process
 from fabricwatch.state.jobs import process_key
@@ -181,8 +182,8 @@ class Summary:
             if process.pid:
                 by_host.setdefault(process.host, []).append(process)
         signals = " ".join(coverage.signals(job) + ["p2p"] * job.latency.pipelined)
-        workload, namespace, user = scheduling_of(job)
-        # Under Kubernetes a series without a namespace gets its scrape's, which need not be the job's.
+        workload, namespace, user, _ = scheduling_of(job)
+        # Under Kubernetes a series without a namespace or a pod gets its scrape's, which may not be the job's.
         names = {"workload": workload, "namespace": namespace, "job_namespace": namespace, "user": user}
         if not by_host:
             self._add("job_info", 1, signals=signals, **names)
@@ -193,7 +194,7 @@ class Summary:
             pod = placed.pod if (placed := job.placements.get(host or "")) else None
             self._add(
                 "job_info", 1, host=self._node(host), signals=signals, version=facts.get("version"),
-                network=facts.get("network"), gpudirect="off" if off else None, pod=pod, **names,
+                network=facts.get("network"), gpudirect="off" if off else None, pod=pod, job_pod=pod, **names,
             )  # fmt: skip
 
     def _add_verdicts(self) -> None:
@@ -213,6 +214,7 @@ class Summary:
                 # A step line speaks for the whole job, whichever node prints it.
                 view="job" if whole or incident in job.step_times.incidents else "node",
                 state="stopped" if job.failure else "slow",
+                reason=incident.reason, action=incident.action, next_step=next_step_label(incident),
             )  # fmt: skip
             culprit = incident.culprit
             named = [

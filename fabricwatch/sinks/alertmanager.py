@@ -156,6 +156,7 @@ class Outbox:
         return {
             "labels": dict(labels),
             "annotations": {
+                **{name: _text(text) for name, text in entry.alert.annotations.items()},
                 "summary": _text(entry.alert.summary),
                 "value": f"{entry.alert.value:.10g}",
                 "runbook": f"fabricwatch rules --runbook {entry.alert.name}",

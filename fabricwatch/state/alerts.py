@@ -1,6 +1,6 @@
 """The one alert state machine. Rules say what is true now; this decides what fires and what resolves."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -20,6 +20,7 @@ class Condition(NamedTuple):
     severity: Severity = "warning"
     since: float | None = None  # when the limit passed, if that was before now
     keep_firing_for: float = 0
+    annotations: Mapping[str, str] = {}
 
 
 def alert_key(name: str, labels: dict[str, str]) -> str:
@@ -48,6 +49,7 @@ class Alerts(Struct):
             alert = Alert(
                 time, condition.labels.get("host"), SOURCE, 0, condition.name, condition.severity,
                 condition.labels, condition.summary, condition.value, condition.since or time, None, "firing",
+                dict(condition.annotations),
             )  # fmt: skip
             if before:
                 alert.fired_at = before.fired_at or time

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import structs
+
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.parsing.tables import Tables
+from fabricwatch.state import naming
 from fabricwatch.state.job import Recorded
 from fabricwatch.state.jobs import Jobs
 from fabricwatch.state.state import State
@@ -28,7 +31,9 @@ class FabricRecorder:
     def take_if_of_host(self, fault: e.Fault, key: str) -> bool:
         """Records a kernel's line. Returns false for any other, which is a job's."""
         if fault.name not in self._of_hosts:
-            return False
+            if fault.source == e.KERNEL:
+                self._killed(fault, key)
+            return fault.source == e.KERNEL
         state, faults = self._state, self._state.host_faults
         state.order += 1
         faults.pop(key, None)
@@ -38,6 +43,25 @@ class FabricRecorder:
         for job in self._jobs.active.values():
             job.revision += 1
         return True
+
+    def _killed(self, fault: e.Fault, key: str) -> None:
+        """Gives the kernel's line about a killed process to the job that it was in. Others' are dropped."""
+        pod, time = (fault.details or {}).get("pod"), fault.observed or fault.time or 0.0
+        for job in self._jobs.active.values():
+            hosts = job.hosts_on(fault.host) if job.first_seen <= time else ()
+            # A pid in a pod and one outside may be the same number.
+            there = [p for p in job.processes.values() if p.host in hosts and naming.pod_uid(p.source) == pod]
+            rank = next((process for process in there if process.pid == fault.pid), None)
+            if rank or (there and pod):
+                # A rank's death ends the job. Any other process of its pod may be one that it can do without.
+                details = {"uncaught": "true"} if rank else None
+                told = structs.replace(
+                    fault, host=(rank or there[0]).host, pid=rank and rank.pid, details=details
+                )
+                self._state.order += 1
+                calls = job.calls_by(rank) if rank else 0
+                job.faults[key] = Recorded(told, self._state.order, time, 0, calls, self._state.now)
+                job.last_seen, job.revision = max(job.last_seen, time), job.revision + 1
 
     def _counter(self, event: e.Counter, time: float) -> None:
         carried = self._state.ports.count(event, time or self._state.now, self._config)

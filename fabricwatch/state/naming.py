@@ -8,6 +8,7 @@ _POD_LOGS = (
     re.compile(r"/pods/(?P<namespace>[a-z0-9-]+)_(?P<pod>[a-z0-9.-]+)_[0-9a-f-]{32,36}/"),
     re.compile(r"/containers/(?P<pod>[a-z0-9.-]+)_(?P<namespace>[a-z0-9-]+)_[^/]+-[0-9a-f]{64}\.log"),
 )
+_POD_UID = re.compile(r"/pods/[^/_]+_[^/_]+_([0-9a-f-]{32,36})/")
 # Only a role says that pods work together: those of an indexed job may each train alone.
 _ROLE = re.compile(r"-(?:master|chief|launcher|worker)(?:-\d+)?$")
 # With an array task's index: tasks share the number before it.
@@ -30,6 +31,11 @@ _RESTART = re.compile(r"attempt[_-]?\d+|_[0-9a-f-]{32,36}(?=/)|\d+(?=\.log$)|-[0
 def pod(path: str) -> dict[str, str]:
     """Returns the ``pod`` and ``namespace`` of a container's log, or nothing."""
     return next((match.groupdict() for pattern in _POD_LOGS if (match := pattern.search(path))), {})
+
+
+def pod_uid(path: str) -> str | None:
+    """Returns the uid of the pod whose log this is."""
+    return match[1] if (match := _POD_UID.search(path)) else None
 
 
 def without_role(pod_name: str) -> str:

@@ -194,6 +194,8 @@ class Port(Struct, omit_defaults=True):
     downs: int = 0
     drops: list[float] = []  # when the link went down
     stormed: Link | None = None
+    parent: str | None = None  # as in its ``Link``
+    lends_functions: bool = False
     filled: Spell | None = None  # of a full queue
     top_speed: float = 0.0
     slower: Link | None = None  # the latest sample, while the link runs below its top speed
@@ -341,6 +343,8 @@ class Ports(Struct):
         key, port = self._port(event, time)
         if port is None:
             return
+        if event.link_layer:
+            port.parent, port.lends_functions = event.parent, bool(event.lends_functions)
         if event.stormed is not None:
             port.stormed = event if event.stormed else None
             self._note_storm(key, port)

@@ -95,6 +95,7 @@ def test_a_native_sidecar_sees_the_ranks_of_its_own_pod(run, train, processes):
         (pod_log("bert-0-x7k2p"), ["bert-0"], ["bert-0"]),
         (pod_log("bert-x7k2p"), ["chosen-name"], ["chosen-name"]),
         (pod_log("bert-launcher"), ["bert-worker-0"], []),
+        (pod_log("bert-12"), ["bert-12", "bert-1"], ["bert-12"]),
         (pod_log("head-0"), ["head-0", "worker-1"], ["head-0"]),
         ("shared/train.log", ["bert-worker-0"], ["bert-worker-0"]),
         ("shared/train.log", ["bert-worker-0", "bert-worker-1"], []),

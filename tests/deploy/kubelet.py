@@ -1,5 +1,6 @@
 """Starts a pod's fabricwatch container as a plain process, with its volumes in a scratch folder."""
 
+import os
 import re
 
 from tests.daemon_process import Daemon
@@ -18,8 +19,12 @@ class Pod:
         self.env = {v["name"]: FIELDS[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in self.container["env"]}
         volumes = {volume["name"]: volume for volume in spec["volumes"]}
         for mount in self.container["volumeMounts"]:
-            self.path(mount["mountPath"]).mkdir(parents=True)
-            volume = volumes[mount["name"]]
+            volume, path = volumes[mount["name"]], self.path(mount["mountPath"])
+            if volume.get("hostPath", {}).get("type") == "CharDevice":
+                path.parent.mkdir(parents=True)
+                os.mkfifo(path)
+            else:
+                path.mkdir(parents=True)
             data = files[volume["configMap"]["name"]] if "configMap" in volume else {}
             if secret := volume.get("secret"):
                 data = {item["path"]: files[secret["secretName"]][item["key"]] for item in secret["items"]}

@@ -168,6 +168,19 @@ def test_the_granted_namespaces_logs_are_read_under_the_nodes_name(render, tmp_p
         assert not re.search("no job logs|outside this container", daemon.blind_spots())
 
 
+@pytest.mark.parametrize("path", ["/dev/kmsg", "/var/log/kern.log"])
+def test_the_kernels_log_is_read_with_no_more_privilege_than_it_needs(render, tmp_path, path):
+    pod = pod_of(render({"access": GRANTED | {"kernelLog": path}}), "DaemonSet", tmp_path)
+    is_root = pod.spec["securityContext"]["runAsUser"] == 0
+    assert is_root == pod.container["securityContext"]["privileged"] == (path == "/dev/kmsg")
+    (log := pod.path(f"/host{path}")).touch()
+    with pod.daemon() as daemon:
+        daemon.wait_until(lambda: daemon.metric("source_up", source="kernel"), "the kernel's log")
+        with log.open("a") as file:
+            file.write("NVRM: Xid (PCI:0000:19:00): 79, GPU has fallen off the bus.\n")
+        daemon.wait_until(lambda: daemon.metric("kernel_fault_timestamp_seconds", host="node-a"), "the Xid")
+
+
 @pytest.mark.parametrize("kind", ["DaemonSet", "Deployment"])
 def test_the_pod_monitor_and_the_probes_get_past_the_token_and_tls(render, tmp_path, kind):
     name = GUARDED["serverName"]

@@ -40,8 +40,12 @@ def test_the_unit_hides_nothing_that_the_daemon_reads():
         "DynamicUser",
         "ProtectProc",
         "ProcSubset",
+        "PrivateDevices",
+        "ProtectKernelLogs",
+        "ProtectClock",
     }
     assert SETTINGS["ProtectHome"] == "read-only"
+    assert (SETTINGS["DeviceAllow"], "CAP_SYSLOG" in SETTINGS["AmbientCapabilities"]) == ("/dev/kmsg r", True)
     assert "AF_INET" in SETTINGS["RestrictAddressFamilies"].split()
 
 
@@ -51,6 +55,9 @@ def test_the_units_command_serves(tmp_path):
     flags = shlex.split(SETTINGS["ExecStart"].partition("fabricwatch run")[2].replace(" /", f" {tmp_path}/"))
     with Daemon(tmp_path, *flags, defaults=False) as daemon:
         assert daemon.get("/healthz")[0] == 200
+        daemon.wait_until(
+            lambda: f"cannot read the kernel log {tmp_path}/dev/kmsg" in daemon.blind_spots(), "it"
+        )
         assert daemon.stop() == 0
     assert any((tmp_path / "var/lib" / SETTINGS["StateDirectory"]).iterdir())
 

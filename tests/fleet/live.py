@@ -70,7 +70,7 @@ class Cluster(contextlib.ExitStack):
         self.sidecars = []
         for at in range(HOSTS):
             (logs := folder / f"node{at}" / "logs").mkdir(parents=True)
-            daemon = Daemon(logs.parent, "--logs", f"{logs}/*/*", config=self._settings)
+            daemon = Daemon(logs.parent, "--logs", logs, config=f'run.host = "node{at}"\n{self._settings}')
             self.sidecars.append(daemon)
             self.callback(daemon.launch().kill)
         for daemon in self.sidecars:
@@ -110,11 +110,21 @@ class Cluster(contextlib.ExitStack):
             if name.startswith("pager") and body["event_action"] == "trigger"
         ]
 
-    def lines(self, name, recording):
-        """A job's lines as (time, file, text), each in a folder of its own host's sidecar."""
-        for node, own in enumerate(by_host(recording).values()):
+    def lines(self, name, recording, in_pods=False):
+        """A job's lines as (time, file, text), each in a folder of its own host's sidecar.
+
+        ``in_pods`` makes each host a pod on that node, so that counters and kernel lines bear another name.
+        """
+        for node, (host, own) in enumerate(by_host(recording).items()):
+            folder = self.folder / f"node{node}" / "logs" / name
             for at, path, text in own:
-                yield at, self.folder / f"node{node}" / "logs" / name / path.replace("/", "-"), text
+                file = path.replace("/", "-")
+                if not in_pods:
+                    yield at, folder / file, text
+                elif path.endswith(("nics.prom", "kernel.log")):
+                    yield at, folder / file, text.replace(host, f"node{node}")
+                else:
+                    yield at, folder / f"pods/ml_{host}_{'a' * 32}/main" / file, text
 
 
 def play(lines, until=lambda: False):
@@ -127,6 +137,6 @@ def play(lines, until=lambda: False):
                 if until():
                     return
             if path not in files:
-                path.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 files[path] = stack.enter_context(path.open("ab", buffering=0))
             files[path].write(f"{text}\n".encode())

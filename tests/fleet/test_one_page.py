@@ -1,13 +1,17 @@
-"""Eight jobs at once on eight real sidecars, through the real Prometheus and Alertmanager to a pager."""
+"""Eight jobs, seven in pods, on eight real sidecars, through the real Prometheus and Alertmanager to a pager."""
 
 import json
+import re
 import time
+from urllib.parse import quote
 
 import pytest
 
 from fabricwatch.simulate import Options, simulate
+from tests.daemon_process import fetch
 from tests.fleet.command import diagnose
 from tests.fleet.live import HOSTS, Cluster, play
+from tests.fleet.nodes import by_host
 from tests.services import program
 
 SETTINGS = """
@@ -35,11 +39,9 @@ SECONDS = 38  # at least: long enough for a job that ended to be paged as hung
 
 
 def jobs(start):
-    """Each has host names of its own, as pods do, so that one's dead link is not another's."""
-
     def job(number, scenario, **more):
         options = {"hosts": HOSTS, "gpus": 1, "start": start, "step_seconds": 0.45, "switches": False} | more
-        return simulate(scenario, Options(host_names=f"job{number}-{{}}", seed=number, **options))
+        return simulate(scenario, Options(host_names=f"job{number}-worker-{{}}", seed=number, **options))
 
     return {
         "rank_missing": job(1, "rank_missing", gpus=2),
@@ -60,17 +62,29 @@ def test_each_fault_is_one_page_that_names_the_culprit_and_other_jobs_are_none(t
         cluster.start()
         recordings = jobs(start := time.time() + 1)
         lines = []
-        for name, recording in recordings.items():
-            own = list(cluster.lines(name, recording))
+        for number, (name, recording) in enumerate(recordings.items(), 1):
+            # Each has NICs of its own, so that one's dead link is not another's. A storm would reach them all.
+            own = [
+                (at, path, text.replace("mlx5_", f"mlx5_{number}"))
+                for at, path, text in cluster.lines(name, recording, in_pods=name != "pfc_storm")
+            ]
             if name == "cancelled":
                 # Ranks are killed wherever they are, and only one node has the line that says why.
                 trainer = next(path for _, path, _ in own if path.name.endswith("train.log"))
-                own = [line for line in own if line[0] < start + 18 + 0.3 * int(line[1].parts[-4][-1])]
+                own = [
+                    line
+                    for line in own
+                    if line[0] < start + 18 + 0.3 * int(line[1].relative_to(tmp_path).parts[0][-1])
+                ]
                 own.append((start + 20.5, trainer, CANCELLED))
             lines += own
         play(lines, until=lambda: time.time() > start + SECONDS and len(cluster.pages()) >= len(FAULTS))
         played = time.time() - 2  # the healthy jobs fall silent now
         pages, status = cluster.pages(), cluster.watcher.status()
+        ever = 'last_over_time(ALERTS{alertname="TrainingIncident"}[1h])'
+        alerts = json.loads(fetch(f"{cluster.prometheus}/api/v1/query?query={quote(ever)}")[1])["data"][
+            "result"
+        ]
         assert max(len(sidecar.samples()) for sidecar in cluster.sidecars) < 1000
 
         config = cluster.watcher.folder / "config.toml"
@@ -79,19 +93,27 @@ def test_each_fault_is_one_page_that_names_the_culprit_and_other_jobs_are_none(t
         )
 
     assert len(pages) == len(FAULTS), [page["summary"] for _, _, page in pages]
-    for cause, pager in FAULTS.items():
+    for number, (cause, pager) in enumerate(FAULTS.items(), 1):
         label = recordings[cause].label
+        nodes = {
+            pod: f"node{at}" for at, pod in enumerate(by_host(recordings[cause])) if cause != "pfc_storm"
+        }
+        hosts = [nodes.get(host, host) for host in label["culprit_hosts"]]
         ((name, summary),) = [
             (name, page["summary"]) for name, _, page in pages if f": {cause}," in page["summary"]
         ]
         named = (
             [f"rank {rank} " for rank in label["culprit_ranks"]]
-            + label["culprit_hosts"]
-            + label["culprit_devices"]
+            + hosts
+            + [device.replace("mlx5_", f"mlx5_{number}") for device in label["culprit_devices"]]
         )
         assert name == pager
         assert named
         assert all(part in summary for part in named), summary
+        (labels,) = (alert["metric"] for alert in alerts if alert["metric"]["cause"] == cause)
+        assert [labels["host"]] == hosts
+        assert not nodes or (labels["workload"], labels["namespace"]) == (f"job{number}", "ml")
+        assert bool(re.search(r"; pod job\S+; pid \d+\. ", summary)) == bool(label["culprit_ranks"]), summary
         assert "Runbook: fabricwatch rules --runbook TrainingIncident" in summary
     assert {"completed", "cancelled", "running", "stalled"} <= {job["state"] for job in status["jobs"]}
     assert exit_status == 1, errors

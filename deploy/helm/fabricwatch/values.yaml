@@ -14,6 +14,9 @@ access:
   hostPID: false
   # The namespaces whose pod logs are read, such as [training].
   podLogs: []
+  # The node's kernel log, for Xids and OOM kills. A file such as /var/log/kern.log needs no privilege.
+  # /dev/kmsg is on every node, and makes the container privileged.
+  kernelLog: ""
 
 probe:
   # Places the NCCL plugin on each node and reads its files. Training pods must still load it: see docs/probe.md.
@@ -38,7 +41,7 @@ endpoint:
 
 daemonSet:
   enabled: true
-  # 0 where only root can read pod logs. It has no capabilities either way.
+  # 0 where only root can read pod logs. That alone gives it no capabilities.
   runAsUser: 65532
   resources:
     requests: {cpu: 100m, memory: 128Mi}

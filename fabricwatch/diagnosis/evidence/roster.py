@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.quotes import Quotable
-from fabricwatch.verdict import Lead, Suspects
+from fabricwatch.verdict import MAX_PROCESSES, Accused, Lead, Suspects
 
 Key = int | str
 MAX_DIGITS = 9  # of a rank that a message gives
@@ -44,6 +44,13 @@ def suspects(whom: Iterable[Who]) -> Suspects:
     ranks = sorted({who.rank for who in whom if who.rank is not None})
     placed = {who.rank for who in whom if who.host}
     return Suspects(ranks, sorted({who.host for who in whom if who.host}) if placed >= set(ranks) else [])
+
+
+def accused(whom: Iterable[Who], culprit: Suspects) -> list[Accused]:
+    """Returns the first few of these processes that are the culprit's, and whose pids are known."""
+    ranks, hosts = set(culprit.ranks), culprit.hosts
+    named = (who for who in dict.fromkeys(whom) if (who.rank in ranks if ranks else who.host in hosts))
+    return [Accused(who.rank, who.host, who.pid) for who in named if who.pid][:MAX_PROCESSES]
 
 
 def lead(whom: Iterable[Who], why: str) -> Lead:

@@ -53,6 +53,8 @@ class _Port:
     files: list[str] = field(default_factory=list)
     netdevs: list[str] = field(default_factory=list)
     is_covered_vf: bool = False
+    parent: str | None = None
+    lends_functions: bool = False
     has_counters: bool = True  # any file in the folders that hold them
     failures: dict[str, int] = field(default_factory=dict)  # in a row, of the files that have worked
     resting: dict[str, float] = field(default_factory=dict)  # until when
@@ -199,8 +201,21 @@ class NicReader:
                     folder = f"{self._devices}/{device}/ports/{number}"
                     self._ports.append(port := kept.get(folder) or _Port(device, number, folder))
                     self._scan(port)
+            self._join_functions()
             self._inodes, self._scanned_at = inodes, now
         return absence
+
+    def _join_functions(self) -> None:
+        """Finds each SR-IOV function's physical port, which counts the link's errors and none of its traffic."""
+        by_netdev = {netdev: port.device for port in self._ports for netdev in port.netdevs}
+        for port in self._ports:
+            physical = f"{self._devices}/{port.device}/device/physfn"
+            names = [*_entries(f"{physical}/infiniband"), *map(by_netdev.get, _entries(f"{physical}/net"))]
+            port.parent = next(filter(None, names), None)
+        for port in self._ports:
+            enabled = read_or_empty(f"{self._devices}/{port.device}/device/sriov_numvfs")
+            in_view = {other.device for other in self._ports if other.parent == port.device}
+            port.lends_functions = enabled.isdecimal() and int(enabled) > len(in_view)
 
     def _scan(self, port: _Port) -> None:
         folders = {file.partition("/")[0] for file in self._names.sysfs}
@@ -239,6 +254,7 @@ class NicReader:
             Link(
                 None, self._host, "sysfs", 0, port.device, port=number, up=up, netdev=netdev,
                 address=port.addresses.get(netdev) or None, link_layer=port.link_layer or None,
+                parent=port.parent, lends_functions=port.lends_functions or None,
             )
             for number, netdev, up in rows
         ]  # fmt: skip

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from fabricwatch.config import RunConfig
+from fabricwatch.config import Exporter, RunConfig
 from fabricwatch.daemon.channels import counter_workers
 from fabricwatch.daemon.workers import Shared
 from fabricwatch.errors import FabricwatchError
@@ -195,6 +195,7 @@ def test_an_exporter_that_sweeps_a_fabric_gets_time_to_answer_and_then_a_rest(se
     with pytest.raises(FabricwatchError):
         scraper.poll(0)
     assert [len(scraper.poll(now)) for now in (1, 2)] == [1, 1]
-    run = RunConfig(scrape=[f"http://{server.target}"])
-    *_, worker = counter_workers(run, "n1", tables(), Shared(None, None, None))
+    run = RunConfig(scrape=[url := f"http://{server.target}"], exporters=[Exporter(url=url, interval=300)])
+    *_, worker, own_pace = counter_workers(run, "n1", tables(), Shared(None, None, None, None))
     assert [worker.pause(took) for took in (0.25, 10)] == [0.75, 40]
+    assert own_pace.pause(10) == 290

@@ -2,10 +2,13 @@ import time
 
 import pytest
 
+from fabricwatch.config import Config
+from fabricwatch.engine import Engine
 from fabricwatch.events import Counter, Link
 from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.sources.node.sysfs import LINK_REPEAT_SECONDS, RESCAN_SECONDS, REST_SECONDS, TRIES, NicReader
 from tests.fake_sysfs import FakeSysfs
+from tests.logs import T, tables
 
 NAMES = CounterNames()
 WAIT = "counters/port_xmit_wait"
@@ -235,3 +238,20 @@ def test_each_member_of_a_bond_has_its_own_state_and_address(tree, reader):
         ("eth7", True, "eth7", "own-eth7"),
         ("eth8", False, "eth8", "own-eth8"),
     ]
+
+
+@pytest.mark.parametrize(("function", "alerts"), [("busy", True), ("idle", False), ("in a pod", True)])
+def test_errors_of_a_physical_port_count_while_a_virtual_function_may_use_it(tree, reader, function, alerts):
+    tree.write("class/infiniband/mlx5_0/device/sriov_numvfs", 1)
+    if function != "in a pod":
+        tree.add("mlx5_9", "eth7v0")
+        tree.write("class/infiniband/mlx5_9/device/physfn/net/eth7/ifindex", 2)
+    engine = Engine(Config(), tables())
+    for second in range(3):
+        tree.statistics["eth7"] = {"rx_crc_errors_phy": 500 * second, "link_down_events_phy": second}
+        if function == "busy":
+            tree.set("mlx5_9", "counters/port_rcv_packets", 10**6 * second)
+        engine.feed(reader.poll(T + second))
+        engine.tick(T + second)
+    raised = {(alert.name, alert.labels["device"]) for alert in engine.report().alerts}
+    assert raised == ({("LinkErrors", "mlx5_0"), ("LinkFlapping", "mlx5_0")} if alerts else set())

@@ -27,6 +27,9 @@ app.kubernetes.io/component: {{ .component }}
     {{- $logs = append $logs (printf "/var/log/pods/%s_*/*/*.log" .) -}}
   {{- end -}}
   {{- $run = dict "logs" $logs "sysfs_root" "/host/sys" -}}
+  {{- with $values.access.kernelLog -}}
+    {{- $_ := set $run "kernel_log" (printf "/host%s" .) -}}
+  {{- end -}}
   {{- if $values.probe.enabled -}}
     {{- $_ := set $run "probe" "/host/probe-files" -}}
   {{- end -}}
@@ -57,7 +60,10 @@ app.kubernetes.io/component: {{ .component }}
 {{- $values := .root.Values -}}
 {{- $node := eq .component "node" -}}
 {{- $own := $node | ternary $values.daemonSet $values.watcher -}}
-{{- $user := $node | ternary $values.daemonSet.runAsUser 65532 | int -}}
+{{- $kernel := $node | ternary $values.access.kernelLog "" -}}
+{{- /* Only root in a privileged container may open one of the host's devices. */ -}}
+{{- $kmsg := eq $kernel "/dev/kmsg" -}}
+{{- $user := $node | ternary ($kmsg | ternary 0 $values.daemonSet.runAsUser) 65532 | int -}}
 {{- $logs := and $node $values.access.podLogs -}}
 {{- $probed := and $node $values.probe.enabled -}}
 {{- if not $values.image.repository -}}
@@ -105,7 +111,10 @@ spec:
     runAsUser: {{ $user }}
     runAsGroup: 65532
     fsGroup: 65532
-    {{- if $logs }}
+    {{- if $kernel }}
+    # containerd lets root's group read pod logs, and Debian lets adm read the kernel's.
+    supplementalGroups: [0, 4]
+    {{- else if $logs }}
     # containerd lets root's group read pod logs.
     supplementalGroups: [0]
     {{- end }}
@@ -170,8 +179,8 @@ spec:
       resources:
         {{- toYaml $own.resources | nindent 8 }}
       securityContext:
-        privileged: false
-        allowPrivilegeEscalation: false
+        privileged: {{ $kmsg }}
+        allowPrivilegeEscalation: {{ $kmsg }}
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
       volumeMounts:
@@ -190,6 +199,9 @@ spec:
         {{- end }}
         {{- if $probed }}
         - {name: probe-files, mountPath: /host/probe-files, readOnly: true}
+        {{- end }}
+        {{- with $kernel }}
+        - {name: kernel-log, mountPath: {{ $kmsg | ternary . (dir .) | printf "/host%s" | quote }}, readOnly: true}
         {{- end }}
         {{- with $own.extraVolumeMounts }}
         {{- toYaml . | nindent 8 }}
@@ -224,6 +236,14 @@ spec:
       hostPath: {path: {{ quote $values.probe.libraryPath }}, type: DirectoryOrCreate}
     - name: probe-files
       hostPath: {path: {{ quote $values.probe.filesPath }}, type: DirectoryOrCreate}
+    {{- end }}
+    {{- if $kmsg }}
+    - name: kernel-log
+      hostPath: {path: /dev/kmsg, type: CharDevice}
+    {{- else if $kernel }}
+    # The folder, so that the file is still seen after a rotation.
+    - name: kernel-log
+      hostPath: {path: {{ dir $kernel | quote }}, type: Directory}
     {{- end }}
     {{- with $own.extraVolumes }}
     {{- toYaml . | nindent 4 }}
