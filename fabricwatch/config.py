@@ -6,6 +6,7 @@ Flags win over ``FABRICWATCH_*`` variables, which win over the file. Durations a
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, tzinfo
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -90,7 +91,8 @@ Url = Annotated[str, AfterValidator(_url)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    # Building the validators is a fifth of a command's start-up, so the defaults are made without them.
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class PauseConfig(_Section):
@@ -211,7 +213,7 @@ class Switch(_Section):
     interval: Annotated[Period, Field(ge=0.1)] = 10
     deadline: Period = 10
     platform: Literal["openconfig", "arista", "cumulus", "sonic"] = "openconfig"  # gnmi
-    tls: Tls = Tls()
+    tls: Tls = Tls.model_construct()
     plaintext: bool = False  # gnmi without TLS
     username: str | None = None
     password: Secret | None = None  # also SNMP v3's for authentication
@@ -223,14 +225,14 @@ class Switch(_Section):
 
 class Otlp(_Section):
     listen: Annotated[str, AfterValidator(_address)]
-    tls: Tls = Tls()  # with a certificate, TLS; with a CA too, clients must show one
+    tls: Tls = Tls.model_construct()  # with a certificate, TLS; with a CA too, clients must show one
 
 
 class FleetConfig(_Section):
     """How the sidecars' summaries are read back from Prometheus."""
 
     token: Secret | None = None
-    tls: Tls = Tls()
+    tls: Tls = Tls.model_construct()
     interval: Annotated[Period, Field(ge=0.5)] = 5
     timeout: Period = 30
     stale_after: Period = 90
@@ -256,7 +258,7 @@ class RunConfig(_Section):
     alertmanager: tuple[Url, ...] = ()
     listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
     token: Secret | None = None
-    tls: Tls = Tls()  # with a certificate, TLS; with a CA too, clients must show one
+    tls: Tls = Tls.model_construct()  # with a certificate, TLS; with a CA too, clients must show one
     serve_evidence: bool = False
     prometheus: Url | None = None  # makes this daemon the fleet's watcher
     state_dir: Path | None = None
@@ -274,17 +276,17 @@ class Config(_Section):
     timezone: Annotated[str, AfterValidator(_zone_name)] = "local"
     parser_dirs: tuple[Path, ...] = ()
     wiring: Path | None = None
-    pause: PauseConfig = PauseConfig()
-    ecn: EcnConfig = EcnConfig()
-    link: LinkConfig = LinkConfig()
-    stall: StallConfig = StallConfig()
-    latency: LatencyConfig = LatencyConfig()
-    buffer: BufferConfig = BufferConfig()
-    baseline: BaselineConfig = BaselineConfig()
-    acceptance: AcceptanceConfig = AcceptanceConfig()
-    prometheus: PrometheusConfig = PrometheusConfig()
-    fleet: FleetConfig = FleetConfig()
-    run: RunConfig = RunConfig()
+    pause: PauseConfig = PauseConfig.model_construct()
+    ecn: EcnConfig = EcnConfig.model_construct()
+    link: LinkConfig = LinkConfig.model_construct()
+    stall: StallConfig = StallConfig.model_construct()
+    latency: LatencyConfig = LatencyConfig.model_construct()
+    buffer: BufferConfig = BufferConfig.model_construct()
+    baseline: BaselineConfig = BaselineConfig.model_construct()
+    acceptance: AcceptanceConfig = AcceptanceConfig.model_construct()
+    prometheus: PrometheusConfig = PrometheusConfig.model_construct()
+    fleet: FleetConfig = FleetConfig.model_construct()
+    run: RunConfig = RunConfig.model_construct()
 
     @property
     def zone(self) -> tzinfo | None:
@@ -327,6 +329,9 @@ def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None
     flags = flags or {}
     stored = read_toml(path) if path else {}
     environment = _environment()
+    if not (stored or environment) and flags.keys() <= {"timezone"}:
+        with suppress(ValueError):  # the validators say what is wrong
+            return Config.model_construct(timezone=_zone_name(flags.get("timezone", "local")))
     try:
         return Config.model_validate(_merged(_merged(stored, environment), flags))
     except ValidationError as error:
