@@ -11,9 +11,14 @@ route:
     # The only page. Severity does not decide it: every other alert is this one's detail.
     - matchers: ['alertname="TrainingIncident"']
       receiver: pager-operator
-      group_wait: 10s
+      # A verdict has settled before it pages, so waiting here would only delay it.
+      group_wait: 1s
       repeat_interval: 1h
       routes:
+        # A page also has the labels user, namespace and workload where they are known, to route it to a team:
+        # - matchers: ['owner="job"', 'namespace="speech"']
+        #   receiver: pager-speech
+
         # A fault of the program or its settings. Those of hardware and the network stay with the operator.
         - matchers: ['owner="job"']
           receiver: pager-job
@@ -29,7 +34,7 @@ route:
     - matchers: ['alertname=~"Link(Down|Flapping|Errors)|RdmaRetransmissions|LosslessDrops|PfcStorm|TransmitWaitHigh"']
       receiver: network
 
-    - matchers: ['alertname=~"SilentStall|NodeLatencyVariance|CollectiveLatencyHigh|TailLatencyShift"']
+    - matchers: ['alertname=~"SilentStall|StepTimeHigh|NodeLatencyVariance|CollectiveLatencyHigh|TailLatencyShift"']
       receiver: chat
 
     # The comparison runs weekly, and its result stands until the next one.

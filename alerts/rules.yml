@@ -2,59 +2,123 @@
 # Needs Prometheus 2.42 or later, and at least four scrapes in every 60 s.
 groups:
 
-  # Needs sidecars that read the job's logs.
-  - name: fabricwatch-jobs
+  # Needs sidecars that read the job's logs. Keep the rules in one group, in this order.
+  - name: fabricwatch-page
+    interval: 2s
     rules:
-      # The only alert that should page. While a watcher has a verdict only that counts. Without one
-      # the sidecars' do, unless one of them sees progress, or knows why the others hear nothing. It
-      # outlasts a failed scrape, which would page twice.
-      - alert: TrainingIncident
+      # While a watcher has a verdict only that counts. Without one the sidecars' do, unless one of
+      # them sees progress, or knows why the others hear nothing.
+      - record: fabricwatch:incident:sidecars
         expr: |-
-          max by (job_id, cause, culprit, owner) (
+          fabricwatch_incident
+          unless on () max_over_time(fabricwatch_fleet_up[60s]) == 1
+          unless (
+            fabricwatch_incident{cause=~"unknown|rank_missing"}
+            and on (job_id) (
+              fabricwatch_job_watched_timestamp_seconds{phase=~"checkpoint|evaluation|serving|graphs"}
+              or (
+                fabricwatch_job_silence_seconds < fabricwatch_job_stall_limit_seconds
+                unless on (instance, job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"starting|suspended"}
+              )
+              or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
+            )
+          )
+
+      # The incidents that should page now. The watcher says ahead which hangs will, and the
+      # sidecars' fresher series say when. A sidecar that can name a culprit speaks for those that
+      # cannot, and they wait a scrape for it.
+      - record: fabricwatch:incident:due
+        expr: |-
+          max without (severity) (
             fabricwatch_fleet_incident{severity="critical"} == 1
             or (
-              fabricwatch_incident{severity="critical"} == 1
-              unless on () max_over_time(fabricwatch_fleet_up[60s]) == 1
-              unless (
-                fabricwatch_incident{cause=~"unknown|rank_missing"}
-                and on (job_id) (
-                  fabricwatch_job_watched_timestamp_seconds{phase=~"checkpoint|evaluation|serving|graphs"}
-                  or (
-                    fabricwatch_job_silence_seconds < fabricwatch_job_stall_limit_seconds
-                    unless on (instance, job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"starting|suspended"}
-                  )
-                  or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
+              fabricwatch_fleet_incident_pages_after_seconds
+                <= on (job_id) group_left () min by (job_id) (fabricwatch_job_silence_seconds)
+              unless on (job_id) fabricwatch_job_end_timestamp_seconds
+            )
+            or fabricwatch:incident:sidecars{severity="critical", culprit!=""}
+            or on (job_id, state) (
+              fabricwatch:incident:sidecars{culprit!="", state="stopped"}
+              and on (job_id, state) fabricwatch:incident:sidecars{severity="critical"}
+            )
+            or on (job_id, state) (
+              fabricwatch:incident:sidecars{severity="critical"}
+              and ignoring (severity) fabricwatch_incident offset 6s
+            )
+          )
+
+      # The only alert that should page. It keeps the labels that it opened with, and its
+      # annotations follow the verdict. It outlasts its incident by a window, since a failed scrape
+      # would page twice, unless the job has ended and whoever reported it is still answering.
+      - alert: TrainingIncident
+        expr: |-
+          max by (job_id, state, cause, reason, culprit, host, owner, action, workload, namespace, user) (
+            ALERTS{alertname="TrainingIncident", alertstate="firing"}
+            and on (job_id, state) (
+              fabricwatch:incident:due
+              or (
+                max_over_time(fabricwatch:incident:due[60s])
+                unless (
+                  max_over_time(fabricwatch:incident:due[60s])
+                  and on (job_id) fabricwatch_job_end_timestamp_seconds
+                  and on (instance) (fabricwatch_last_evaluation_timestamp_seconds or fabricwatch_fleet_up == 1)
                 )
               )
             )
+            or on (job_id, state) label_replace(label_replace(fabricwatch:incident:due, "host", "$1", "culprit_host", "(.*)"), "namespace", "$1", "job_namespace", "(.*)")
           )
-        keep_firing_for: 60s
         labels:
           severity: critical
         annotations:
           summary: "A training job has a critical incident."
           description: >-
+            {{- $now := $labels }}
+            {{- with printf "fabricwatch:incident:due{job_id=%q,state=%q}" $labels.job_id $labels.state | query }}
+            {{- $now = (first .).Labels }}
+            {{- range . }}{{ if eq .Labels.culprit $labels.culprit }}{{ $now = .Labels }}{{ end }}{{ end }}
+            {{- end }}
+            {{- $pids := printf "fabricwatch_incident_pid{job_id=%q,culprit=%q}" $labels.job_id $now.culprit
+            | printf "max by (rank, culprit_pod) (%s)" | query | sortByLabel "rank" -}}
             {{ with $labels.job_id }}Job {{ . }}
             {{- with printf "topk(1, fabricwatch_job_info{job_id=%q,workload!=''})" . | query }}
-            ({{ . | first | label "workload" }}){{ end }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
-            {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.
+            ({{ . | first | label "workload" }}){{ end }}{{ else }}The fabric{{ end }}: {{ $now.cause }},
+            {{ with $now.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.
+            {{- with $now.reason }} Reason: {{ . }}
+            {{- with $pids }}{{ with first . | label "culprit_pod" }}; pod {{ . }}{{ end }}; pid
+            {{- range $at, $pid := . }}{{ if $at }},{{ end }} {{ printf "%.0f" $pid.Value }}{{ end }}
+            {{- end }}.{{ end }}
           next_step: >-
-            {{- if eq $labels.cause "rank_missing" }}Take that rank's stack with py-spy dump --native. The other ranks are only waiting.{{ end }}
-            {{- if eq $labels.cause "rank_crashed" }}Read the end of that rank's output and its host's kernel log.{{ end }}
-            {{- if eq $labels.cause "collective_mismatch" }}Find the branch or the shape that differs between ranks.{{ end }}
-            {{- if eq $labels.cause "link_fault" }}Drain that host, and check its port, cable and switch port.{{ end }}
-            {{- if eq $labels.cause "transport_error" }}Check that every peer was alive, and test the hosts against a third with ib_write_bw.{{ end }}
-            {{- if eq $labels.cause "misconfiguration" }}Run fabricwatch diagnose on the job's logs: it names the setting.{{ end }}
-            {{- if eq $labels.cause "checkpoint" }}Check the storage that the checkpoint goes to.{{ end }}
-            {{- if eq $labels.cause "unknown" }}Run fabricwatch diagnose on the job's logs while it hangs: it says what to collect.{{ end }}
-            {{- if eq $labels.cause "compute_straggler" }}Check that GPU for throttling, and its host for a busy CPU. Drain it if it stays slow.{{ end }}
-            {{- if eq $labels.cause "workload_imbalance" }}Balance the work. No host is at fault.{{ end }}
-            {{- if eq $labels.cause "network_congestion" }}Look for incast and uneven hashing towards that port.{{ end }}
-            {{- if eq $labels.cause "pfc_storm" }}Check that host's NIC and PCIe link, and drain it if it goes on sending pause.{{ end }}
-            {{- if eq $labels.cause "checkpoint_contention" }}Move storage traffic off the training fabric, or stagger the saves.{{ end }}
-            {{- if eq $labels.cause "unexplained_slowdown" }}Run fabricwatch diagnose on the job's logs: it gives the first slow step, and what began then.{{ end }}
+            {{- $now := $labels }}
+            {{- with printf "fabricwatch:incident:due{job_id=%q,state=%q}" $labels.job_id $labels.state | query }}
+            {{- $now = (first .).Labels }}
+            {{- range . }}{{ if eq .Labels.culprit $labels.culprit }}{{ $now = .Labels }}{{ end }}{{ end }}
+            {{- end }}
+            {{- $pids := printf "fabricwatch_incident_pid{job_id=%q,culprit=%q}" $labels.job_id $now.culprit
+            | printf "max by (rank, culprit_pod) (%s)" | query | sortByLabel "rank" -}}
+            {{- with $now.next_step }}
+            {{- if $pids }}{{ reReplaceAll "--pid PID" (first $pids | value | printf "--pid %.0f") . }}
+            {{- else }}{{ . }}{{ end }}
+            {{- else }}
+            {{- if eq $now.cause "rank_missing" }}Take that rank's stack with py-spy dump --native. The other ranks are only waiting.{{ end }}
+            {{- if eq $now.cause "rank_crashed" }}Read the end of that rank's output and its host's kernel log.{{ end }}
+            {{- if eq $now.cause "collective_mismatch" }}Find the branch or the shape that differs between ranks.{{ end }}
+            {{- if eq $now.cause "link_fault" }}Drain that host, and check its port, cable and switch port.{{ end }}
+            {{- if eq $now.cause "transport_error" }}Check that every peer was alive, and test the hosts against a third with ib_write_bw.{{ end }}
+            {{- if eq $now.cause "misconfiguration" }}Run fabricwatch diagnose on the job's logs: it names the setting.{{ end }}
+            {{- if eq $now.cause "checkpoint" }}Check the storage that the checkpoint goes to.{{ end }}
+            {{- if eq $now.cause "unknown" }}Run fabricwatch diagnose on the job's logs while it hangs: it says what to collect.{{ end }}
+            {{- if eq $now.cause "compute_straggler" }}Check that GPU for throttling, and its host for a busy CPU. Drain it if it stays slow.{{ end }}
+            {{- if eq $now.cause "workload_imbalance" }}Balance the work. No host is at fault.{{ end }}
+            {{- if eq $now.cause "network_congestion" }}Look for incast and uneven hashing towards that port.{{ end }}
+            {{- if eq $now.cause "pfc_storm" }}Check that host's NIC and PCIe link, and drain it if it goes on sending pause.{{ end }}
+            {{- if eq $now.cause "checkpoint_contention" }}Move storage traffic off the training fabric, or stagger the saves.{{ end }}
+            {{- if eq $now.cause "unexplained_slowdown" }}Run fabricwatch diagnose on the job's logs: it gives the first slow step, and what began then.{{ end }}
+            {{- end }}
           runbook: fabricwatch rules --runbook TrainingIncident
 
+  # Needs sidecars that read the job's logs.
+  - name: fabricwatch-jobs
+    rules:
       # One node going quiet while another goes on is no stall.
       - alert: SilentStall
         expr: |-

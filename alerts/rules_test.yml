@@ -81,6 +81,71 @@ tests:
               next_step: "Run fabricwatch diagnose on the job's logs while it hangs: it says what to collect."
               runbook: fabricwatch rules --runbook TrainingIncident
 
+  - name: "TrainingIncident fires: once, while its verdict sharpens and passes from a watcher to a sidecar"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_fleet_up{instance="w"}', values: 1x3 stale}
+      - {series: 'fabricwatch_fleet_incident{instance="w", namespace="monitoring", host="admin", job_id="j", state="stopped", cause="rank_missing", reason="rank_behind", severity="critical", owner="job", action="investigate", culprit="rank 2 on a", culprit_host="a", job_namespace="ml", workload="bert", next_step="Run py-spy dump --pid PID."}', values: 1x3 stale}
+      - {series: 'fabricwatch_incident{instance="a", job_id="j", state="stopped", cause="rank_crashed", reason="gpu_failed", severity="critical", owner="operator", action="drain", culprit="rank 2 on a", culprit_host="a", next_step="Drain the host."}', values: _x4 1x8}
+      - {series: 'fabricwatch_incident_pid{instance="a", job_id="j", culprit="rank 2 on a", rank="2", culprit_pod="bert-worker-0"}', values: 1234567x12}
+    alert_rule_test:
+      - alertname: TrainingIncident
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: &first {severity: critical, job_id: j, state: stopped, cause: rank_missing, reason: rank_behind, owner: job, action: investigate, culprit: rank 2 on a, host: a, namespace: ml, workload: bert}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job j: rank_missing, caused by rank 2 on a. Reason: rank_behind; pod bert-worker-0; pid 1234567."
+              next_step: Run py-spy dump --pid 1234567.
+              runbook: fabricwatch rules --runbook TrainingIncident
+      - alertname: TrainingIncident
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: *first
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job j: rank_crashed, caused by rank 2 on a. Reason: gpu_failed; pod bert-worker-0; pid 1234567."
+              next_step: Drain the host.
+              runbook: fabricwatch rules --runbook TrainingIncident
+
+  - name: "TrainingIncident fires: as soon as every sidecar has been silent for as long as the watcher says"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_fleet_up{instance="w"}', values: 1x5}
+      - {series: 'fabricwatch_fleet_incident_pages_after_seconds{instance="w", job_id="j", cause="unknown", severity="warning", next_step="Look."}', values: 60x5}
+      - {series: 'fabricwatch_job_silence_seconds{instance="a", job_id="j"}', values: 15+15x5}
+      - {series: 'fabricwatch_job_silence_seconds{instance="b", job_id="j"}', values: 0+15x5}
+    alert_rule_test:
+      - {alertname: TrainingIncident, eval_time: 45s, exp_alerts: []}
+      - alertname: TrainingIncident
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, job_id: j, cause: unknown}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job j: unknown, with no proven culprit."
+              next_step: Look.
+              runbook: fabricwatch rules --runbook TrainingIncident
+
+  - name: "TrainingIncident fires: with the culprit that one sidecar knows, and only until the job is cancelled"
+    interval: 15s
+    input_series:
+      - {series: 'fabricwatch_incident{instance="a", job_id="j", state="stopped", cause="unknown", severity="critical"}', values: 1x2 stale}
+      - {series: 'fabricwatch_incident{instance="b", job_id="j", state="stopped", cause="rank_missing", severity="warning", culprit="rank 9", next_step="Look."}', values: 1x2 stale}
+      - {series: 'fabricwatch_last_evaluation_timestamp_seconds{instance="b"}', values: 0+15x4}
+      - {series: 'fabricwatch_job_end_timestamp_seconds{instance="a", job_id="j", outcome="cancelled"}', values: _x3 40 40}
+    alert_rule_test:
+      - alertname: TrainingIncident
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {severity: critical, job_id: j, state: stopped, cause: rank_missing, culprit: rank 9}
+            exp_annotations:
+              summary: A training job has a critical incident.
+              description: "Job j: rank_missing, caused by rank 9."
+              next_step: Look.
+              runbook: fabricwatch rules --runbook TrainingIncident
+      - {alertname: TrainingIncident, eval_time: 45s, exp_alerts: []}
+
   - name: "TrainingIncident stays quiet: one sidecar knows of a checkpoint, or of the job's end"
     interval: 15s
     input_series:

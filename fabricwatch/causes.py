@@ -23,8 +23,6 @@ class Cause(NamedTuple):
     never_pages: bool = False
     # What explains a slowdown better than this, and replaces it.
     outranked_by: frozenset[str] = frozenset()
-    # The job goes on while it pages, so a later stop is a page of its own.
-    only_slows: bool = False
 
 
 _EXPLANATIONS = frozenset(
@@ -75,7 +73,6 @@ CAUSES: dict[str, Cause] = {
     "compute_straggler": Cause(
         "operator", "investigate",
         "Check that GPU for throttling, and its host for a busy CPU. Drain it if it stays slow.",
-        only_slows=True,
         may_clear_network=True,
     ),
     "workload_imbalance": Cause(
@@ -86,7 +83,7 @@ CAUSES: dict[str, Cause] = {
     "network_congestion": Cause(
         "operator", "investigate",
         "Look for incast and uneven hashing towards that port.",
-        outranked_by=frozenset({"pfc_storm", "link_fault"}), only_slows=True,
+        outranked_by=frozenset({"pfc_storm", "link_fault"}),
     ),
     "pfc_storm": Cause(
         "operator", "drain",
@@ -96,7 +93,7 @@ CAUSES: dict[str, Cause] = {
     "checkpoint_contention": Cause(
         "operator", "fix",
         "Move storage traffic off the training fabric, or stagger the saves.",
-        outranked_by=frozenset({"pfc_storm", "network_congestion"}), only_slows=True,
+        outranked_by=frozenset({"pfc_storm", "network_congestion"}),
     ),
     "unexplained_slowdown": Cause(
         "job", "investigate",

@@ -131,6 +131,7 @@ class Incident(Struct):
     positions: list[Standing] = []
     message: str | None = None  # the job's own words, which the summary ends with
     processes: list[Accused] = []
+    is_slowdown: bool = False  # the job goes on, so a later stop is a page of its own
 
     def __post_init__(self) -> None:
         """Masks secrets and fills in the cause's defaults, also for an incident that an earlier release stored."""

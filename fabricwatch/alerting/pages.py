@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from fabricwatch.causes import CAUSES
 from fabricwatch.config import StallConfig
 from fabricwatch.diagnosis.evidence.course import Course
 from fabricwatch.events import Alert
@@ -57,7 +56,7 @@ def page_labels(incident: Incident, job_id: str, scheduling: Scheduling = UNKNOW
     }  # fmt: skip
     if job_id and incident.cause != "pfc_storm":
         labels |= {
-            "job_id": job_id, "state": "slow" if CAUSES[incident.cause].only_slows else "stopped",
+            "job_id": job_id, "state": "slow" if incident.is_slowdown else "stopped",
             "workload": scheduling.workload, "namespace": scheduling.namespace, "user": scheduling.user,
         }  # fmt: skip
     return {name: value for name, value in labels.items() if value}
@@ -90,8 +89,7 @@ def _annotations(incident: Incident, scheduling: Scheduling) -> dict[str, str]:
 
 def trouble_of(labels: Mapping[str, str]) -> Trouble:
     """Returns what a page is about, whatever explains it: one job's stop, its slowness, or the fabric's storm."""
-    cause = CAUSES.get(labels.get("cause", ""))
-    return labels.get("job_id", ""), bool(cause and cause.only_slows)
+    return labels.get("job_id", ""), labels.get("state") == "slow"
 
 
 def open_pages(alerts: Alerts) -> dict[Trouble, list[dict[str, str]]]:

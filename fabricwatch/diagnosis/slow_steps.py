@@ -114,7 +114,7 @@ def _incident(spells: list[SlowSpell], case: Case) -> Incident:
         ALL_RANKS_ALIKE if case.timings.series else TIME_THE_COLLECTIVES
     )
     incident = Incident(
-        UNEXPLAINED, "unproven", summary, advice, evidence, severity="warning",
+        UNEXPLAINED, "unproven", summary, advice, evidence, severity="warning", is_slowdown=True,
         started_at=spells[0].began or None, resolved_at=None if main.is_open else spells[-1].last.time or None,
         harm=Harm(round(lost / seconds, 3), round(lost, 3), round(lost * (case.ranks_expected or case.ranks_seen) / 3600, 4)),
         reason="slow_steps" if is_rise else "step_spikes",

@@ -112,7 +112,7 @@ def _update(slowdowns: Slowdowns, found: Hypothesis, case: Case, proof_takes: fl
     seconds = (before.harm.seconds if before.harm else 0) + found.share * (now - since)
     gpus = case.roster.size or len(case.roster.processes)
     incident.harm = Harm(round(found.share, 3), round(seconds, 3), round(seconds * gpus / 3600, 4))
-    incident.started_at, incident.resolved_at = before.started_at or since, None
+    incident.started_at, incident.resolved_at, incident.is_slowdown = before.started_at or since, None, True
     slowdown.heavy_since = (slowdown.heavy_since or since) if is_heavy else None
     has_lasted = slowdown.heavy_since is not None and now - slowdown.heavy_since >= config.critical_after
     slowdown.critical |= has_lasted or (found.cause == "pfc_storm" and bool(incident.culprit))

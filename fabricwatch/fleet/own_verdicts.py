@@ -81,6 +81,6 @@ def _incident(part: Part, row: Row) -> Incident:
         row.get("next_step") or CAUSES[cause].next_step,
         [Evidence(part.sidecar.source, 0, "its own verdict", "its /api/v1/status has the evidence")], culprit,
         severity=cast(Severity, row.get("severity")), owner="operator" if row.get("owner") == "operator" else "job",
-        started_at=part.sidecar.time(row.value), reason=row.get("reason") or "",
+        started_at=part.sidecar.time(row.value), reason=row.get("reason") or "", is_slowdown=row.get("state") == "slow",
         action=cast(Action, action) if (action := row.get("action")) in get_args(Action) else None,
     )  # fmt: skip

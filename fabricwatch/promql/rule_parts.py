@@ -8,7 +8,6 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
-from fabricwatch.causes import CAUSES
 from fabricwatch.config import Config
 
 PORT = "host, device, port, switch_port, queue"
@@ -58,9 +57,3 @@ def bracketed(expr: str) -> str:
 def duration(seconds: float) -> str:
     """Prometheus takes no fractions in a duration."""
     return f"{seconds:.0f}s" if seconds == int(seconds) else f"{math.ceil(round(seconds * 1000, 6))}ms"
-
-
-# A page that is made of labels has no evidence to go by, so its next step is its cause's.
-BY_CAUSE = "\n".join(
-    f'{{{{- if eq $labels.cause "{name}" }}}}{cause.next_step}{{{{ end }}}}' for name, cause in CAUSES.items()
-)

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from fabricwatch.config import Config
 from fabricwatch.promql.link_rules import link_group, storm
+from fabricwatch.promql.page_rules import page_group
 from fabricwatch.promql.rule_parts import (
-    BY_CAUSE,
     PORT,
     SIDECAR_PORT,
     Alert,
@@ -54,7 +54,17 @@ def groups(config: Config) -> list[Group]:
             rule = replace(rule, description=fill(rule.description))
         return replace(rule, expr=fill(rule.expr))
 
-    table = (_jobs, _latency, _fabric, link_group, _baseline, _sidecar, _node_exporter, _rdma_exporter)
+    table = (
+        page_group,
+        _jobs,
+        _latency,
+        _fabric,
+        link_group,
+        _baseline,
+        _sidecar,
+        _node_exporter,
+        _rdma_exporter,
+    )
     found = (make(config) for make in table)
     return [replace(group, rules=[filled(rule) for rule in group.rules]) for group in found]
 
@@ -83,40 +93,6 @@ def _peers(name: str, by: str) -> str:
 
 
 def _jobs(config: Config) -> Group:
-    incident = Alert(
-        "TrainingIncident",
-        """
-        max by (job_id, cause, culprit, owner) (
-          fabricwatch_fleet_incident{severity="critical"} == 1
-          or (
-            fabricwatch_incident{severity="critical"} == 1
-            unless on () max_over_time(fabricwatch_fleet_up[<window>]) == 1
-            unless (
-              fabricwatch_incident{cause=~"unknown|rank_missing"}
-              and on (job_id) (
-                fabricwatch_job_watched_timestamp_seconds{phase=~"checkpoint|evaluation|serving|graphs"}
-                or (
-                  fabricwatch_job_silence_seconds < fabricwatch_job_stall_limit_seconds
-                  unless on (instance, job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"starting|suspended"}
-                )
-                or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
-              )
-            )
-          )
-        )
-        """,
-        "A training job has a critical incident.",
-        """{{ with $labels.job_id }}Job {{ . }}
-        {{- with printf "topk(1, fabricwatch_job_info{job_id=%q,workload!=''})" . | query }}
-        ({{ . | first | label "workload" }}){{ end }}{{ else }}The fabric{{ end }}: {{ $labels.cause }},
-        {{ with $labels.culprit }}caused by {{ . }}{{ else }}with no proven culprit{{ end }}.""",
-        severity="critical",
-        keep_firing_for=config.prometheus.window,
-        next_step=BY_CAUSE,
-        note="The only alert that should page. While a watcher has a verdict only that counts. Without one "
-        "the sidecars' do, unless one of them sees progress, or knows why the others hear nothing. It outlasts a failed "
-        "scrape, which would page twice.",
-    )
     stall = Alert(
         "SilentStall",
         """
@@ -142,9 +118,7 @@ def _jobs(config: Config) -> Group:
         "Job {{ $labels.job_id }} loses {{ $value | humanizePercentage }} of its time to slow steps.",
         note="The sidecar that reads the step lines decides, since only it sees batch sizes, saves and evaluation.",
     )
-    return Group(
-        "fabricwatch-jobs", "Needs sidecars that read the job's logs.", [incident, stall, steps, drift]
-    )
+    return Group("fabricwatch-jobs", "Needs sidecars that read the job's logs.", [stall, steps, drift])
 
 
 def _latency(config: Config) -> Group:

@@ -60,7 +60,7 @@ def _rule(rule: Alert | Record) -> Iterator[str]:
     yield from ("      " + line.strip() for line in rule.description.strip().split("\n"))
     if rule.next_step:
         yield "    next_step: >-"
-        yield from ("      " + line for line in rule.next_step.split("\n"))
+        yield from ("      " + line.strip() for line in rule.next_step.split("\n"))
     yield f"    runbook: fabricwatch rules --runbook {rule.name}"
 
 

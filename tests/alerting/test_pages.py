@@ -10,6 +10,7 @@ from fabricwatch.state.alerts import Alerts
 from fabricwatch.verdict import Incident, Suspects
 from tests.logs import T, job, read, tables
 
+SLOWDOWNS = "compute_straggler", "network_congestion"
 XID = "gpu-a01 kernel: NVRM: Xid (PCI:0000:5d:00): 79, GPU has fallen off the bus."
 
 
@@ -54,7 +55,16 @@ def test_only_a_slow_job_that_stops_pages_again(first, then, changes):
 
     def update(causes, now):
         incidents = [
-            Incident(cause, "proved", f"a {cause}", "Act.", [], Suspects([], [cause])) for cause in causes
+            Incident(
+                cause,
+                "proved",
+                f"a {cause}",
+                "Act.",
+                [],
+                Suspects([], [cause]),
+                is_slowdown=cause in SLOWDOWNS,
+            )
+            for cause in causes
         ]
         return alerts.update(under_open_pages(list(page_conditions(incidents, "j")), alerts), now)
 

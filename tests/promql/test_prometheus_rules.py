@@ -132,9 +132,10 @@ def test_an_unknown_runbook_lists_the_known_ones_in_one_line(name):
 def test_every_range_follows_the_window_and_ports_are_judged_twice_in_it():
     text = render_rules(Config(prometheus={"window": 7}, link={"flap_window": 7}))
     text = text.replace("transmit_wait:alone[1d]", "")  # a port's own past
-    assert set(re.findall(r"(?:\[|offset )(\d+[a-z]+)", text)) == {"7s"}
+    assert set(re.findall(r"(?:\[|offset )(\d+[a-z]+)", text)) == {"7s", "700ms"}
     intervals = {group["name"]: group.get("interval") for group in yaml.safe_load(text)["groups"]}
     assert (intervals["fabricwatch-jobs"], intervals["fabricwatch-links"]) == (None, "3500ms")
+    assert intervals.pop("fabricwatch-page") == "1s"
     assert set(intervals.values()) == {None, "3500ms"}
 
 
