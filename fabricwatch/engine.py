@@ -50,6 +50,7 @@ from fabricwatch.verdict import Incident, Report
 ABANDONED = 86400  # seconds after which a live view forgets a silent job that is not known to be alive
 MAX_ENDED = 256  # jobs that a live view keeps after they ended without a failure, or that are history
 KEPT_KERNEL_LINES = 2 * RETENTION  # seconds: longer than the failed job that one explains is kept
+FOUND_WITHIN = 15  # seconds in which the processes of an old job are found, if they live
 KEPT_CALLS = 16  # that all ranks have made
 LAGGING = "one of its logs has lines that could not be read yet, so a stall would go unseen"
 CALM_ROUNDS = 3  # between looks at timings that showed nothing; a finding takes about ten
@@ -86,7 +87,6 @@ class _Memo:
     clear_at: int = -1  # the revision at which it had outlived all its errors
     last_case: StoredCase | None = None  # of the final tick, for the report
     ranks: tuple[_Mark, quiet.Ranks] | None = None
-    rests_at: _Mark | None = None  # nothing can change for it while this stays the same
     rounds: int = 0
     step_blocks: int = 0
     findings: Findings = Findings()  # noqa: RUF009 (immutable)
@@ -138,8 +138,9 @@ class Engine:
         conditions = list(self._port_conditions())
         track_storm(state, CountedFabric(state.ports, state.topology), self.config.pause)
         for job in list(jobs.active.values()):
-            if not self._rests(job) or self._finished:
-                conditions += self._job_conditions(job)
+            if job.is_at_rest and not self._finished:
+                continue
+            conditions += self._job_conditions(job)
             if self._is_over(job):
                 del jobs.active[job.key]
         conditions += page_conditions(filter(None, [state.storm]), "")
@@ -208,7 +209,7 @@ class Engine:
                 idle > ABANDONED and not job.is_alive
             ):
                 jobs.remove(job)
-            elif not self._rests(job):
+            elif not job.is_at_rest:
                 self._trim(job)
         over = [job for job in state.jobs.values() if (job.end and not job.failure) or self.is_history(job)]
         for job in sorted(over, key=lambda job: job.last_active)[:-MAX_ENDED]:
@@ -231,7 +232,7 @@ class Engine:
 
     def watched_jobs(self) -> list[Job]:
         """Returns the jobs that may still stall or fail, or whose failure is fresh."""
-        return [job for job in self._recorder.jobs.active.values() if not self._rests(job)]
+        return [job for job in self._recorder.jobs.active.values() if not job.is_at_rest]
 
     # ---- For sinks
 
@@ -306,20 +307,15 @@ class Engine:
             return False
         return was_called_off(self.case(job).course, self.config.stall, job.failure_since, self.state.now)
 
-    def _rests(self, job: Job) -> bool:
-        memo = self._memos.get(job.key)
-        return memo is not None and memo.rests_at == _mark(job)
-
     def _can_rest(self, job: Job) -> bool:
         """Says whether only news of a job that a live view holds could raise an alert."""
-        if (
-            not self.sight.watching_since
-            or self._finished
-            or self.sight.blind_until_for(job) >= self.state.now
-        ):
+        now = self.state.now
+        if not self.sight.watching_since or self.sight.blind_until_for(job) >= now:
             return False
-        is_done = job.end and not job.failure and (not job.may_go_on or self._ranks(job).are_level)
-        return bool(is_done) or self.is_history(job)
+        if self.is_history(job):
+            return bool(job.end) or now > job.discovered + FOUND_WITHIN
+        may_hang = job.may_go_on and (job.is_alive or not self._ranks(job).are_level)
+        return bool(job.end) and not (job.failure or may_hang)
 
     def _case(self, job: Job, silence: Silence | None) -> StoredCase:
         since = silence.since if silence else job.progress.last or job.last_seen
@@ -336,6 +332,8 @@ class Engine:
     def _is_over(self, job: Job) -> bool:
         """Says whether the job can rest until something new is heard of it."""
         left_view = self.sight.clock(job, self.state.now) < self.state.now - AFTERMATH
+        # A server's log with no times is about all of its job's run, and has yet to find that job.
+        left_view &= bool(job.last_active or not job.progress.is_server)
         return not self._finished and (self._ended_long_ago(job) or (left_view and not job.failure))
 
     def _is_calm(self, job: Job, memo: _Memo) -> bool:
@@ -372,7 +370,8 @@ class Engine:
             self._diagnose(case, memo, silence, is_settled=self._finished or is_history)
         else:
             job.failure, job.other_failures = None, []
-        memo.rests_at = _mark(job) if (job.end or is_history) and self._can_rest(job) else None
+        if (job.end or is_history) and self._can_rest(job):
+            job.rests_at = job.revision
         if is_history or self._ended_long_ago(job) or self._was_called_off(job):
             return
         if case:

@@ -1,6 +1,5 @@
 """One file system's logs as events, each with the time at which it counts."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,8 +19,7 @@ from fabricwatch.sources.logs.tail import Chunk, Claims, Lost, Position, Tailer
 READ_INTERVAL = 0.25
 SLOW_AFTER = 5  # seconds in one poll
 MAX_NAMED = 10  # files in the blind spots, for each kind of trouble
-KEPT_READERS = 256  # beyond this, those of files that no running job writes are let go
-SETTLED_AFTER = 1  # seconds after which the job of a file that has been read is known
+KEPT_READERS = 64  # of files that no running job writes; the others are read on as after a restart
 _LOSSES = {
     "truncated": "the file was truncated or removed while its writer may have gone on",
     "skipped": "a part of the log could not be read",
@@ -37,7 +35,8 @@ class Lines(NamedTuple):
 class _Stream:
     reader: EventReader
     first_mtime: float
-    whole_at: float = math.inf  # when it was last read, if that ended at the end of a line
+    mtime: float = 0.0
+    is_at_line_end: bool = False
 
 
 class LogWorker(Worker[Lines]):
@@ -58,6 +57,7 @@ class LogWorker(Worker[Lines]):
         self._streams: dict[int, _Stream] = {}
         self._latest: dict[str, EventReader] = {}
         self._unusable: dict[str, str] = {}  # why a dump is of no use, until it is written again
+        self._most_streams = 2 * KEPT_READERS
         self._level_at = time.monotonic()
         self._patience = SLOW_AFTER
 
@@ -86,12 +86,9 @@ class LogWorker(Worker[Lines]):
     def is_behind(self) -> bool:
         return self._tailer.behind
 
-    def attend_to(self, sources: frozenset[str], now: float) -> None:
-        """Takes in which sources running jobs write. The others are read on as after a restart, if they ever grow."""
+    def attend_to(self, sources: frozenset[str]) -> None:
+        """Takes in which sources running jobs write."""
         self._tailer.wanted = sources
-        for number, stream in list(self._streams.items()) if len(self._streams) > KEPT_READERS else ():
-            if stream.whole_at < now - SETTLED_AFTER and stream.reader.source not in sources:
-                self._close(number)
 
     def pause(self, took: float) -> float:
         return 0 if self._tailer.behind and not self.error else max(READ_INTERVAL, min(took, 1))
@@ -117,6 +114,8 @@ class LogWorker(Worker[Lines]):
         return events + sorted(timings, key=lambda event: event.time or 0)
 
     def _open(self, chunk: Chunk, now: float) -> _Stream:
+        if len(self._streams) >= self._most_streams:
+            self._close_oldest()
         reader = self._reader(chunk.source, now)
         if chunk.offset:
             reader.resume(chunk.first_line)
@@ -126,6 +125,17 @@ class LogWorker(Worker[Lines]):
         self._streams[chunk.stream], self._latest[chunk.source] = _Stream(reader, chunk.mtime), reader
         return self._streams[chunk.stream]
 
+    def _close_oldest(self) -> None:
+        """Lets go of the readers of the files that were written longest ago, since each takes some 30 KB."""
+        idle = [
+            (stream.mtime, number)
+            for number, stream in self._streams.items()
+            if stream.is_at_line_end and stream.reader.source not in self._tailer.wanted
+        ]
+        for _, number in sorted(idle)[:-KEPT_READERS]:
+            self._close(number)
+        self._most_streams = len(self._streams) + KEPT_READERS
+
     def _close(self, number: int) -> None:
         reader = self._streams.pop(number).reader
         if self._latest.get(reader.source) is reader:
@@ -133,7 +143,7 @@ class LogWorker(Worker[Lines]):
 
     def _parse(self, chunk: Chunk, now: float) -> list[Event]:
         stream = self._streams.get(chunk.stream) or self._open(chunk, now)
-        reader, stream.whole_at = stream.reader, now if chunk.data.endswith(b"\n") else math.inf
+        reader, stream.mtime, stream.is_at_line_end = stream.reader, chunk.mtime, chunk.data.endswith(b"\n")
         if chunk.last:
             self._close(chunk.stream)
         reader.calendar.reference = now

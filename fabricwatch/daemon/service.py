@@ -175,7 +175,7 @@ class Service:
         waited, self._ticked = time.monotonic() - self._ticked, time.monotonic()
         if waited > SUSPENDED:
             engine.sight.blind_until = now
-        jobs, names = engine.state.jobs.values(), {self.host, self._placer.own_name}
+        jobs, names = engine.watched_jobs(), {self.host, self._placer.own_name}
         processes = [*self._processes.changes(jobs, names, now), *self._placer.changes(jobs, now)]
         engine.feed(processes)
         self.sources.update(engine.sight, engine.watched_jobs(), now)

@@ -61,7 +61,7 @@ class Sources:
         sight.is_behind = any(worker.is_behind for worker in self.logs)
         sources = frozenset(source for job in jobs for source in job.sources)
         for worker in self.logs:
-            worker.attend_to(sources, now)
+            worker.attend_to(sources)
 
     def _read_until(self, jobs: Iterable[Job], now: float) -> dict[int, float]:
         """For each running job, the time up to which its signs of progress have been read."""

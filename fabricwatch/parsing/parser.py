@@ -14,11 +14,11 @@ path gives the events that the general one would, and is closed while a parser w
 import math
 from collections.abc import Iterable
 
-from fabricwatch.events import Collective, Event
+from fabricwatch.events import Collective, Event, Loss
 from fabricwatch.parsing.documents import Documents
 from fabricwatch.parsing.job.calls import Calls
 from fabricwatch.parsing.job.inspector import parse_record, parse_records
-from fabricwatch.parsing.job.messages import Messages
+from fabricwatch.parsing.job.messages import MAX_MESSAGE, Messages
 from fabricwatch.parsing.job.routines import SEEN, routines_of
 from fabricwatch.parsing.lines.framing import Framer
 from fabricwatch.parsing.lines.json_text import TOO_DEEP
@@ -207,6 +207,8 @@ class Parser:
         except (ValueError, RecursionError) as error:
             self._bad(number, error)
             shape = None
+            if ": opCount " in line:
+                events.append(Loss(None, None, self.source, number, "torn", line[:MAX_MESSAGE]))
         # What follows a carriage return in a wrapped line is part of the same record.
         self._ready_at = math.inf if self._documents.open or messages.held else number + 1 if inner else 0
         listening = (

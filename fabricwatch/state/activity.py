@@ -48,10 +48,11 @@ class Activity(Struct):
         """Records a server's status."""
         had_requests = self.has_requests
         if status.engine in self.requests or len(self.requests) < MAX_ENGINES:
-            self.requests[status.engine] = status.requests or 0
+            # Without a time, nothing shows whether the requests were there during a silence.
+            self.requests[status.engine] = (status.requests or 0) if status.time or status.observed else 0
         if status.tokens_per_second or not had_requests:
             self.moved_at = time if status.tokens_per_second or self.has_requests else self.moved_at or time
             self.gaps = [REPORT_EVERY] * self.has_requests
-            self.is_open_ended = self.has_requests and not (status.time or status.observed)
+            self.is_open_ended = False
         elif not self.has_requests or status.requests:
             self.gaps = []  # the report that was awaited has come, and shows no work

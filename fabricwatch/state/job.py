@@ -120,7 +120,9 @@ class Process(Struct):
 
     @property
     def state(self) -> ProcessState | None:
-        return self.liveness.state if self.liveness else None
+        if self.liveness:
+            return self.liveness.state
+        return "stopped" if self.probe and self.probe.condition == "stopped" else None
 
     @property
     def rdma_channel(self) -> Channel | None:
@@ -213,6 +215,7 @@ class Job(Struct):
     excuse: Excuse | None = None  # what explains its present silence
     is_suspended: bool = False  # all of its processes that are in view are stopped
     moves_after_end: int = 0
+    rests_at: int = -1  # the revision at which a live view found that only news of it could raise an alert
 
     @property
     def size(self) -> int:
@@ -240,9 +243,20 @@ class Job(Struct):
         return self.outcomes == {"exited"} and getattr(self.end and self.end.event, "text", "") == CLOSED
 
     @property
+    def is_at_rest(self) -> bool:
+        return self.rests_at == self.revision
+
+    @property
     def may_go_on(self) -> bool:
         """Whether its end may be only that of one stage of a script."""
         return self.outcomes == {"completed"} or self.has_only_closed
+
+    def note_states(self, time: float) -> None:
+        """Works out whether the job is suspended, after one of its processes has changed its state."""
+        was_suspended = self.is_suspended
+        self.is_suspended = {p.state for p in self.processes.values() if p.is_alive} == {"stopped"}
+        if was_suspended and not self.is_suspended:
+            self.progress.resume(time)
 
     def reopen(self) -> None:
         """Takes back the job's end, since a later stage has followed it."""

@@ -21,6 +21,7 @@ from fabricwatch.state.activity import Activity
 
 RESOLUTION = 0.05  # beats closer than this are one beat
 RECURRENCES = 3  # a gap is normal once it has happened this often
+FEW_MOVES = 8  # of a bar, which do not yet show how long its items can take
 MAX_TRAINERS = 16
 MAX_GAPS = 60
 GAP_LIFE, GAP_LIFE_MULTIPLE = (
@@ -361,6 +362,8 @@ class Progress(Struct):
         """Returns the limit that a bar or a server sets, if no other progress has clearly followed it. Else 0."""
         activity = self.activity
         limit = self._limit(max(activity.gaps, default=0), config)
+        if not activity.requests and len(activity.gaps) < FEW_MOVES:
+            limit = max(limit, 2 * a_while(config))
         if not activity.moved_at or latest > activity.moved_at + (
             limit if activity.requests else config.floor
         ):

@@ -109,7 +109,7 @@ class Recorder:
                 seen[kind] = seen.get(kind, 0) + count
 
     def _heard_from(self, job: Job, time: float) -> None:
-        job.out_of_sight, job.first_seen = False, job.first_seen or time
+        job.out_of_sight, job.rests_at, job.first_seen = False, -1, job.first_seen or time
         self.jobs.active[job.key] = job
 
     def _moved(self, job: Job, signal: str, time: float, op: str, size: int) -> float:
@@ -357,12 +357,7 @@ class Recorder:
         if "writing" in (process.state, event.state):
             process.wrote_at = job.progress.explained_at = time
         process.liveness, self.jobs.active[job.key] = event, job
-        was_suspended = job.is_suspended
-        job.is_suspended = {p.state for p in job.processes.values() if p.liveness and p.liveness.alive} == {
-            "stopped"
-        }
-        if was_suspended and not job.is_suspended:
-            job.progress.resume(time)
+        job.note_states(time)
         job.revision += 1
         if not job.is_alive:
             self._end(e.JobEnd(event.time, event.host, event.source, 0, "exited", GONE), time, job)
@@ -373,12 +368,14 @@ class Recorder:
         moved_at = min(event.moved_at, time)
         self._heard_from(job, moved_at)
         if job.has_only_closed and probes.has_open_communicator(event):
-            job.end = None  # the next stage has begun
+            job.reopen()  # the next stage has begun
         if has_moved:
             job.progress.beat("probe", moved_at)
+            stages.note_progress(job, "probe", moved_at, self._config.stall)
             job.progress.started |= probes.is_past_start_up(job, event)
         if is_news:
             self._touch(job, time if event.observed else moved_at)
+            job.note_states(time)
         if event.observed and event.condition == "gone":
             self._liveness(e.Liveness(time, event.host, event.source, 0, event.pid, False), time)
         elif not job.end and probes.have_all_left(job):

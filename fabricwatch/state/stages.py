@@ -28,7 +28,7 @@ def note_communicator(job: Job, process: Process, time: float, config: StallConf
 
 def note_progress(job: Job, signal: str, time: float, config: StallConfig) -> None:
     """Records a beat of a job that has ended."""
-    if not job.end or not _follows_end(job, time, job.progress.signals[signal].first):
+    if not job.end or not time or not _follows_end(job, time, job.progress.signals[signal].first):
         return
     job.moves_after_end += 1
     has_gone_on = job.moves_after_end >= config.startup_steps and time > job.end.time + config.floor

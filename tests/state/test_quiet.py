@@ -82,6 +82,11 @@ def test_a_server_with_requests_and_no_tokens_pages(tmp_path, lines):
     assert 90 <= page <= 96
 
 
+def test_a_saved_log_with_no_times_still_shows_that_the_job_is_a_server(tmp_path):
+    lines = [vllm(0, 900, 4).partition("] ")[2]]
+    assert is_calm(watch(tmp_path, Job().run(30).run(5, start=200).files, server=lines, until=0))
+
+
 def test_a_server_that_seems_idle_pages_if_a_rank_is_behind(tmp_path):
     job = Job().run(30).run(1, start=200).hang(1, 201)
     report = watch(tmp_path, job.files, server=IDLE_SERVERS["says so once"], until=300)
@@ -134,7 +139,7 @@ def test_a_heartbeat_thread_hides_no_hang(tmp_path, beat):
     report = watch(
         tmp_path, Job().run(30).files, train=steps(30) + list(map(beat, range(31, 120))), until=120
     )
-    assert times(report, "SilentStall")[0] <= 40
+    assert times(report, "SilentStall")[0] <= 62
     assert times(report, "TrainingIncident")
 
 

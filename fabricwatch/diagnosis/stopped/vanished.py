@@ -8,6 +8,7 @@ from fabricwatch.diagnosis.evidence.quotes import Quotable, quote
 from fabricwatch.diagnosis.evidence.roster import Who, suspects
 from fabricwatch.diagnosis.evidence.standings import named, verb
 from fabricwatch.diagnosis.hypothesis import Ground, Hypothesis
+from fabricwatch.events import GroupStatus
 
 TOGETHER = 1  # seconds; a process that goes later than that was stopped by its launcher
 NEXT_STEP = "Read the end of that rank's output, and look for oom-kill or Xid lines in its host's kernel log."
@@ -16,7 +17,6 @@ NEXT_STEP = "Read the end of that rank's output, and look for oom-kill or Xid li
 def propose(case: Case) -> Iterator[Hypothesis]:
     gone, went_at = _seen_to_go(case)
     # RAS cannot tell a process that is gone from one that is stopped, but its own host can.
-    what = "gone" if gone else "gone or stopped"
     stopped = {
         p.who.key for p in case.roster.processes.values() if p.liveness and p.liveness.state == "stopped"
     }
@@ -27,6 +27,7 @@ def propose(case: Case) -> Iterator[Hypothesis]:
     spoke = {error.who.key for error in case.with_role("setup", "crash", "exception") if error.is_fatal}
     whom = list({who.key: who for who in gone}.values())
     if whom and not spoke & {who.key for who in whom}:
+        what = "gone or stopped" if all(isinstance(proof, GroupStatus) for proof in gone.values()) else "gone"
         summary = f"{named(whom)} {verb(whom, 'is', 'are')} {what}, and the other ranks are waiting"
         yield Hypothesis(
             "rank_crashed", "proved", summary, [quote(proof) for proof in gone.values()][:3], Ground.FATAL_ERROR,

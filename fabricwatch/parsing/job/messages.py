@@ -25,6 +25,7 @@ from fabricwatch.parsing.tables import ProgressLine, Tables
 from fabricwatch.parsing.word_index import HEX_ZEROS, ZEROS
 
 MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as evidence
+RECORDS_WITHIN = 1 << 16  # how far into a line NCCL's records are looked for
 MAX_PREFIXES = 4096
 MAX_WRITERS = 100_000
 
@@ -197,12 +198,15 @@ class Messages:
 
     def parse(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
         """None if nothing in the line is recognised."""
-        levels = list(_LEVEL.finditer(line, 0, 1 << 16)) if "NCCL " in line else []
+        levels = list(_LEVEL.finditer(line, 0, RECORDS_WITHIN)) if "NCCL " in line else []
         if not levels:
             events = self._other(line[: MAX_MESSAGE + 1024], number, outer)
         else:
             events = self.close_message() + self._records(line, levels, number, outer)
             self.routine = None
+        if len(line) > RECORDS_WITHIN and ": opCount " in line[RECORDS_WITHIN:]:
+            self.plain_record = None
+            events = [*(events or []), Loss(None, None, self._source, number, "torn", line[-MAX_MESSAGE:])]
         if "x across cluster]" in line and not self._folded:
             self._folded, self.plain_record, self.routine = True, None, None
             return [Loss(None, None, self._source, number, "folded", line[:MAX_MESSAGE]), *(events or [])]

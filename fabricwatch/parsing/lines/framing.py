@@ -6,13 +6,14 @@ from collections.abc import Callable
 from fabricwatch.text import Decoder
 
 MAX_LINE = 1 << 20
+KEPT_END = 1024  # another process's record can follow a line that never ended
 
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\(B)")
 _LINE_END = re.compile(r"[\r\n]")
 
 
 class Framer:
-    """A line past the limit keeps its start, so memory is flat whatever the input holds."""
+    """A line past the limit keeps its start and its end, so memory is flat whatever the input holds."""
 
     def __init__(self, problem: Callable[[str], None]) -> None:
         self._problem = problem
@@ -37,10 +38,11 @@ class Framer:
     def _whole(self, text: str) -> str:
         first = _LINE_END.search(text)
         end = first.start() if first else len(text)
-        if not self._skipping:
-            self._partial += text[:end]
-            if len(self._partial) > MAX_LINE:
-                self._partial, self._skipping = self._partial[:MAX_LINE], True
+        self._partial += text[:end]
+        if len(self._partial) > MAX_LINE:
+            self._partial = self._partial[: MAX_LINE - KEPT_END] + self._partial[-KEPT_END:]
+            if not self._skipping:
+                self._skipping = True
                 self._problem("long_line")
         if not first:
             return ""

@@ -1,9 +1,14 @@
 """Every scenario by name."""
 
-from fabricwatch.simulate.scenarios import hangs, healthy, rough, setup, slowdowns
+from fabricwatch.simulate.scenarios import hangs, healthy, quiet, rough, setup, slowdowns
 from fabricwatch.simulate.scene import Scenario
 
 SCENARIOS: dict[str, Scenario] = (
-    healthy.SCENARIOS | hangs.SCENARIOS | setup.SCENARIOS | slowdowns.SCENARIOS | rough.SCENARIOS
+    healthy.SCENARIOS
+    | quiet.SCENARIOS
+    | hangs.SCENARIOS
+    | setup.SCENARIOS
+    | slowdowns.SCENARIOS
+    | rough.SCENARIOS
 )
 ALIASES = {"hang_default_logs": "unknown"}

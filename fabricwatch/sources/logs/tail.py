@@ -36,7 +36,7 @@ GRACE = 5.0  # how long a rotated or deleted file may be quiet before it is let 
 _LEAST_SHARE = 64 << 10
 _SCAN_EVERY = (1.5, 2.5)  # jitter keeps the nodes of a job from listing a shared folder together
 _SCANNED_PER_SECOND, _LONGEST_WITHOUT_SCAN = 200, 60
-_ALWAYS_AWAKE = 32
+_ALWAYS_AWAKE = 16
 _DISTINCTIVE = 128
 
 _Found = dict[Key, tuple[str, os.stat_result]]
@@ -108,8 +108,11 @@ class Tailer:
         """What is new, older streams first. ``now`` is monotonic seconds."""
         if is_check := now >= self._check_at:
             self._check_at = now + random.uniform(*_SCAN_EVERY)
-        if is_check or self.wanted != self._woken_for:
-            self._choose_awake()
+        before, self._woken_for = self._woken_for, self.wanted
+        if not self._woken_for <= before:
+            self._choose_awake(self._followers)
+        elif is_check:
+            self._choose_awake(self._awake)
         for follower in self._awake:
             self._look(follower, now)
         is_due = is_check and (self._check_at >= self._scan_at or self._listing.is_outdated())
@@ -134,10 +137,10 @@ class Tailer:
         while self._open:
             self._open.pop().close()
 
-    def _choose_awake(self) -> None:
-        wanted = self._woken_for = self.wanted
-        latest = set(nlargest(_ALWAYS_AWAKE, self._followers, key=attrgetter("mtime")))
-        self._awake = [f for f in self._followers if f in latest or f.source in wanted or not f.is_at_rest]
+    def _choose_awake(self, among: list[Follower]) -> None:
+        wanted = self._woken_for
+        latest = set(nlargest(_ALWAYS_AWAKE, among, key=attrgetter("mtime")))
+        self._awake = [f for f in among if f in latest or f.source in wanted or not f.is_at_rest]
 
     def _look(self, follower: Follower, now: float) -> None:
         try:
@@ -187,7 +190,7 @@ class Tailer:
             self._followers.append(follower)
         self._claims.keep_only({follower.key for follower in self._followers}, self)
         self._starting = False
-        self._choose_awake()
+        self._choose_awake(self._followers)
 
     def _unclaimed(self, listing: Listing) -> _Found:
         """The listed files that are not being followed under a matching name, each once."""
@@ -292,7 +295,7 @@ class Tailer:
             gone.add(follower)
         if gone:
             self._followers = [follower for follower in self._followers if follower not in gone]
-            self._choose_awake()
+            self._choose_awake(self._followers)
             self._count()
 
     def _report(self, recount: bool) -> None:
