@@ -40,20 +40,29 @@ static void *communicator(uint64_t hash, int nodes, int ranks, int rank) {
     return context;
 }
 
-static void *start(void *context, struct event event) {
+/* One event serves for all, so that little but the callback itself is timed. */
+static struct event event;
+
+static void *start(void *context, enum event_type type, void *parent) {
     void *handle;
+    event.type = type, event.parent = parent;
     plugin->on.start(context, &handle, &event);
     return handle;
 }
 
 static void *queue(void *context, const char *operation, uint64_t sequence, int channels) {
-    return start(context, (struct event){
-        COLLECTIVE, .collective = {sequence, operation, .count = 1 << 24, .datatype = "ncclBfloat16", .channels = channels},
-    });
+    event.collective = (typeof(event.collective)){sequence, operation, 0, 0, 1 << 24, 0, "ncclBfloat16", channels};
+    return start(context, COLLECTIVE, NULL);
 }
 
 static void *work(void *context, void *call, int channel, int sends) {
-    return start(context, (struct event){NETWORK_WORK, call, .work = {pid, channel, 8 + sends, .is_send = sends}});
+    event.work = (typeof(event.work)){pid, channel, 8 + sends, .is_send = sends};
+    return start(context, NETWORK_WORK, call);
+}
+
+static void *kernel(void *context, void *call) {
+    event.kernel.gpu_ns = 1;
+    return start(context, KERNEL, call);
 }
 
 static void record(void *handle, int state, uint64_t value) { plugin->on.record(handle, state, &value); }
@@ -76,8 +85,8 @@ static void measure(void) {
     for (int repeat = 1; repeat <= REPEATS; repeat++) {
         MEASURE("A call is queued", calls[i] = queue(context, "ReduceScatter", i, 1));
         MEASURE("Network work begins", works[i] = work(context, calls[i], i % CHANNELS, 1));
-        MEASURE("A kernel starts", kernels[i] = start(context, (struct event){KERNEL, calls[i], .kernel = {0, 1}}));
-        MEASURE("A chunk begins", chunks[i] = start(context, (struct event){CHUNK, works[i]}));
+        MEASURE("A kernel starts", kernels[i] = kernel(context, calls[i]));
+        MEASURE("A chunk begins", chunks[i] = start(context, CHUNK, works[i]));
         MEASURE("A chunk changes state", record(chunks[i], SEND_ON_THE_WIRE, 1 << 19));
         MEASURE("A chunk ends", plugin->on.stop(chunks[i]));
         MEASURE("A call's last kernel ends", record(kernels[i], KERNEL_ENDED, 2));
@@ -87,9 +96,9 @@ static void measure(void) {
 static void make_call(void *context, const char *operation, uint64_t sequence) {
     void *call = queue(context, operation, sequence, CHANNELS);
     for (int channel = 0; channel < CHANNELS; channel++) {
-        record(start(context, (struct event){KERNEL, call, .kernel = {channel, 1}}), KERNEL_ENDED, 100000 + rand() % 5000);
+        record(kernel(context, call), KERNEL_ENDED, 100000 + rand() % 5000);
         for (int sends = 0; sends < 2; sends++) {
-            void *chunk = start(context, (struct event){CHUNK, work(context, call, channel, sends)});
+            void *chunk = start(context, CHUNK, work(context, call, channel, sends));
             record(chunk, sends ? SEND_WAITS_FOR_GPU : RECEIVE_POSTED, 0);
             record(chunk, sends ? SEND_ON_THE_WIRE : RECEIVE_ARRIVED, 1 << 19);
             plugin->on.stop(chunk);

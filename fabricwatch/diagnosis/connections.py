@@ -20,7 +20,7 @@ def place_of(case: Case, whom: Iterable[Who]) -> Suspects:
     devices = {device for who in ranks for device in case.roster.devices(who.host, who.pid) or [""]}
     if len(hosts) != 1 or len(devices) != 1 or not (device := min(devices)):
         return Suspects([], hosts)
-    port = case.fabric.topology.switch_port_of(hosts[0], device)
+    port = case.fabric.switch_port_of(hosts[0], device)
     return Suspects([], hosts, [device], [port] if port else [])
 
 

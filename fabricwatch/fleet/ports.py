@@ -23,6 +23,8 @@ class ReportedFabric(Fabric):
         for fact in wiring.neighbours.values():
             self.topology.add(fact)
         self._time, self.reported = overview.time, list[Sign]()
+        self._server: Prometheus | None = None
+        self._wired: set[str] = set()
         rows = [(sidecar, row, (str(_labels(row)), row.get("sign"))) for sidecar, row in overview.signs]
         levels = {key: row.value for _, row, key in rows if row.name == "port_sign_level"}
         for sidecar, row, key in sorted(rows, key=lambda found: found[2][0]):
@@ -35,10 +37,16 @@ class ReportedFabric(Fabric):
     def signs(self, *kinds: Kind) -> Iterable[Sign]:
         return [sign for sign in self.reported if sign.kind in kinds]
 
+    def switch_port_of(self, host: str, device: str) -> str | None:
+        if self._server and host not in self._wired:
+            self.add_wiring(self._server, {host})
+        return super().switch_port_of(host, device)
+
     def add_wiring(self, server: Prometheus, hosts: set[str]) -> None:
         """Fetches the links of these hosts and of the ports in trouble. A whole cluster's would slow every look-up."""
         hosts = hosts | {sign.labels["host"] for sign in self.reported if "host" in sign.labels}
         ports = {sign.labels["switch_port"] for sign in self.reported if "switch_port" in sign.labels}
+        self._server, self._wired = server, self._wired | hosts
         if not hosts and not ports:
             return
         links = server.instant("fabricwatch_link_info", self._time)

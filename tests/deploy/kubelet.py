@@ -14,7 +14,7 @@ class Pod:
     def __init__(self, root, spec, files):
         self.root, self.spec = root, spec
         self.container = next(
-            c for c in spec.get("initContainers", spec["containers"]) if c["name"] == "fabricwatch"
+            c for c in (*spec.get("initContainers", ()), *spec["containers"]) if c["name"] == "fabricwatch"
         )
         self.env = {v["name"]: FIELDS[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in self.container["env"]}
         volumes = {volume["name"]: volume for volume in spec["volumes"]}

@@ -1,8 +1,10 @@
 import json
+import os
 import re
 import shutil
 import ssl
 import subprocess
+import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -76,6 +78,21 @@ def test_every_pod_is_confined_scraped_and_has_valid_settings(helm, render, tmp_
         assert [m["name"] for m in pod.container["volumeMounts"] if not m.get("readOnly")] == ["state"]
         for selecting in {kind, "PodMonitor"} & kinds:
             assert objects[selecting]["spec"]["selector"]["matchLabels"].items() <= labels.items()
+
+
+def test_the_probe_is_placed_on_the_node_without_touching_a_loaded_one(render, tmp_path):
+    pod = pod_of(render({"probe": {"enabled": True}}), "DaemonSet", tmp_path)
+    (placing,) = pod.spec["initContainers"]
+    (placed := pod.path("/host/probe-library/libfabricwatch-probe.so")).parent.mkdir()
+    placed.write_text("an earlier release's")
+    *shell, script = placing["command"]
+    script = script.replace('"/host/', f'"{pod.root}/host/').replace("$(", f"$({sys.executable} -m ")
+    with placed.open() as loaded:
+        subprocess.run([*shell, script], env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+        assert loaded.read() == "an earlier release's"
+    assert b"ncclProfiler_v4" in placed.read_bytes()
+    assert settings_of(pod).run.probe.stat().st_mode & 0o7777 == 0o1777
+    assert "probe-" not in json.dumps(render({})["DaemonSet"])
 
 
 def test_values_reach_the_settings_and_the_watcher_gets_nothing_of_the_node(render, tmp_path):

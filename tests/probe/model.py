@@ -61,9 +61,11 @@ class Rank(p.Script):
 
 
 class Model:
-    def __init__(self, fault=None, seed=0, steps=24, bad_step=20, start=START, graphs=False):
+    def __init__(self, fault=None, seed=0, steps=24, bad_step=20, start=START, graphs=False, pairs=True):
         self.ranks = [Rank(rank, seed, start, graphs) for rank in range(RANKS)]
         self.time = start + 1
+        for rank in () if pairs else self.ranks:
+            rank.pair = rank.world
         for step in range(steps):
             if step == bad_step:
                 self.fault_at = self.time

@@ -23,6 +23,7 @@ from tests.probe import playing as p
 from tests.probe.model import FAULTY, START, Model
 
 SAMPLE = Path(__file__).parents[1] / "data/probe-v1.probe.gz"
+SAMPLED_AT = 1772460003
 WHOLE = gzip.decompress(SAMPLE.read_bytes())
 
 
@@ -69,7 +70,7 @@ def test_a_damaged_cut_or_newer_file_is_named_and_harms_no_other(tmp_path, data,
     (tmp_path / "good.probe").write_bytes(WHOLE.replace(b"node-2", b"node-3"))
     report, saved = analysed(tmp_path)
     reader = ProbeFolder(tmp_path, {})
-    for events, spots in ((saved, report.blind_spots), (reader.poll(START), list(reader.blind_spots()))):
+    for events, spots in ((saved, report.blind_spots), (reader.poll(SAMPLED_AT), list(reader.blind_spots()))):
         assert sum(isinstance(event, e.Timing) for event in events) == 6
         assert [spot for spot in spots if "bad.probe" in spot and message in spot]
     assert (tmp_path / "bad.probe").read_bytes() == data
@@ -89,6 +90,11 @@ def test_random_damage_gives_no_wrong_timing_and_no_crash(tmp_path):
         sidecar.engine.feed(events)
         sidecar.engine.finish(START + 1000)
         assert msgspec.json.encode([sidecar.engine.report(), sidecar.engine.state])
+
+
+def test_a_sidecar_reads_no_timings_of_a_job_that_is_long_over(tmp_path):
+    (tmp_path / "old.probe").write_bytes(WHOLE)
+    assert [event.condition for event in ProbeFolder(tmp_path, {}).poll(SAMPLED_AT + 600)] == ["gone"]
 
 
 def test_a_recorded_sample_with_an_impossible_size_is_refused():
@@ -190,9 +196,8 @@ def test_a_killed_jobs_files_accuse_only_once_something_shows_that_it_hung(build
 
 @pytest.mark.parametrize(("fault", "causes"), [(None, []), ("straggler", ["compute_straggler"])])
 def test_saved_files_of_a_finished_job_give_its_timings(build, tmp_path, fault, causes):
-    with p.Run(build, tmp_path, Model(fault, steps=60, bad_step=25).ranks) as run:
-        for player in run.players:
-            player.play()
+    with p.Run(build, tmp_path, Model(fault, steps=60, bad_step=25, pairs=False).ranks) as run:
+        run.until(run.last + 1)
     report, _ = analysed(tmp_path / "probe")
     assert [(i.cause, i.culprit.ranks) for i in report.incidents] == [(cause, [FAULTY]) for cause in causes]
     assert [(job.state, job.ranks_seen) for job in report.jobs] == [("exited", 4)]

@@ -6,6 +6,8 @@ import signal
 import pytest
 
 from fabricwatch import events as e
+from fabricwatch.fleet.verdict import Fleet
+from tests.fleet import nodes, remote_write, stores
 from tests.probe import playing as p
 from tests.probe.model import FAULTY, START, Model
 
@@ -111,3 +113,32 @@ def test_a_nodes_own_sidecar_accuses_no_rank_that_waits_for_another_node(build, 
     with p.Run(build, tmp_path, Model("gpu_stuck").ranks, apart=True) as run:
         run.until(run.last + 10)
     assert [[place(i.culprit) for i in sidecar.incidents] for sidecar in run.sidecars.values()] == [[""]] * 4
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory):
+    with stores.prometheus(tmp_path_factory.mktemp("store"), *remote_write.PROMETHEUS_FLAGS) as url:
+        yield url
+
+
+def scraped(run, until):
+    for second in range(run.start + 2, int(until) + 1, 2):
+        run.until(second)
+        for host, sidecar in run.sidecars.items():
+            node = nodes.Node(host, [])
+            node.engine = sidecar.engine
+            yield second, host, node.series()
+
+
+@pytest.mark.real_service
+@pytest.mark.parametrize(("day", "fault"), list(enumerate([*HANGS, "slow_nic"])))
+def test_the_fleet_gives_the_same_verdict_from_one_sidecar_on_each_host(
+    build, prometheus, tmp_path, day, fault
+):
+    start, is_hang = (int(os.path.getmtime(tmp_path)) // 86400 - 30 + 2 * day) * 86400, fault in HANGS
+    model = Model(fault, start=start) if is_hang else Model(fault, steps=130, bad_step=80, start=start)
+    with p.Run(build, tmp_path, model.ranks, apart=True) as run:
+        cable(run)
+        remote_write.load(prometheus, remote_write.columns(scraped(run, run.last + 12 * is_hang)))
+    report = Fleet(prometheus, nodes.CONFIG).judge(run.now).report
+    assert verdicts(report.incidents) == [(HANGS | SLOWDOWNS)[fault]]

@@ -70,6 +70,10 @@ class Fabric(ABC):
         device = self.topology.device(host, sign.labels.get("device")) or sign.labels.get("device")
         return Place(Nic(host, device), self.topology.switch_port_of(host, device))
 
+    def switch_port_of(self, host: str, device: str) -> str | None:
+        """Finds the switch port of any NIC, also one that has shown no sign of trouble."""
+        return self.topology.switch_port_of(host, device)
+
     def is_switch(self, name: str) -> bool:
         return any(neighbour.switch == name for neighbour in self.topology.neighbours.values())
 

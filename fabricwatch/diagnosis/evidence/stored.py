@@ -152,11 +152,16 @@ class StoredCase(Case):
 
     @cached_property
     def probes(self) -> list[Probed]:
-        """The probes' samples, unless the job has moved on since, as after files were copied."""
+        """The probes' samples, but for those of files that were saved, or processes that left, while the job ran on."""
         samples = {key: process.probe for key, process in self.job.processes.items() if process.probe}
-        if self.course.moved_after(max((sample.time or 0 for sample in samples.values()), default=0)):
-            return []
-        return [Probed(self.roster.processes[key].who, sample) for key, sample in samples.items()]
+        saved_at = max((sample.time or 0 for sample in samples.values()), default=0)
+
+        def is_stale(sample: e.Probe) -> bool:
+            if not sample.observed:
+                return self.course.moved_after(saved_at)
+            return sample.condition == "gone" and self.course.moved_after(sample.observed)
+
+        return [Probed(self.roster.processes[key].who, s) for key, s in samples.items() if not is_stale(s)]
 
     @property
     def slow_wires(self) -> list[SlowWire]:

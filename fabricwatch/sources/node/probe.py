@@ -25,6 +25,7 @@ SUFFIX = ".probe"
 MAX_FOLLOWED = 256
 AT_REST = 2  # seconds without a change, after which the signatures of a process's calls are read too
 KEPT = 3600  # seconds for which a dead process's file is left for a postmortem
+HISTORY = 60  # seconds; the timings of a process that was over that long before it was found are not read
 RETRY_AFTER = 10  # seconds, for a file that could not be used
 
 _LOCK = struct.Struct("hhqqi4x")
@@ -82,6 +83,8 @@ class _Followed:
         header = layout.header_of(data, status.st_size if len(data) == layout.CALLS_AT else len(data))
         self.is_original = header.inode == status.st_ino
         self.file.read_index(data)
+        if self._taken is None and condition == "gone" and now - header.active_at > HISTORY:
+            self._taken = header.finished
         timings = self._timings(header)
         sample = self.file.sample(header, data, self._last_finish)
         if (seen := _without_waits(sample, condition)) != self._seen:
