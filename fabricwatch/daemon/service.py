@@ -33,6 +33,7 @@ from fabricwatch.sinks.jsonl import EventFile
 
 TICK = 0.5
 SAVE_EVERY = 10
+MANY_JOBS = 64
 CLOCK_JUMP = 2
 SUSPENDED = 3  # seconds between two ticks
 
@@ -62,7 +63,7 @@ class Service:
         self._ticked = self._evaluated = self._saved = time.monotonic()
         self.evaluated_at = time.time()
         self._clock_offset = self.evaluated_at - self._ticked
-        self._unsaved = False
+        self._unsaved, self._jobs_kept = False, 0
 
     def _open_store(self, config: Config) -> snapshot.Store | None:
         try:
@@ -188,6 +189,13 @@ class Service:
             self._sender.publish(to_send(engine.state.alerts, now))
         self._evaluated, self.evaluated_at = self._ticked, now
         self.windows.tick(now)
+        # A folder of old logs brings thousands of jobs between two saves.
+        if len(engine.state.jobs) > self._jobs_kept + MANY_JOBS:
+            self._tidy()
+
+    def _tidy(self) -> None:
+        self.engine.tidy()
+        self._jobs_kept = len(self.engine.state.jobs)
 
     def _emit(self, events: Sequence[Event]) -> None:
         self._unsaved |= bool(events)
@@ -197,7 +205,7 @@ class Service:
     def _save(self) -> None:
         self._saved, store = time.monotonic(), self._store
         with self._guarded():
-            self.engine.tidy()
+            self._tidy()
             if store and store.busy:
                 self.problems.problem("state_not_saved")
             elif store and (self._unsaved or store.failure):

@@ -64,13 +64,17 @@ def page_group(config: Config) -> Group:
         unless (
           fabricwatch_incident{cause=~"unknown|rank_missing"}
           and on (job_id) (
-            fabricwatch_job_watched_timestamp_seconds{phase=~"checkpoint|evaluation|serving|graphs"}
+            fabricwatch_job_watched_timestamp_seconds{phase=~"checkpoint|evaluation"}
             or (
               fabricwatch_job_silence_seconds < fabricwatch_job_stall_limit_seconds
               unless on (instance, job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"starting|suspended"}
             )
-            or fabricwatch_job_end_timestamp_seconds{outcome="completed"}
+            or fabricwatch_job_end_timestamp_seconds{outcome=~"completed|cancelled"}
           )
+        )
+        unless (
+          fabricwatch_incident{cause="unknown"}
+          and on (job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"serving|graphs"}
         )
         """,
         "While a watcher has a verdict only that counts. Without one the sidecars' do, unless one of them "

@@ -12,18 +12,20 @@ from tests.fleet import nodes
 
 pytestmark = pytest.mark.real_service
 SMALL = {"hosts": 3, "gpus": 1, "step_seconds": 1.5}
+# The incidents of the sidecars that the rules pass on to the pager.
 RULE = next(
     rule["expr"]
     for group in yaml.safe_load(render_rules(nodes.CONFIG))["groups"]
     for rule in group["rules"]
-    if rule.get("alert") == PAGE
+    if rule.get("record") == "fabricwatch:incident:sidecars"
 )
 
 
 def pages(past, time):
     """The pages of the shipped rule, and those of the fleet's verdict."""
     alerts = past.fleet.judge(time).report.alerts
-    return past.fleet.server.instant(RULE, time), [alert for alert in alerts if alert.name == PAGE]
+    by_rule = [row for row in past.fleet.server.instant(RULE, time) if row.get("severity") == "critical"]
+    return by_rule, [alert for alert in alerts if alert.name == PAGE]
 
 
 def scraped(past, sidecars, until):
@@ -91,4 +93,4 @@ def test_the_fleets_page_ends_with_the_jobs_cancellation(past):
     add(sidecars[-1], stop + 120, "job_end", outcome="cancelled", text="CANCELLED")
     scraped(past, sidecars, stop + 150)
     assert all(pages(past, stop + 110))
-    assert pages(past, stop + 150)[1] == []
+    assert pages(past, stop + 150) == ([], [])

@@ -34,6 +34,7 @@ POLL_BUDGET = 4 << 20
 FILE_BUDGET = 1 << 20
 GRACE = 5.0  # how long a rotated or deleted file may be quiet before it is let go
 _LEAST_SHARE = 64 << 10
+_COST_OF_A_FILE = 16 << 10  # a new one takes the caller about as much work and memory as this many bytes
 _SCAN_EVERY = (1.5, 2.5)  # jitter keeps the nodes of a job from listing a shared folder together
 _SCANNED_PER_SECOND, _LONGEST_WITHOUT_SCAN = 200, 60
 _ALWAYS_AWAKE = 16
@@ -259,7 +260,9 @@ class Tailer:
                 follower.behind = follower.unread
                 continue
             try:
-                left -= follower.read(now, min(share, left), chunks)
+                is_new = not follower.offset
+                spent = follower.read(now, min(share, left), chunks)
+                left -= max(spent, _COST_OF_A_FILE) if spent and is_new else spent
                 follower.error = None
             except OSError as error:
                 follower.error = reason(error)
