@@ -108,7 +108,7 @@ class Engine:
 
     def expect(self, lookup: Lookup) -> None:
         """Takes baselines from an archive, where it has them, in place of learning them from the job."""
-        self._recorder.lookup = lookup
+        self._recorder.timings.lookup = lookup
         for job in self.state.jobs.values():
             for series in job.latency.series.values():
                 series.refer_to(lookup)
@@ -117,7 +117,7 @@ class Engine:
         """Returns an engine that knows the same wiring and baselines, and has seen nothing."""
         engine = Engine(self.config, self._tables)
         engine.wire(self._wiring)
-        engine._recorder.lookup = self._recorder.lookup
+        engine._recorder.timings.lookup = self._recorder.timings.lookup
         return engine
 
     def wire(self, wiring: Sequence[Link | Neighbour]) -> None:
@@ -144,7 +144,7 @@ class Engine:
             if self._is_over(job):
                 del jobs.active[job.key]
         conditions += page_conditions(filter(None, [state.storm]), "")
-        flagged, self._recorder.flagged = self._recorder.flagged, []
+        flagged, self._recorder.timings.flagged = self._recorder.timings.flagged, []
         return [*flagged, *state.alerts.update(under_open_pages(conditions, state.alerts), now)]
 
     def finish(self, now: float) -> list[Event]:

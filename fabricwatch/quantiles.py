@@ -5,6 +5,8 @@ archives store these indices: changing GROWTH needs a new version of that format
 """
 
 import math
+from bisect import bisect_right
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -37,6 +39,16 @@ class Sketch(Struct):
             index = _bucket(seconds)
             self.buckets[index] = self.buckets.get(index, 0) + 1
             self.count += 1
+
+    def extend(self, ordered: Sequence[float]) -> None:
+        """Adds durations that are in rising order. Those close together share the work of finding their bucket."""
+        start = 0
+        while start < len(ordered):
+            index = _bucket(ordered[start])
+            end = bisect_right(ordered, GROWTH**index, start + 1)
+            self.buckets[index] = self.buckets.get(index, 0) + end - start
+            start = end
+        self.count += len(ordered)
 
     def merge(self, other: "Sketch") -> None:
         """Adds the other's samples to this one."""

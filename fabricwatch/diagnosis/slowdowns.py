@@ -68,8 +68,10 @@ def _price(proposed: list[Hypothesis], slowdowns: Slowdowns, case: Case) -> dict
             share, part = measured[found.cause], MEASURED
             found.share = share
         else:
-            share, part = found.cost.estimate, ESTIMATED
-            found.share = min(share, max(growth_of_periods(case, found.cost) or share, share / 3))
+            estimate, part = found.cost.estimate, ESTIMATED
+            grown = growth_of_periods(case, found.cost)
+            found.share = estimate if grown is None else min(max(grown, estimate / 3), found.cost.ceiling)
+            share = max(estimate, found.share)
         if share < case.config.latency.incident_share * (GOING_ON if found.cause in slowdowns else part):
             found.share = 0.0
     return usual

@@ -12,7 +12,7 @@ from statistics import median
 from msgspec import Struct
 
 from fabricwatch.config import LatencyConfig
-from fabricwatch.events import SlowCollective, Timing
+from fabricwatch.events import Timing
 from fabricwatch.state.series import MAX_JOINING, SPARE, Join, Lookup, Series, history_length, size_class
 
 # In the others the root can finish without waiting, so times don't compare.
@@ -77,6 +77,15 @@ class Destination:
     counter: str = ""  # the communicator and operation, whose sizes share their sequence numbers
     spent: Spent | None = None
 
+    def add_alone(self, duration: float) -> bool:
+        """Adds a record that has no series. Returns false if it is a collective, for which there was no room."""
+        self.totals.seconds += duration
+        self.totals.calls += 1
+        if spent := self.spent:
+            spent.seconds += duration
+            spent.records += 1
+        return spent is not None
+
 
 class Latency(Struct):
     series: dict[str, Series] = {}
@@ -123,45 +132,7 @@ class Latency(Struct):
         kind = f"{event.op}/{event.nranks}/{event.nnodes > 1}/{side}/{event.bytes.bit_length()}"
         return rank.spent.setdefault(kind, Spent())
 
-    def add(
-        self, event: Timing, destination: Destination, time: float, config: LatencyConfig
-    ) -> SlowCollective | None:
-        totals, series, duration = destination.totals, destination.series, event.duration
-        if series is None:
-            totals.seconds += duration
-            totals.calls += 1
-            if spent := destination.spent:
-                spent.seconds += duration
-                spent.records += 1
-            return None
-        number = event.seq
-        gap, totals.seq = number - totals.seq, number
-        if gap == 1:
-            totals.seconds += duration
-            totals.calls += 1
-            totals.bytes += event.bytes
-        else:
-            series.has_gaps |= gap > 1 and totals.calls > 0
-            number = _count_out_of_turn(totals, event, gap)
-        series.latest[rank := event.comm_rank] = event
-        if (join := series.joining.get(number)) is None:
-            join = self._open(series, destination.counter, number, event, time)
-        elif duration > join.longest:
-            join.longest = duration
-        elif duration < join.fastest.duration:
-            join.fastest = event
-        join.durations[rank] = duration
-        join.ranks = ranks = join.ranks + 1
-        if ranks < series.awaited or not series.finish(number, config):
-            return None
-        self.slow += 1
-        best = join.fastest
-        return SlowCollective(
-            event.time, best.host, best.source, best.line,
-            best.comm_id, best.op, best.seq, best.bytes, best.duration, series.baseline or 0.0,
-        )  # fmt: skip
-
-    def _open(self, series: Series, counter: str, number: int, event: Timing, time: float) -> Join:
+    def open(self, series: Series, counter: str, number: int, event: Timing, time: float) -> Join:
         """Starts a call. It stands for all since the last that any rank reported."""
         if (advance := abs(number) - self.newest.get(counter, abs(number) - 1)) > 0 or advance < -MAX_JOINING:
             self.newest[counter] = abs(number)
@@ -199,7 +170,7 @@ class Latency(Struct):
             self._find_replicas()
         if self.pipelined:
             self._compare_handovers(time, config)
-        if step_seconds or self.rounds < 4 * SETTLING_ROUNDS or not self.rounds % 4:
+        if step_seconds or self.rounds < 4 * SETTLING_ROUNDS or not self.rounds % SETTLING_ROUNDS:
             self.round_length = 0.9 * (step_seconds or self._guess_step())
         self.rounds += 1
         return has_changed
@@ -328,8 +299,10 @@ def call_periods(times: Sequence[float], numbers: Sequence[int]) -> list[tuple[f
     ]
 
 
-def _count_out_of_turn(totals: Totals, event: Timing, gap: int) -> int:
+def count_out_of_turn(totals: Totals, series: Series, event: Timing) -> int:
     """Counts a record whose sequence number does not follow the last. Returns the number of its call."""
+    gap, totals.seq = event.seq - totals.seq, event.seq
+    series.has_gaps |= gap > 1 and totals.calls > 0
     # A gap in the sequence is calls that were not recorded, and probably took as long.
     calls, stands_still = min(gap, LONGEST_GAP) if totals.calls and gap > 1 else 1, totals.calls and not gap
     totals.seconds += calls * event.duration

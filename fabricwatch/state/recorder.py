@@ -11,19 +11,15 @@ from fabricwatch.state.call_order import KEPT, MEMBER_BITS, received_from, sent_
 from fabricwatch.state.fabric_recorder import FabricRecorder
 from fabricwatch.state.job import CLOSED, GONE, WINDOW, Job, Process, Recorded
 from fabricwatch.state.jobs import Jobs, Membership
-from fabricwatch.state.latency import Destination
 from fabricwatch.state.progress import RESOLUTION, START_UP_CALLS
-from fabricwatch.state.series import Lookup
 from fabricwatch.state.state import State
+from fabricwatch.state.timing_recorder import TimingRecorder
 
 MAX_EVIDENCE = 200_000  # of each kind, in one job
 MAX_FACTS = 256
-MAX_FLAGGED = 10_000
-MAX_DESTINATIONS = 65_536
 MAX_UNUSABLE = 100
 MAX_RANK_DIGITS = 9
 AFTER_END = 10  # seconds in which buffered lines may still follow a job's end
-CLOCK_SET_BACK = 900  # seconds; a record that much older than its round starts a new one
 # These differ each time that one error is printed, and must not make it a new one.
 _VOLATILE = ("message", "replaces")
 _KINDS = {kind: str(kind.__struct_config__.tag) for kind in get_args(e.AnyEvent)}
@@ -32,8 +28,7 @@ _KINDS = {kind: str(kind.__struct_config__.tag) for kind in get_args(e.AnyEvent)
 class Recorder:
     def __init__(self, state: State, config: Config, tables: Tables) -> None:
         self.state, self.jobs = state, Jobs(state.jobs)
-        self.lookup: Lookup | None = None
-        self.flagged: list[e.Event] = []
+        self.timings = TimingRecorder(state, self.jobs, config, self._moved)
         self._config, self._latency_config, self._signatures = config, config.latency, tables.signatures
         self._smoothed = {row.trainer for row in tables.progress.rows if row.smoothed}
         self._fabric = FabricRecorder(state, self.jobs, config, tables)
@@ -42,25 +37,24 @@ class Recorder:
             e.NcclWarning: self._warning, e.Fault: self._fault, e.Timeout: self._timeout,
             e.GroupStatus: self._status, e.Loss: self._loss, e.AllocatorRetries: self._retries,
             e.Step: self._step, e.Checkpoint: self._pause, e.Evaluation: self._pause, e.JobEnd: self._end,
-            e.Liveness: self._liveness, e.P2pTiming: self._timing, e.Benchmark: self._benchmark,
+            e.Liveness: self._liveness, e.Benchmark: self._benchmark,
             e.Probe: self._probe, e.Bar: self._bar, e.Serving: self._serving, **self._fabric.handlers,
         }  # fmt: skip
 
     def record(self, events: Iterable[e.Event]) -> None:  # noqa: C901 (a call costs more than a COLL line)
         """Records a batch of events. Nearly all are COLL lines, so those are handled in place."""
         memberships, now, seen = self.jobs.memberships, self.state.now, self.state.seen
-        collective, timing, add_timing = e.Collective, e.Timing, self._timing
-        collectives = timings = 0
+        collective, collectives, rest = e.Collective, 0, iter(events)
         job, beat_at = None, 0.0
-        for event in events:
+        for event in rest:
+            if type(event) is not collective and isinstance(event, e.Timing):
+                if (other := self.timings.record(event, rest)) is None:
+                    break
+                event = other
             # A line that comes out of order still shows that the job is moving now.
             if not (time := event.observed) and (time := event.time) and time < now:
                 time = now
             if type(event) is not collective:
-                if type(event) is timing:
-                    timings += 1
-                    add_timing(event, time or 0.0)
-                    continue
                 kind = _KINDS[type(event)]
                 seen[kind] = seen.get(kind, 0) + 1
                 if handler := self._handlers.get(type(event)):
@@ -104,9 +98,8 @@ class Recorder:
                 owner.progress.undated += 1
             elif owner is not job or time - beat_at >= RESOLUTION:
                 job, beat_at = owner, self._moved(owner, "collective", time, op, event.count)
-        for kind, count in ("collective", collectives), ("timing", timings):
-            if count:
-                seen[kind] = seen.get(kind, 0) + count
+        if collectives:
+            seen["collective"] = seen.get("collective", 0) + collectives
 
     def _heard_from(self, job: Job, time: float) -> None:
         job.out_of_sight, job.rests_at, job.first_seen = False, -1, job.first_seen or time
@@ -381,51 +374,6 @@ class Recorder:
         elif not job.end and probes.have_all_left(job):
             why = GONE if event.condition == "gone" else CLOSED
             self._end(e.JobEnd(event.time, event.host, event.source, 0, "exited", why), time, job)
-
-    def _timing(self, event: e.Timing, time: float) -> None:
-        key = (
-            event.source,
-            event.pid,
-            event.comm_id,
-            event.op,
-            event.bytes,
-            event.peer,
-            event.host,
-            event.comm_rank,
-            event.clock,
-        )
-        job, process, destination = self.jobs.destinations.get(key) or self._destination(event, key)
-        event.rank = None if process.several_ranks else process.rank
-        if not time:
-            return
-        if not (pace := job.progress.signals.get("timing")) or time - pace.last >= RESOLUTION:
-            self._moved(job, "timing", time, event.op, event.bytes)
-        # Rounds follow the records' own time, which is steadier than when a batch of them is read.
-        latency, stamp, config = job.latency, event.time or time, self._latency_config
-        if not -CLOCK_SET_BACK <= stamp - latency.round_started < latency.round_length:
-            if latency.close_round(stamp, job.progress.step_seconds, config):
-                self.jobs.destinations.clear()
-                _, _, destination = self._destination(event, key)
-            if latency.skew_share is not None and job.progress.steps_since_pause > 1:
-                job.drift.add_skew(latency.skew_share)
-        if (slow := latency.add(event, destination, stamp, config)) and len(self.flagged) < MAX_FLAGGED:
-            self.flagged.append(slow)
-        elif slow or (destination.series is None and event.peer is None):
-            self.state.timings_dropped += 1
-
-    def _destination(self, event: e.Timing, key: tuple[object, ...]) -> tuple[Job, Process, Destination]:
-        place = self.jobs.memberships.get((event.source, event.host, event.pid, event.comm_id))
-        place = place or self.jobs.caller(event)
-        job, process, group, member = place.job, place.process, place.group, place.member
-        # One process can drive several GPUs.
-        other = group.members.get(event.comm_rank)
-        process.several_ranks |= other is None or (other is not member and other.process == member.process)
-        who = f"{member.process}/{event.comm_rank}" if process.several_ranks else member.process
-        found = job, process, job.latency.destination(event, who, self.lookup)
-        if len(self.jobs.destinations) >= MAX_DESTINATIONS:
-            self.jobs.destinations.clear()
-        self.jobs.destinations[key] = found
-        return found
 
 
 def _work(status: e.GroupStatus) -> int:

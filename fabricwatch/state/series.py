@@ -11,6 +11,7 @@ The structs hold no cycles, and with ``gc=False`` setting a field takes half the
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from operator import itemgetter
 from statistics import median
@@ -43,14 +44,14 @@ class Tail(Struct, gc=False):
     count: float = 0
     above: float = 0
 
-    def add(self, seconds: float, rise: float) -> None:
+    def add(self, ordered: list[float], rise: float) -> None:
         if self.baseline is None:
-            self.learning.add(seconds)
+            self.learning.extend(ordered)
             if self.learning.count >= 2 * TAIL_SAMPLES:
                 self.baseline, self.learning = self.learning.quantile(1 - TAIL), Sketch()
             return
-        self.count += 1
-        self.above += seconds > (1 + rise) * self.baseline
+        self.count += len(ordered)
+        self.above += len(ordered) - bisect_right(ordered, (1 + rise) * self.baseline)
         if self.count >= 4 * TAIL_SAMPLES:
             self.count, self.above = self.count / 2, self.above / 2
 
@@ -134,10 +135,10 @@ class Series(Struct, gc=False):
         if len(self.transfers) < MAX_JOINING:
             self.transfers.append(transfer)
             self.whole.append(join.durations)
-        if self.samples < WARM_UP_ROUNDS:
-            return False
-        self.tail.add(transfer, config.tail_rise)
-        return transfer > config.baseline_multiple * (self.baseline or math.inf)
+        return (
+            transfer > config.baseline_multiple * (self.baseline or math.inf)
+            and self.samples >= WARM_UP_ROUNDS
+        )
 
     def settle(self, before: float) -> None:
         """Settles the calls that were first reported before this time, without the ranks that are missing."""
@@ -177,6 +178,8 @@ class Series(Struct, gc=False):
         ordered, transfers = sorted(means.values()), self.transfers
         if transfers:
             transfers.sort()
+            if self.samples >= WARM_UP_ROUNDS:
+                self.tail.add(transfers, config.tail_rise)
             transfer = (transfers[len(transfers) // 2] + transfers[(len(transfers) - 1) // 2]) / 2
         else:
             # The rank that the others waited for may be one of those without a record.

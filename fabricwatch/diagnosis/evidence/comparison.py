@@ -5,7 +5,7 @@ All figures are medians, so that a stumble changes nothing, and shares of wall t
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 
 from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.evidence.timings import Samples, Timings
@@ -23,6 +23,8 @@ class Standing:
     is_placed: bool  # some of that was seen
     late: float = 0.0  # among its replicas, in the operations where that is consistent
     felt: float = 0.0  # the part of that which the others are known to have waited for
+    spread: float = 0.0  # the mean wait among its replicas, whoever it is for
+    spread_rise: float = 0.0  # above that at other times
     by_op: dict[str, float] = field(default_factory=dict)
     consistent: set[str] = field(default_factory=set)
     at_other_times: dict[str, float] = field(default_factory=dict)  # the same, outside the periods
@@ -70,6 +72,12 @@ def _add(
     # That looks like lateness, but the peers' time has not risen for it.
     otherwise = _picked(series.typical, outside)
     has_risen = (typical - median(otherwise)) * series.rate if len(otherwise) > LEAST_SAMPLES else 0.0
+    spread = _trimmed_mean(_picked(series.waiting, within)) * series.rate
+    usual_spread = (
+        _trimmed_mean(_picked(series.waiting, outside)) * series.rate
+        if len(otherwise) > LEAST_SAMPLES
+        else spread
+    )
     for rank, history in series.lateness.items():
         if not (standing := standings.get(name := series.members.get(rank, ""))):
             continue
@@ -80,6 +88,8 @@ def _add(
             standing.waited += typical * series.rate - share
             standing.is_placed |= series.nnodes == 1 and len(values) >= LEAST_SAMPLES
             continue
+        standing.spread += spread
+        standing.spread_rise += spread - usual_spread
         standing.by_op[series.op] = standing.by_op.get(series.op, 0.0) + share
         if len(others := _picked(history, outside)) > LEAST_SAMPLES:
             standing.at_other_times[series.op] = median(others) * series.rate
@@ -90,6 +100,11 @@ def _add(
             standing.felt += max(0.0, min(share, has_risen)) if series.has_gaps else share
         if not standing.worst or share > standing.worst[0]:
             standing.worst = share, series, rank
+
+
+def _trimmed_mean(values: list[float]) -> float:
+    """Returns the mean without the highest fifth, which stumbles fill."""
+    return fmean(sorted(values)[: len(values) - len(values) // 5])
 
 
 def _split(times: Sequence[float], spans: list[tuple[float, float]]) -> tuple[list[int], list[int]]:

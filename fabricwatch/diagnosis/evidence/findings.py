@@ -10,7 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 from fabricwatch.config import LatencyConfig
-from fabricwatch.diagnosis.evidence.lateness import NEARLY, Late, late_ranks
+from fabricwatch.diagnosis.evidence.lateness import Late, late_ranks
 from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.evidence.patterns import Onset, mostly_above, points_of, rise
 from fabricwatch.diagnosis.evidence.timings import Samples, Timings
@@ -40,7 +40,7 @@ class Findings(NamedTuple):
 
     def costly_late(self, config: LatencyConfig) -> list[Late]:
         """Returns the late ranks, if they may cost enough for an incident."""
-        is_costly = any(finding.share >= NEARLY * config.incident_share for finding in self.late)
+        is_costly = any(finding.may_cost(config.incident_share) for finding in self.late)
         return list(self.late) if is_costly else []
 
 

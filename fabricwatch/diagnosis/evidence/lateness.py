@@ -13,6 +13,7 @@ late, every rank's time is then set against its replicas', and the suspects are 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from operator import sub
 from statistics import median
 from typing import NamedTuple
 
@@ -26,6 +27,9 @@ from fabricwatch.diagnosis.evidence.timings import Samples, Timings, host_in
 NEARLY = 0.8  # of the share for an incident; an estimate that comes so close is put to the step times
 # A wait elsewhere explains lateness from this part of it, since overlapped reductions count one delay several times.
 EXPLAINS = 0.35
+CEILING = 1.5  # times the waiting that a rank causes; a step cannot grow by more than is waited
+# Lateness after the optimizer is at most this part of all waiting, and at least this part of the rank's delay.
+SLIGHT, OPTIMIZER = 1 / 4, 1 / 60
 # The rest are shares of wall time.
 MOST_SHARE = 0.99
 LEAST_WAIT, TELLING_WAIT, CLEAR_WAIT = 0.015, 0.035, 0.06  # healthy partners differ by less than the second
@@ -40,12 +44,16 @@ class Late(NamedTuple):
     comm_rank: int
     seconds: float  # for each call, while it is late
     share: float  # of wall time
+    ceiling: float  # a step that grew by more has some other cause too
     onset: Onset
     duty: float = 1.0  # the share of steps in which it is late
     periods: Sequence[tuple[float, float]] = ()
     departs: bool = True  # by enough of the collective's time for an alert
     proved: bool = True
     in_optimizer: bool = False  # it is late where no Send or Recv can have held it up
+
+    def may_cost(self, share: float) -> bool:
+        return self.ceiling >= CEILING * NEARLY * share
 
 
 class _Suspect(NamedTuple):
@@ -76,13 +84,7 @@ def _suspects(
     margin = min(config.node_departure * median(series.typical[-steps:]), config.min_wait_share / series.rate)
     slight = min(margin, CLEARLY_OWN / series.rate)
     # Nobody is later than the fastest rank's time shows, so most series need no closer look.
-    if (
-        sum(
-            typical - transfer > slight
-            for typical, transfer in zip(series.typical, series.transfer, strict=True)
-        )
-        < steps // 2
-    ):
+    if sorted(map(sub, series.typical, series.transfer))[-max(1, steps // 2) :][0] <= slight:
         return
     found = dict(patterns.bursts(series, CLEARLY_OWN / series.rate, steps))
     for rank, history in series.lateness.items():
@@ -129,15 +131,15 @@ class _Sifting:
             for name in names
             if ranks[name].late >= min(config.min_wait_share, config.node_departure * ranks[name].busy) > 0
         }
+        self._hosts = {host_in(name) for name in names}
         self._longest = max(self._late.values(), default=0.0)
 
     def culprits(self) -> list[Late]:
         layout = self._layout
-        if not self._late:
-            return []
-        if slow := self._slow_in_optimizer():
-            return self._named(slow, in_optimizer=True)
-        if layout.has_experts:
+        slow, share = self._slow_in_optimizer()
+        if slow:
+            return self._named(slow, in_optimizer=share)
+        if layout.has_experts or not self._late:
             return []
         if waited_for := self._waited_for():
             return self._named(self._leading(waited_for))
@@ -183,34 +185,29 @@ class _Sifting:
                 }
         return found
 
-    def _slow_in_optimizer(self) -> set[str]:
-        """Returns the ranks that stand out in an operation that has little of the suspects' lateness."""
-        totals: dict[str, float] = {}
-        for name in self._late:
-            for op, share in self._ranks[name].by_op.items():
-                totals[op] = totals.get(op, 0.0) + share
-        for op in sorted(op for op, total in totals.items() if STANDS_OUT * total <= max(totals.values())):
+    def _slow_in_optimizer(self) -> tuple[set[str], float]:
+        """Returns the ranks that stand out in an operation that has little of the waiting, and by how much."""
+        for op in sorted({op for rank in self._ranks.values() for op in rank.by_op}):
             shares = {name: rank.by_op.get(op, 0.0) for name, rank in self._ranks.items()}
             top = max(shares.values())
             names = {name for name, share in shares.items() if STANDS_OUT * share > top}
             if (
                 top >= max(NEWLY_OWN, self._longest / 200)
+                and top <= SLIGHT * max(self._longest, *(self._ranks[name].spread for name in names))
                 and len({host_in(name) for name in names})
                 == 1  # ranks on several have waited for one slow link
                 and all(shares[name] >= top / 2 and self._fits(name, op, top) for name in names)
             ):
                 # The times of an exchange between experts are too uneven to say who waited.
                 return {
-                    name
-                    for name in names
-                    if self._layout.has_experts or self._ranks[name].waited < CLEAR_WAIT
-                }
-        return set()
+                    n for n in names if self._layout.has_experts or self._ranks[n].waited < TELLING_WAIT
+                }, top
+        return set(), 0.0
 
     def _fits(self, name: str, op: str, share: float) -> bool:
         """Says whether a rank's lateness after the optimizer goes with the suspects', and is more than GPUs differ by."""
         rank = self._ranks[name]
-        is_near = rank.late >= self._longest / STANDS_OUT or host_in(name) in map(host_in, self._late)
+        is_near = host_in(name) in self._hosts or rank.late >= self._longest / STANDS_OUT > 0
         return (
             is_near
             and op in rank.consistent
@@ -219,7 +216,7 @@ class _Sifting:
             )
         )
 
-    def _named(self, names: set[str], proved: bool = True, in_optimizer: bool = False) -> list[Late]:
+    def _named(self, names: set[str], proved: bool = True, in_optimizer: float = 0.0) -> list[Late]:
         found, pattern, config = [], self._pattern, self._config
         for name in sorted(names):
             if not (rank := self._ranks[name]).worst:
@@ -227,33 +224,25 @@ class _Sifting:
             share, series, comm_rank = rank.worst
             # Its partners' waiting shows its delay where its own records are few, or a slow link absorbs it.
             waits = [self._ranks[partner].waited - rank.waited for partner in self._layout.partners[name]]
-            delay = (
-                self._longest if in_optimizer else min(max(rank.own_work, rank.late, *waits), self._longest)
-            )
-            seconds = share / series.rate if share > 0 else 0.0
-            departs = name in self._known or seconds > config.node_departure * median(
-                series.typical[-config.persist_steps :]
+            delay = min(max(rank.own_work, rank.late, *waits), self._longest)
+            cost = (
+                min(max(self._longest, rank.spread_rise) if in_optimizer else delay, MOST_SHARE)
+                * pattern.duty
             )
             onset = pattern.onset if pattern.onset.is_known else self._known.get(name, pattern.onset)
-            cost = min(delay, MOST_SHARE) * pattern.duty
+            # A sampling Inspector can miss the very calls in which the others wait.
+            ceiling = max(CEILING * cost, in_optimizer / OPTIMIZER * pattern.duty * onset.is_known)
+            seconds = share / series.rate if share > 0 else 0.0
+            departs = seconds > config.node_departure * median(series.typical[-config.persist_steps :])
             found.append(
                 Late(
-                    name,
-                    series,
-                    comm_rank,
-                    seconds,
-                    cost,
-                    onset,
-                    pattern.duty,
-                    pattern.periods,
-                    departs,
-                    proved,
-                    in_optimizer,
+                    name, series, comm_rank, seconds, cost, min(ceiling, MOST_SHARE), onset, pattern.duty,
+                    pattern.periods, departs or name in self._known, proved, bool(in_optimizer),
                 )
-            )
-        worst = max((late.share for late in found), default=0.0)
-        if worst >= NEARLY * config.incident_share:
+            )  # fmt: skip
+        if any(late.may_cost(config.incident_share) for late in found):
             return found
+        worst = max((late.share for late in found), default=0.0)
         # Some GPU is always the slowest. At little cost, that is worth an alert only if it is far from the rest.
         others = (sum(rank.by_op.values()) for name, rank in self._ranks.items() if name not in names)
         return found if pattern.duty == 1 and worst >= STANDS_OUT * max(others, default=0.0) else []

@@ -17,7 +17,6 @@ NEXT_STEP = (
     "data loader. If it stays slow under another rank's work, drain the host."
 )
 TIME_THE_PIPELINE = "Record Send and Recv times too (Inspector from NCCL 2.30) to tell which is slow."
-CEILING = 1.5  # times the waiting that it causes; a step cannot grow by more than is waited
 _THROTTLES = {"thermal": "thermally throttled", "power_cap": "held at its power cap"}
 
 
@@ -38,7 +37,7 @@ def propose(case: Case, findings: Findings) -> Iterator[Hypothesis]:
     found = Hypothesis(
         "compute_straggler", "proved", summary, _evidence(case, worst), reason="slow_rank", culprit=culprit,
         victims=Suspects(sorted(case.roster.by_rank.keys() - set(culprit.ranks))), next_step=NEXT_STEP,
-        cost=Cost(worst.share, CEILING * worst.share, worst.onset, worst.periods if worst.duty < 1 else ()),
+        cost=Cost(worst.share, worst.ceiling, worst.onset, worst.periods if worst.duty < 1 else ()),
     )  # fmt: skip
     if (gpu := case.gpu_of(case.roster.of_timed(worst.process))) and gpu.throttled:
         how = _THROTTLES.get(gpu.throttled[0], "throttled by its hardware")
