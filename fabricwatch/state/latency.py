@@ -221,7 +221,7 @@ class Latency(Struct):
         for series in self.series.values():
             gaps.append(series.pace.normal or 0)
             if paces := call_periods(series.times[-3 * SPAN :], series.numbers[-3 * SPAN :]):
-                periods.append(median([seconds for _, seconds in paces]))
+                periods.append(sorted([seconds for _, seconds in paces])[len(paces) // 3])  # below any pause
         gap, period = (max(x for x in values if x <= LONGEST_GUESSED_ROUND) for values in (gaps, periods))
         # Sampling and pauses lengthen gaps. A period is far too short if every operation comes many times a step.
         return max(period, SHORTEST_ROUND) if 5 * period >= gap else gap

@@ -64,15 +64,18 @@ class _Suspect(NamedTuple):
 
 def late_ranks(timings: Timings, config: LatencyConfig, before: Sequence[Late]) -> list[Late]:
     layout, known = Layout(timings), {late.process: late.onset for late in before}
-    suspects = [
-        each for series in layout.among_replicas for each in _suspects(series, timings, config, known)
-    ]
-    # A job can have lateness that is steady and harmless, beside bursts that are not.
-    for in_bursts in (False, True):
-        alike = [suspect for suspect in suspects if (len(suspect.pattern.periods) > 1) == in_bursts]
-        if alike and (found := _Sifting(timings, layout, config, alike, known).culprits()):
+    # A job can have lateness that is harmless in one operation or pattern, beside some that is not.
+    kinds: dict[tuple[bool, str], list[_Suspect]] = {}
+    for series in layout.among_replicas:
+        for suspect in _suspects(series, timings, config, known):
+            kinds.setdefault((suspect.pattern.duty < 1, series.op), []).append(suspect)
+    lesser: list[Late] = []
+    for kind in sorted(kinds, key=lambda kind: (kind[0], -max(suspect.share for suspect in kinds[kind]))):
+        found = _Sifting(timings, layout, config, kinds[kind], known).culprits()
+        if any(late.proved and late.may_cost(config.incident_share) for late in found):
             return found
-    return []
+        lesser = lesser or found
+    return lesser
 
 
 def _suspects(
