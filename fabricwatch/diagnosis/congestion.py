@@ -47,8 +47,9 @@ class Spot(NamedTuple):
         return marks + FULL_QUEUE * self.shows("queue", "wait")
 
     @property
-    def is_seen_by_switch(self) -> bool:
-        return any("switch_port" in sign.labels for sign in self.signs)
+    def at_the_switch(self) -> "Spot":
+        """The same link, with only the signs that its switch shows."""
+        return Spot(self.where, [sign for sign in self.signs if "switch_port" in sign.labels])
 
     @property
     def queue(self) -> str | None:
@@ -150,8 +151,7 @@ def worst_congested(spots: list[Spot]) -> list[Spot]:
     between = [spot for spot in spots if not spot.where.nic]
     receivers = [spot for spot in spots if spot.where.nic]
     if between:
-        at_the_edge = [spot for spot in receivers if spot.is_seen_by_switch]
-        receivers = [spot for spot in at_the_edge if ALIKE * spot.weight >= between[0].weight]
+        receivers = [spot for spot in receivers if ALIKE * spot.at_the_switch.weight >= between[0].weight]
     spots = receivers or between
     return [spot for spot in spots if ALIKE * spot.weight >= spots[0].weight]
 

@@ -35,7 +35,7 @@ MOST_SHARE = 0.99
 LEAST_WAIT, TELLING_WAIT, CLEAR_WAIT = 0.015, 0.035, 0.06  # healthy partners differ by less than the second
 BEYOND_SAMPLING = 0.15  # more lateness than any sampling of a healthy job's calls shows
 # Lateness after the optimizer: what GPUs of one model never differ by, and what counts if it is new.
-CLEARLY_OWN, NEWLY_OWN = 0.002, 0.0005
+CLEARLY_OWN, NEWLY_OWN = 0.002, 0.0012
 
 
 class Late(NamedTuple):
@@ -164,7 +164,8 @@ class _Sifting:
         return rank.felt >= rank.late / 2 or rank.late >= BEYOND_SAMPLING or name in self._known
 
     def _leading(self, names: set[str]) -> set[str]:
-        most = max((self._ranks[name].own_work for name in names), default=0.0)
+        """Keeps those with about the most work of their own. One with far more may be yet to pass the tests."""
+        most = max(rank.own_work for name, rank in self._ranks.items() if name in names or rank.late)
         return {name for name in names if self._ranks[name].own_work >= min(most, most / 2)}
 
     def _with_hosts(self) -> dict[str, float]:
@@ -190,13 +191,14 @@ class _Sifting:
 
     def _slow_in_optimizer(self) -> tuple[set[str], float]:
         """Returns the ranks that stand out in an operation that has little of the waiting, and by how much."""
-        for op in sorted({op for rank in self._ranks.values() for op in rank.by_op}):
-            shares = {name: rank.by_op.get(op, 0.0) for name, rank in self._ranks.items()}
+        ranks = self._ranks
+        for op in sorted({op for rank in ranks.values() for op in rank.by_op}):
+            shares = {name: self._own_lateness(name, op) for name in self._ranks}
             top = max(shares.values())
             names = {name for name, share in shares.items() if STANDS_OUT * share > top}
             if (
                 top >= max(NEWLY_OWN, self._longest / 200)
-                and top <= SLIGHT * max(self._longest, *(self._ranks[name].spread for name in names))
+                and top <= SLIGHT * max(self._longest, *(max(ranks[n].spread, ranks[n].late) for n in names))
                 and len({host_in(name) for name in names})
                 == 1  # ranks on several have waited for one slow link
                 and all(shares[name] >= top / 2 and self._fits(name, op, top) for name in names)
@@ -207,6 +209,13 @@ class _Sifting:
                 }, top
         return set(), 0.0
 
+    def _own_lateness(self, name: str, op: str) -> float:
+        """Ranks with the same experts reduce their gradients together, so only a difference among them is one's own."""
+        share = self._ranks[name].by_op.get(op, 0.0)
+        if (others := self._layout.same_experts.get(name)) is None:
+            return share
+        return share - median([self._ranks[other].by_op.get(op, 0.0) for other in others] or [share])
+
     def _fits(self, name: str, op: str, share: float) -> bool:
         """Says whether a rank's lateness after the optimizer goes with the suspects', and is more than GPUs differ by."""
         rank = self._ranks[name]
@@ -215,7 +224,9 @@ class _Sifting:
             is_near
             and op in rank.consistent
             and (
-                share >= CLEARLY_OWN or name in self._known or rank.at_other_times.get(op, share) < share / 2
+                share >= CLEARLY_OWN
+                or name in self._known
+                or STANDS_OUT * rank.at_other_times.get(op, share) < share
             )
         )
 

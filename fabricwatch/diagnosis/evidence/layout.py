@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from fabricwatch.diagnosis.evidence.timings import Samples, Timings, host_in
+from fabricwatch.state.latency import OF_GRADIENTS
 
 
 class Layout:
@@ -71,3 +72,18 @@ class Layout:
             and sizes[comm] < sizes[loads[name].replicas or ""]
             for comm, team in self._teams.items()
         )
+
+    @cached_property
+    def same_experts(self) -> dict[str, set[str]]:
+        """In a job with experts, the processes on other hosts with which each reduces its experts' gradients."""
+        found = {}
+        for series in sorted(
+            self._timings.series if self.has_experts else (), key=lambda series: series.bytes
+        ):
+            team = set(series.members.values())
+            if series.op in OF_GRADIENTS and series.nnodes > 1 and series.comm not in self._comms:
+                nested = [name for name in team if team < self.replicas.get(name, set())]
+                found |= {
+                    name: {other for other in nested if host_in(other) != host_in(name)} for name in nested
+                }
+        return found

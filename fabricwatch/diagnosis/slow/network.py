@@ -223,7 +223,7 @@ def _congestion(case: Case, slowness: Slowness, spots: list[Spot], evidence: lis
         # A NIC counts the marks of every switch on the way, so several hosts with marks show no one place.
         is_placed = len(spots) == 1 or (
             len(spots) <= min(MAX_ACCUSED, len(case.roster.hosts) // 2)
-            and (len(places.hosts) == 1 or all(spot.is_seen_by_switch for spot in spots))
+            and (len(places.hosts) == 1 or all(spot.at_the_switch.signs for spot in spots))
         )
         found.next_step = (
             INFINIBAND if worst.shows("wait") else ROCE.format(towards=" towards that port" * is_placed)
@@ -238,7 +238,7 @@ def _congestion(case: Case, slowness: Slowness, spots: list[Spot], evidence: lis
         else:
             found.summary += f", and {len(spots)} ports are congested alike"
             found.leads = [Lead([], places.hosts, places.devices, places.switch_ports, "congested alike")]
-            found.next_step += SHARED * (not any(spot.is_seen_by_switch for spot in spots))
+            found.next_step += SHARED * (not any(spot.at_the_switch.signs for spot in spots))
     if newcomer := _newcomer(case, slowness.times[0]) if slowness.times else None:
         found.evidence.append(newcomer)
         found.next_step += NEIGHBOURS
