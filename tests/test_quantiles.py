@@ -34,3 +34,12 @@ def test_merging_equals_adding_and_survives_json():
 
 def test_extreme_durations_count_and_nan_does_not():
     assert sketch([0, -1, float("inf"), float("nan")]).count == 3
+
+
+def test_extending_a_sketch_is_adding_each_duration():
+    durations = sorted([0.0, 1e9, *(0.004 + 1e-6 * n**2 for n in range(300))])
+    one_by_one, at_once = Sketch(), Sketch()
+    for seconds in durations:
+        one_by_one.add(seconds)
+    at_once.extend(durations)
+    assert at_once == one_by_one

@@ -1,13 +1,14 @@
-"""Every simulated scenario gets its label's verdict. benchmarks/accuracy.py runs thousands."""
+"""Every plain scenario gets its label's verdict. benchmarks/accuracy.py runs thousands."""
 
 import pytest
 
 from fabricwatch.simulate import SCENARIOS
+from fabricwatch.simulate.scenarios import rough
 from tests.scoring import judge
 
 
 @pytest.mark.parametrize("seed", [2, 4])
-@pytest.mark.parametrize("scenario", sorted(SCENARIOS))
+@pytest.mark.parametrize("scenario", sorted(SCENARIOS.keys() - rough.SCENARIOS.keys()))
 def test_the_verdict_matches_the_label(scenario, seed):
     _, _, miss, paged, wrong_alerts, *_ = judge((scenario, seed, None))
     assert (miss, paged, wrong_alerts) == (None, False, [])

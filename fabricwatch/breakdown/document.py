@@ -20,6 +20,14 @@ class Communication(Struct):
     estimated: bool  # some calls were not recorded, and are taken to be like the next that was
 
 
+class Bubble(Struct):
+    """The share of their time that ranks wait for a pipeline's other stages, or for experts."""
+
+    median: float
+    least: float
+    most: float
+
+
 class Operation(Struct):
     op: str
     # Of the busiest rank.
@@ -71,6 +79,7 @@ class JobBreakdown(Struct):
     operations: list[Operation] = []
     fits: list[Fit] = []
     outstanding: list[Outstanding] = []
+    bubble: Bubble | None = None
 
 
 class Cost(Struct):

@@ -15,6 +15,7 @@ from fabricwatch.sizes import whole_bytes
 from fabricwatch.state.job import Group, Job, Process
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.latency import SYMMETRIC
+from fabricwatch.state.series import size_class
 from fabricwatch.state.state import State
 
 MAX_STREAMS = 200_000  # a rank's records of one operation in one communicator
@@ -22,12 +23,6 @@ MAX_OPEN_CALLS = 4096  # of one series, waiting for their other ranks
 MAX_HELD = 200_000  # records in all open calls
 MAX_UNRECORDED = 1000  # calls that one record can stand for
 MAX_SWEEPS = 20_000
-
-
-def size_class(size: int) -> int:
-    """Four to a doubling, since shapes can vary from step to step."""
-    shift = max(0, size.bit_length() - 3)
-    return size >> shift << shift
 
 
 @dataclass(slots=True)
@@ -62,6 +57,15 @@ class Rank:
     streams: list["Stream"] = field(default_factory=list)
     records_all: bool = False  # from NCCL 2.30, where a gap in the sequence is calls too small to record
     last: Timing | None = None
+    # Its Sends and Recvs. Those that ran as one kernel count once.
+    handovers: int = 0
+    handover_seconds: float = 0.0
+    quickest_handover: float = math.inf
+
+    def hand_over(self, seconds: float) -> None:
+        self.handovers += 1
+        self.handover_seconds += seconds
+        self.quickest_handover = min(seconds, self.quickest_handover)
 
 
 @dataclass(slots=True, eq=False)
@@ -123,8 +127,10 @@ class Ledger:
         stream.seconds += calls * seconds
         if event.time and not (event.peer is not None and _same_kernel(rank.last, event)):
             rank.busy.add(event.time, calls * seconds)
-            if event.peer is not None and self._on_handover:
-                self._on_handover(stream, event)
+            if event.peer is not None:
+                rank.hand_over(seconds)
+                if self._on_handover:
+                    self._on_handover(stream, event)
         stream.last = rank.last = event
         series.times.add(seconds)
         series.seconds += seconds

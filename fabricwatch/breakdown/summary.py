@@ -3,8 +3,17 @@
 import resource
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 
-from fabricwatch.breakdown.document import Breakdown, Communication, Cost, Fit, JobBreakdown, Operation
+from fabricwatch.breakdown.document import (
+    Breakdown,
+    Bubble,
+    Communication,
+    Cost,
+    Fit,
+    JobBreakdown,
+    Operation,
+)
 from fabricwatch.breakdown.fit import fit_line
 from fabricwatch.breakdown.ledger import Ledger, Rank, Series, Size, Stream
 from fabricwatch.breakdown.outstanding import outstanding
@@ -35,6 +44,7 @@ def job_breakdown(ledger: Ledger, job: Job) -> JobBreakdown:
     if timed := [rank.busy for _, rank in ranks if rank.busy.seconds]:
         result.start, result.end = min(busy.start for busy in timed), max(busy.end for busy in timed)
         result.communication = _communication(number, busiest, result.step_seconds)
+        result.bubble = _bubble([rank for _, rank in ranks], result.step_seconds)
     by_op: dict[str, list[Series]] = {}
     for one in series:
         by_op.setdefault(one.first.op, []).append(one)
@@ -58,6 +68,20 @@ def _communication(number: int | None, rank: Rank, step: float | None) -> Commun
         number, rank.process.host, seconds, elapsed, seconds / elapsed if rank.busy.passes > 1 else None,
         _waiting_share(rank.streams), any(stream.calls > stream.records for stream in rank.streams),
     )  # fmt: skip
+
+
+def _bubble(ranks: list[Rank], step: float | None) -> Bubble | None:
+    shares = []
+    for rank in ranks:
+        exchanges = [stream for stream in rank.streams if stream.series.first.op == "AlltoAll"]
+        if (rank.handovers or exchanges) and rank.busy.passes > 1 and (elapsed := rank.busy.elapsed(step)):
+            # The quickest handover had no wait, so it shows what each takes to transfer.
+            waited = (
+                rank.handover_seconds - rank.handovers * rank.quickest_handover if rank.handovers else 0.0
+            )
+            waited += _seconds(exchanges) * (_waiting_share(exchanges) or 0)
+            shares.append(min(1.0, max(0.0, waited / elapsed)))
+    return Bubble(median(shares), min(shares), max(shares)) if shares else None
 
 
 def _operation(op: str, series: list[Series], busiest: Rank) -> Operation:

@@ -68,6 +68,11 @@ def sentences(job: JobBreakdown) -> list[str]:
             f"Of its time in collectives, {percent(waiting)} is waiting for other ranks "
             f"and {percent(1 - waiting)} is transfer."
         )
+    if bubble := job.bubble:
+        lines.append(
+            f"Ranks wait for other stages or for experts {percent(bubble.median)} of the time, from "
+            f"{percent(bubble.least)} to {percent(bubble.most)}. That bubble comes with the layout, and is no fault."
+        )
     if busiest.estimated:
         lines.append(
             "These are estimates: Inspector sampled the calls, and each record stands for those before it."

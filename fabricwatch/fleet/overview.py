@@ -8,6 +8,7 @@ from fabricwatch.config import Config, StallConfig
 from fabricwatch.diagnosis.coverage import NO_PROGRESS, no_timing
 from fabricwatch.diagnosis.evidence.course import OUTCOMES
 from fabricwatch.fleet.client import Prometheus, Row, any_of, selector
+from fabricwatch.state.latency import TRAITS
 from fabricwatch.state.scheduling import Scheduling
 from fabricwatch.verdict import JobSummary, listed
 
@@ -204,7 +205,7 @@ class JobView:
         state = end[1] if end else "stalled" if self.stalled_at(config) else "running"
         return JobSummary(
             self.id, state, self.labelled("host"), self.ranks_seen, int(self.most("job_world_size")) or None,
-            self.labelled("version"), self.labelled("network"), sorted(self.signals - {"p2p"}), None,
+            self.labelled("version"), self.labelled("network"), sorted(self.signals - set(TRAITS)), None,
             self.most("job_step_seconds") or None, self.moved or None, workload=next(iter(self.labelled("workload")), None),
             sources=[part.sidecar.source for part in self.parts.values()], started_at=min(self.times("start"), default=None),
             ended_at=end[0] if end else None, end_reason=OUTCOMES.get(end[1], "its processes ended") if end else None,

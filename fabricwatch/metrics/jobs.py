@@ -138,7 +138,7 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int) -> None:
         across = [entry for entry in across if latency.shapes[entry[1]][1] != 1]
         if not across or len(out) >= limit:
             continue
-        comm = max(across)[1]
+        comm = max(across, key=lambda entry: (entry[1] == rank.replicas, entry))[1]
         labels = {
             "job_id": job_id,
             "host": host_of(job, process),

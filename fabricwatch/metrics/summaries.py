@@ -181,7 +181,7 @@ class Summary:
         for process in job.processes.values():
             if process.pid:
                 by_host.setdefault(process.host, []).append(process)
-        signals = " ".join(coverage.signals(job) + ["p2p"] * job.latency.pipelined)
+        signals = " ".join(coverage.signals(job) + job.latency.traits)
         workload, namespace, user, _ = scheduling_of(job)
         # Under Kubernetes a series without a namespace or a pod gets its scrape's, which may not be the job's.
         names = {"workload": workload, "namespace": namespace, "job_namespace": namespace, "user": user}

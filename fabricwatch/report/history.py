@@ -6,12 +6,13 @@ from itertools import pairwise
 from statistics import median
 
 from fabricwatch import events as e
-from fabricwatch.breakdown.ledger import Call, Ledger, Series, size_class
+from fabricwatch.breakdown.ledger import Call, Ledger, Series
 from fabricwatch.config import Config
 from fabricwatch.report.bins import Bins
 from fabricwatch.report.lateness import Lateness
 from fabricwatch.report.network import Fabric
 from fabricwatch.state.job import Job
+from fabricwatch.state.series import size_class
 from fabricwatch.state.state import State
 
 MAX_PAUSES = 10_000

@@ -9,13 +9,13 @@ from matplotlib.ticker import FixedLocator, LogLocator, NullFormatter
 
 from fabricwatch.archive.expected import Expected
 from fabricwatch.baseline.judge import Result
-from fabricwatch.breakdown.ledger import size_class
 from fabricwatch.breakdown.summary import transfers, typical
 from fabricwatch.breakdown.tables import seconds, size
 from fabricwatch.report import canvas as c
 from fabricwatch.report.bins import fold
 from fabricwatch.report.history import History
 from fabricwatch.state.job import Job
+from fabricwatch.state.series import size_class
 from fabricwatch.verdict import listed
 
 MAX_PANELS = 6

@@ -7,6 +7,7 @@ some rank is late.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import median
 
 from msgspec import Struct
@@ -18,6 +19,7 @@ from fabricwatch.state.series import MAX_JOINING, SPARE, Join, Lookup, Series, h
 # In the others the root can finish without waiting, so times don't compare.
 SYMMETRIC = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AlltoAll"})
 OF_GRADIENTS = SYMMETRIC - {"AlltoAll"}
+TRAITS = ("p2p", "all_to_all", "sampled")
 SHORTEST_ROUND = 0.5
 LONGEST_GUESSED_ROUND = 60
 SETTLING_ROUNDS, REVIEW_ROUNDS = 8, 16  # who is whose replica is worked out in each at first, then this often
@@ -101,6 +103,12 @@ class Latency(Struct):
     pipelined: bool = False  # Sends and Recvs are timed
     all_to_all: bool = False  # ranks exchange with all of a group, as experts do
     slow: int = 0
+
+    @property
+    def traits(self) -> list[str]:
+        """What the fleet must know of these timings, and cannot tell from their totals."""
+        has_gaps = any(series.has_gaps for series in self.series.values())
+        return list(compress(TRAITS, (self.pipelined, self.all_to_all, has_gaps)))
 
     def destination(self, event: Timing, process: str, lookup: Lookup | None) -> Destination:
         rank = self.ranks.setdefault(process, RankTimes())

@@ -192,3 +192,15 @@ def test_outstanding_operations_are_those_that_a_rank_has_not_queued(tmp_path):
     (tmp_path / "job.log").write_text(log + timeout)
     (row,) = breakdown_of(tmp_path).jobs[0].outstanding
     assert (row.operations, row.bytes) == (2, 4 * 70)
+
+
+def test_a_pipelines_bubble_is_its_waiting_in_handovers(tmp_path):
+    def handover(rank, number, end, seconds):
+        line = record(rank, number, end, seconds, op="Recv" if rank else "Send")
+        perf = {key.replace("coll", "p2p"): value for key, value in line.pop("coll_perf").items()}
+        return line | {"p2p_perf": perf | {"p2p_peer": 1 - rank}}
+
+    # In each step of a second, the later stage waits 0.3 s for its first microbatch.
+    waits = [(rank, n, n / 2, 0.01 + 0.3 * rank * (n % 2)) for rank in (0, 1) for n in range(1, 101)]
+    (job,) = breakdown_of(write(tmp_path, [handover(*wait) for wait in waits])).jobs
+    assert (job.bubble.least, job.bubble.most) == pytest.approx((0, 0.3), abs=0.01)

@@ -142,6 +142,42 @@ def test_only_heavy_marking_points_at_a_nic(tmp_path, ratio, hosts):
     )
 
 
+@pytest.mark.parametrize(
+    ("device", "since"),
+    [("mlx5_0", 23), ("mlx5_1", 0), ("mlx5_1", 50)],
+    ids=["another rail", "earlier", "later"],
+)
+def test_marks_off_the_path_or_from_another_time_accuse_nobody(tmp_path, device, since):
+    job = Job(4).timed(70, transfer=slow_rail())
+    incident = only(verdict(tmp_path, job.files, nics=marking("n2", device, 0.1, since, job.end)))
+    assert (incident.cause, bool(incident.culprit)) == ("network_congestion", False)
+
+
+def test_marks_on_several_hosts_without_switch_data_are_leads_to_an_uplink(tmp_path):
+    job = Job(4).timed(50, transfer=slow_rail())
+    marks = {host: marking(host, "mlx5_1", 0.1, 23, job.end) for host in ("n1", "n3")}
+    incident = only(verdict(tmp_path, job.files, marks))
+    assert (bool(incident.culprit), incident.leads[0].hosts) == (False, ["n1", "n3"])
+    assert "uplink" in incident.next_step
+
+
+def test_without_link_errors_the_nic_that_both_resends_and_sees_gaps_is_the_lossy_one(tmp_path):
+    job = Job(4).timed(50, transfer=slow_rail())
+    losses = [
+        ("n1", "retransmits"),
+        ("n2", "retransmits"),
+        ("n2", "out_of_sequence"),
+        ("n3", "out_of_sequence"),
+    ]
+    lines = [
+        event("counter", second, host, name=name, value=100 * max(0, second - 23), device="mlx5_1", port="1")
+        for second in range(int(job.end))
+        for host, name in losses
+    ]
+    incident = only(verdict(tmp_path, job.files, nics=lines))
+    assert (incident.cause, incident.culprit.hosts, incident.action) == ("link_fault", ["n2"], "investigate")
+
+
 def test_marks_that_harm_no_job_stay_a_warning(tmp_path):
     job = Job(4).timed(50)
     report = verdict(tmp_path, job.files, nics=marking("n2", "mlx5_1", 0.1, 23, job.end))

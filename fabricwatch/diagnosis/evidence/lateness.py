@@ -125,6 +125,7 @@ class _Sifting:
         known: Mapping[str, Onset],
     ) -> None:
         self._layout, self._config, self._known = layout, config, known
+        self._is_timed_pipeline = timings.pipelined
         self._pattern = max(suspects, key=lambda suspect: suspect.share).pattern
         self._ranks = ranks = compare(timings, layout, self._pattern.periods)
         # Partners reach their replicas together, so one's lateness may be seen in the other's records.
@@ -165,8 +166,13 @@ class _Sifting:
 
     def _leading(self, names: set[str]) -> set[str]:
         """Keeps those with about the most work of their own. One with far more may be yet to pass the tests."""
-        most = max(rank.own_work for name, rank in self._ranks.items() if name in names or rank.late)
-        return {name for name in names if self._ranks[name].own_work >= min(most, most / 2)}
+        work = {name: rank.own_work for name, rank in self._ranks.items() if name in names or rank.late}
+        worst = max(sorted(work), key=work.__getitem__)
+        names = {name for name in names if work[name] >= min(work[worst], work[worst] / 2)}
+        # Some of a slow rank's delay reaches the other stages of its pipeline without their waiting any longer.
+        return {
+            name for name in names if not self._is_timed_pipeline or self._layout.is_one_stage({name, worst})
+        }
 
     def _with_hosts(self) -> dict[str, float]:
         """Returns the suspects, and the ranks that are as late on the same host but fall just short of the tests."""

@@ -76,7 +76,7 @@ class Layout:
     @cached_property
     def same_experts(self) -> dict[str, set[str]]:
         """In a job with experts, the processes on other hosts with which each reduces its experts' gradients."""
-        found = {}
+        found: dict[str, set[str]] = {}
         for series in sorted(
             self._timings.series if self.has_experts else (), key=lambda series: series.bytes
         ):

@@ -18,7 +18,8 @@ T_LIMITS = (12, 8, 7)
 STANDS_OUT = 3  # times anybody else's lateness
 LEAST_BURSTS, LEAST_PAIRS = 3, 6  # a pair is two late samples in a row
 UNEVEN = 5  # times the least lateness that counts as part of a burst
-CHANCE = 0.002  # that so many of all pairs are one rank's
+CHANCE = 1e-4  # that so many of all the late samples are any one rank's
+MOST_TRIALS = 1000  # beyond this, so many ranks are late that none stands out
 EDGE = 3  # samples; a change within the first few may be older than they are
 
 Points = list[tuple[float, float]]  # time and value
@@ -87,32 +88,35 @@ def lasting(points: Points, seconds: float, steps: int) -> Pattern:
 
 def bursts(series: Samples, margin: float, steps: int) -> Iterator[tuple[int, Pattern]]:
     """Yields the ranks that have been late for a few steps in a row, again and again, while no other has."""
-    pairs = {}
-    for rank, history in series.lateness.items():
-        values = [value for value in history if value is not None]
-        pairs[rank] = sorted(map(min, values, values[1:]), reverse=True)
+    seen = {
+        rank: [value for value in history if value is not None] for rank, history in series.lateness.items()
+    }
+    # A stumble lasts one step, so the lesser of two samples in a row does not show it.
     levels = {
-        rank: ordered[LEAST_PAIRS - 1] for rank, ordered in pairs.items() if len(ordered) >= LEAST_PAIRS
+        rank: sorted(map(min, values, values[1:]))[-LEAST_PAIRS]
+        for rank, values in seen.items()
+        if len(values) > LEAST_PAIRS
     }
     if (top := max(levels.values(), default=0)) <= margin:
         return
     group = [rank for rank, level in levels.items() if STANDS_OUT * level > top]
     if 2 * len(group) > len(levels):
         return
-    counts = {rank: sum(value > top / 2 for value in ordered) for rank, ordered in pairs.items()}
-    others = sum(count for rank, count in counts.items() if rank not in group)
+    counts = {rank: sum(1 < 2 * value / top <= UNEVEN for value in values) for rank, values in seen.items()}
+    others = sum(count for rank, count in counts.items() if rank not in group) // len(group)
     for rank in group:
-        if _chance(counts[rank], others // len(group), len(group) / len(levels)) <= CHANCE:
-            points = points_of(series.times, series.lateness[rank])
-            if pattern := _in_runs(points, top / 2, steps):
-                yield rank, pattern
+        chance = _chance(counts[rank], others, len(group) / len(levels)) * len(levels)
+        if chance <= CHANCE and (
+            pattern := _in_runs(points_of(series.times, series.lateness[rank]), top / 2, steps)
+        ):
+            yield rank, pattern
 
 
 def _chance(own: int, others: int, share: float) -> float:
     """Returns the probability of at least ``own`` successes in ``own + others`` trials."""
-    if others > 2 * own:
-        return 1.0
     trials = own + others
+    if own <= share * trials or trials > MOST_TRIALS:
+        return 1.0
     return sum(math.comb(trials, k) * share**k * (1 - share) ** (trials - k) for k in range(own, trials + 1))
 
 
