@@ -42,6 +42,7 @@ lint: $(VENV)/.developing ## Check style, types and the direction of imports
 bench: $(VENV)/.developing ## Measure speed and memory against their targets (needs mtail)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_jobs.py
+	$(BIN)/python benchmarks/review.py
 	$(BIN)/python benchmarks/probe_cost.py
 
 bench-fleet: $(VENV)/.developing ## Measure the fleet verdict and the rules on a real Prometheus

@@ -3,7 +3,7 @@
 python benchmarks/suspects.py [--weeks 300]
 
 No log is written: each planned job goes straight to the review's test of hosts. A bad host makes each of its jobs
-fail with a probability of one half. Exits 1 if a target is missed at the simulator's usual rate of failures.
+fail with a probability of one half. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -85,8 +85,7 @@ def main():
             f"{wrong[0]:.1%} | {wrong[1]:.1%}",
             flush=True,
         )
-        is_usual = options.unexplained == WeekOptions.unexplained
-        is_met &= max(wrong) < FALSE_WEEKS and (found >= FOUND or not is_usual)
+        is_met &= max(wrong) < FALSE_WEEKS and found >= FOUND
     sys.exit(not is_met)
 
 

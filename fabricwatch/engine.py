@@ -256,6 +256,12 @@ class Engine:
         slow = [s.incident for s in job.slowdowns.values() if s.incident.resolved_at is None]
         return [] if job.end else slow + job.step_times.incidents
 
+    def incidents(self, case: StoredCase) -> list[Incident]:
+        """Returns one job's part of the diagnosis, with what stopped it first."""
+        slow = [slowdown.incident for slowdown in case.job.slowdowns.values()]
+        slow += step_slowdowns(case.job.step_times, case, slow, with_past=self._finished)
+        return job_incidents(case, case.job.failures, slow, with_past=self._finished)
+
     def report(self, blind_spots: Iterable[str] = (), among_others: bool = False) -> Report:
         """Returns the diagnosis. ``among_others`` says that it will be joined with other jobs'."""
         state, finished = self.state, self._finished
@@ -269,9 +275,7 @@ class Engine:
             summary = coverage.summary(case)
             summary.laggards = laggards(case, memo.findings.late)
             report.jobs.append(summary)
-            slow = [slowdown.incident for slowdown in job.slowdowns.values()]
-            slow += step_slowdowns(job.step_times, case, slow, with_past=finished)
-            report.incidents += job_incidents(case, job.failures, slow, with_past=finished)
+            report.incidents += self.incidents(case)
             if finished or not job.end or job.failure:
                 prefix = f"job {summary.name}: " if among_others or len(state.jobs) > 1 else ""
                 spots = [*[LAGGING] * self.sight.lags(job), *coverage.job_blind_spots(case, finished)]

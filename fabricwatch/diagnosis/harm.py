@@ -12,14 +12,18 @@ def harm_of_stop(case: Case, earlier: Harm | None = None) -> Harm | None:
     """Returns None if nothing shows a time. ``earlier`` may hold what the same fault cost as a slowdown."""
     stopped, hang = _stop(case)
     redone, assumed = _redone(case, stopped)
-    slowed = round(earlier.seconds - earlier.hang_seconds - earlier.redone_seconds, 2) if earlier else 0.0
-    if not (seconds := slowed + hang + redone):
+    if not (seconds := slowed_seconds(earlier) + hang + redone):
         return None
     gpus = case.ranks_expected or case.ranks_seen
     return Harm(
         1.0, round(seconds, 3), round(seconds * gpus / 3600, 4), round(hang, 3), round(redone, 3),
         assumed and bool(redone),
     )  # fmt: skip
+
+
+def slowed_seconds(harm: Harm | None) -> float:
+    """Returns the part of a harm that was lost while the job still ran."""
+    return round(harm.seconds - harm.hang_seconds - harm.redone_seconds, 2) if harm else 0.0
 
 
 def _stop(case: Case) -> tuple[float, float]:

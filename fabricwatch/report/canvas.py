@@ -111,6 +111,7 @@ class Canvas:
             (s for s in _TICKS if (end - start) / s <= 9), 86400 * math.ceil((end - start) / 6 / 86400)
         )
         layout = "%b %d %H:%M" if step > 7200 else "%H:%M" if step >= 60 else "%H:%M:%S"
+        layout = "%Y-%m-%d" if step >= 86400 else layout
         offset = timedelta()
         with contextlib.suppress(ValueError, OverflowError, OSError):
             offset = datetime.fromtimestamp(start, self.zone).astimezone(self.zone).utcoffset() or offset

@@ -10,8 +10,7 @@ from fabricwatch.causes import Action, Owner
 from fabricwatch.config import Config
 from fabricwatch.diagnosis import coverage
 from fabricwatch.diagnosis.evidence.case import Case
-from fabricwatch.diagnosis.harm import harm_of_stop
-from fabricwatch.diagnosis.incidents import job_incidents
+from fabricwatch.diagnosis.harm import harm_of_stop, slowed_seconds
 from fabricwatch.drivers.assembly import build_engine
 from fabricwatch.drivers.replay import Replay
 from fabricwatch.engine import Engine
@@ -77,6 +76,7 @@ class Attempt(Struct):
     is_timed: bool = False  # the span is the scheduler's, and so all that it had
     startup: float | None = None  # None if no step has a time
     worked: float = 0.0
+    outliers: float = 0.0  # what single steps took far beyond the usual, which is not in ``worked``
     saves: float = 0.0
     evaluation: float = 0.0
     hang: float = 0.0
@@ -145,8 +145,7 @@ class Judge:
     def _attempt(self, engine: Engine, job: Job) -> Attempt:
         case = engine.case(job)
         course, summary, sheet, tally = case.course, coverage.summary(case), job.timesheet, job.timesheet.main
-        slowdowns = [slowdown.incident for slowdown in job.slowdowns.values()]
-        incidents = job_incidents(case, job.failures, slowdowns, with_past=True)
+        incidents = engine.incidents(case)
         findings = [self._finding(incident, case, incident is job.failure) for incident in incidents]
         stop = harm_of_stop(case) or Harm(0, 0, 0)
         has_failed = job.failure and (job.failure.severity == "critical" or summary.state != "stalled")
@@ -162,7 +161,8 @@ class Judge:
             failure=findings.pop(0) if job.failure else None, others=findings,
             span=ended - started if started else 0.0,
             startup=tally.first_at - tally.opening - started if tally.first_at else None,
-            worked=tally.total, saves=sheet.seconds_in("save"), evaluation=sheet.seconds_in("evaluation"),
+            worked=tally.total, outliers=tally.outliers,
+            saves=sheet.seconds_in("save"), evaluation=sheet.seconds_in("evaluation"),
             hang=stop.hang_seconds if job.failure else 0.0, unsaved=stop.redone_seconds,
             is_finished=bool(course.completion and not stop.redone_seconds), mentions_saves=sheet.mentions_saves,
             has_saved=sheet.has_ended_a_save or bool(tally.saved), first_step=tally.first_step,
@@ -171,7 +171,7 @@ class Judge:
         )  # fmt: skip
 
     def _finding(self, incident: Incident, case: Case, is_failure: bool) -> Finding:
-        harm, blame = incident.harm, self._blame(incident, len(case.roster.hosts), is_failure)
+        blame = self._blame(incident, len(case.roster.hosts), is_failure)
         quoted = {(evidence.source, evidence.line) for evidence in incident.evidence[:1]}
         kinds = [
             error.detail("type") for error in case.errors if (error.event.source, error.event.line) in quoted
@@ -181,7 +181,7 @@ class Judge:
             incident.cause, incident.reason, incident.owner, incident.action or "investigate", incident.summary,
             incident.next_step, blame, incident.culprit.hosts, message,
             incident.reason in self._generic, next(iter(incident.evidence), None),
-            harm.seconds - harm.hang_seconds - harm.redone_seconds if harm else 0.0,
+            slowed_seconds(incident.harm),
         )  # fmt: skip
 
     def _blame(self, incident: Incident, hosts: int, is_failure: bool) -> Blame:

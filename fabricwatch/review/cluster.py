@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -49,7 +50,8 @@ _own = threading.local()  # a worker's threads share no parser
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
     # Its own messages about a lost connection would repeat the one line that tells of it.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    for name in "distributed", "distributed.client":
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         client = distributed.Client(address, timeout=CONNECTING, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
@@ -63,33 +65,33 @@ def connected(address: str) -> Iterator[Any]:
 
 
 def on_cluster(client: Any, judge: Judge, found: Sequence[Bundle]) -> Iterator[tuple[int, Judged]]:
-    """Dask runs a lost worker's tasks again. A task that kills several is split, to find the bundle at fault."""
-    order, running = _order(judge.config), distributed.as_completed(loop=client.loop)
-    batches: dict[str, list[int]] = {}
+    """Dask runs a lost worker's tasks again, and gives up on those that were there at several deaths.
 
-    def start(batch: list[int]) -> None:
-        files = [
-            [_File(os.path.abspath(f.reader.path), f.name, f.reader.is_text) for f in found[at]]
-            for at in batch
-        ]
-        future = client.submit(partial(_judge, order, files), pure=False)
-        batches[future.key] = batch
-        running.add(future)
+    Their bundles are then tried one at a time, to find the one at fault.
+    """
+    order = _order(judge.config)
+
+    def start(batch: list[int]) -> Any:
+        files = [list(map(_file, found[at])) for at in batch]
+        return client.submit(partial(_on_worker, order, files), pure=False)
 
     shared = [at for at, bundle in enumerate(found) if all(map(_is_shared, bundle))]
-    for batch in _batches(shared, found):
-        start(batch)
+    batches, doubtful = {start(batch): batch for batch in _batches(shared, found)}, []
     for at in sorted(set(range(len(found))) - set(shared)):
         yield at, judge.judge(found[at])
-    for future in running:
-        batch = batches.pop(future.key)
-        if (results := _results(future)) is not None:
+    for future in distributed.as_completed(batches, loop=client.loop):
+        batch = batches.pop(future)
+        if results := _results(future):
             yield from zip(batch, results, strict=True)
-        elif batch[1:]:
-            for at in batch:
-                start([at])
         else:
-            yield batch[0], unread([file.name for file in found[batch[0]]], KILLED)
+            doubtful += batch
+    for at in doubtful:
+        results = _results(start([at]))
+        yield at, results[0] if results else unread([file.name for file in found[at]], KILLED)
+
+
+def _file(file: Input) -> _File:
+    return _File(os.path.abspath(file.reader.path), file.name, file.reader.is_text)
 
 
 def _order(config: Config) -> _Order:
@@ -128,25 +130,31 @@ def _batches(indexes: list[int], found: Sequence[Bundle]) -> Iterator[list[int]]
 def _results(future: Any) -> list[Judged] | None:
     """Returns None if the task killed every worker that tried it."""
     try:
-        results: list[Judged] = future.result()
+        results: list[Judged] | str = future.result()
     except distributed.KilledWorker:
         return None
-    except FabricwatchError:
-        raise
+    except (CancelledError, OSError):
+        results = "the connection to the scheduler was lost"
     except Exception as error:
-        raise FabricwatchError(
-            f"--dask: {type(error).__name__}: {reason(error)}. The scheduler and its workers must stay up, "
-            f"and have fabricwatch {__version__}"
-        ) from None
+        results = f"{reason(error)}: the scheduler and its workers need fabricwatch {__version__}"
+    if isinstance(results, str):
+        raise FabricwatchError(f"--dask: {results}")
     return results
 
 
+def _on_worker(order: _Order, bundles: list[list[_File]]) -> list[Judged] | str:
+    """Returns an error as its words. Dask's client waits forever for one whose traceback cannot be pickled."""
+    try:
+        return _judge(order, bundles)
+    except Exception as error:
+        return reason(error)
+
+
 def _judge(order: _Order, bundles: list[list[_File]]) -> list[Judged]:
-    """Runs on a worker."""
     if order.version != __version__:
-        raise FabricwatchError(f"--dask: a worker has fabricwatch {__version__}, and this is {order.version}")
+        raise FabricwatchError(f"a worker has fabricwatch {__version__}, and this is {order.version}")
     if order.local_zone not in (None, _local_zone()):
-        raise FabricwatchError("--dask: a worker is in another time zone than this machine: give --timezone")
+        raise FabricwatchError("a worker is in another time zone than this machine: give --timezone")
     if getattr(_own, "config", None) != order.config:
         _own.judge, _own.config = Judge(order.config), order.config
     return [_own.judge.judge([_open(file) for file in files]) for files in bundles]
@@ -155,7 +163,7 @@ def _judge(order: _Order, bundles: list[list[_File]]) -> list[Judged]:
 def _open(file: _File) -> Input:
     # A single log may have been removed since it was listed, and then costs only its own job.
     if not os.path.isdir(folder := os.path.dirname(file.path)):
-        raise FabricwatchError(f"--dask: a worker cannot see {folder}: all need the logs under the same path")
+        raise FabricwatchError(f"a worker cannot see {folder}: all need the logs under the same path")
     reader = FileReader(file.path)
     reader.is_text = file.is_text
     return Input(reader, file.name, False)

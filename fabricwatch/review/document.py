@@ -1,5 +1,7 @@
 """The review's document. Its JSON is a public format (docs/review.md): add to it, never rename."""
 
+import os
+
 from msgspec import Struct, field
 
 from fabricwatch.causes import Action, Owner
@@ -55,7 +57,9 @@ class JobRow(Struct):
 
     @property
     def name(self) -> str:
-        return self.workload or next(iter(self.sources), self.job_id)
+        """The scheduler's name for it, or else what its files' paths begin with."""
+        shared = os.path.commonprefix(self.sources)  # noqa: RUF071 (job.out and job.err share a part of a name)
+        return self.workload or shared + "*" * (len(self.sources) > 1)
 
 
 class CauseRow(Struct):

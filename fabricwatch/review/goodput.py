@@ -25,8 +25,12 @@ def split(attempt: Attempt) -> Split:
     if is_assumed(attempt) and not attempt.worked:
         redone = max(redone, min(attempt.span - attempt.hang, ASSUMED_LOSS))
     slowdown = sum(finding.seconds for finding in filter(None, (attempt.failure, *attempt.others)))
+    # The longest spikes were never counted as work, so they are not taken from it again.
+    spikes = min(
+        attempt.outliers, sum(each.seconds for each in attempt.others if each.reason == "step_spikes")
+    )
     # With no checkpoint line, nothing shows that the earlier work was kept.
-    kept = 0.0 if is_assumed(attempt) else max(0.0, attempt.worked - redone - slowdown)
+    kept = 0.0 if is_assumed(attempt) else max(0.0, attempt.worked + spikes - redone - slowdown)
     parts = {
         "hang": attempt.hang, "redone": redone, "startup": attempt.startup or 0.0, "saves": attempt.saves,
         "evaluation": attempt.evaluation, "slowdown": slowdown, "productive": kept,

@@ -128,7 +128,9 @@ def failures_against_expected(review: Review, drawing: Canvas) -> Picture | None
 
 
 def jobs_of_hosts(review: Review, drawing: Canvas) -> Picture | None:
-    """Draws the jobs of the worst hosts, which shows whether their failures go on."""
+    """Draws the jobs of the worst hosts, which shows whether the suspects' failures go on."""
+    if not tables.suspects(review):
+        return None
     worst = [row for row in review.hosts if row.failures][:MAX_HOSTS]
     runs: dict[str, list[tuple[float, float, JobRow]]] = {row.host: [] for row in worst}
     for job in review.jobs:

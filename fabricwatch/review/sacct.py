@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, tzinfo
-from io import StringIO
 from typing import NamedTuple
 
 from fabricwatch.errors import FabricwatchError
@@ -15,15 +14,17 @@ from fabricwatch.review.words import counted
 
 COMMAND = (
     "sacct -a -X -D --parsable2 -S START -E END -o "
-    "JobID,JobIDRaw,JobName,User,Partition,State,ExitCode,NodeList,FailedNode,AllocTRES,Eligible,Start,End"
+    "JobID,JobIDRaw,JobName,User,Partition,State,ExitCode,NodeList,FailedNode,AllocTRES,Eligible,Start,End,Elapsed"
 )
 MAX_BYTES = 256 << 20
+TITLE_LINES = 20  # that may stand above the header
 MAX_PLACES = 20_000_000  # hosts, summed over all jobs
 
 _SEPARATORS = "|\t;,"
 _NO_VALUE = frozenset({"", "unknown", "none", "none assigned", "(null)"})
 _NEVER_RAN = frozenset({"PENDING", "REVOKED"})
 _GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]*)?=(\d{1,9})")
+_ELAPSED, _UNITS = re.compile(r"(?:(\d{1,4})-)?(\d\d):(\d\d):(\d\d)"), (86400, 3600, 60, 1)
 _ID = re.compile(r"\d{1,12}(?:[_+]\d{1,12})?")
 
 
@@ -53,24 +54,32 @@ class Export(NamedTuple):
 
 
 def is_export(head: str) -> bool:
-    """Says whether a text begins with the header of a parsable export."""
-    header = head.lstrip().partition("\n")[0]
-    names = _columns(header, max(_SEPARATORS, key=header.count))
-    return "state" in names and bool({"jobid", "jobidraw"} & set(names))
+    """Says whether a text begins with the header of a parsable export. A job's log may quote one further down."""
+    return _is_header(head.lstrip().partition("\n")[0])
 
 
-def _columns(header: str, separator: str) -> list[str]:
-    return [name.strip(' \r"').lower() for name in header.split(separator)]
+def _is_header(line: str) -> bool:
+    names = set(_names(line.split(_separator(line))))
+    return "state" in names and bool(names & {"jobid", "jobidraw"})
+
+
+def _separator(header: str) -> str:
+    return max(_SEPARATORS, key=header.count)
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [re.sub(r'[\s"_]', "", cell).lower() for cell in cells]
 
 
 def read_export(text: str, source: str, zone: tzinfo | None) -> Export:
     """Raises FabricwatchError if the text is no export, or if none of its rows can be read."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if not is_export(text[:4096]):
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    first = next((at for at, line in enumerate(lines[:TITLE_LINES]) if _is_header(line)), None)
+    if first is None:
         raise FabricwatchError(f"{source}: no header with JobID and State. Export it with: {COMMAND}")
     records, problems, places = [], [], 0
     hostlists: dict[str, list[str]] = {}
-    for line, cells, row in _rows(text):
+    for line, cells, row in _rows(lines, first):
         try:
             if record := _record(row, zone, hostlists, (source, line, "|".join(cells)[:400])):
                 records.append(record)
@@ -83,24 +92,26 @@ def read_export(text: str, source: str, zone: tzinfo | None) -> Export:
             )
     if problems and not records:
         raise FabricwatchError(problems[0])
+    if not records:
+        problems.append(f"{source}: it lists no job that ran")
     more = f" (and {counted(len(problems) - 1, 'more row')})" if problems[1:] else ""
     return Export(records, [problem + more for problem in problems[:1]])
 
 
-def _rows(text: str) -> Iterator[tuple[int, list[str], dict[str, str] | None]]:
+def _rows(lines: list[str], first: int) -> Iterator[tuple[int, list[str], dict[str, str] | None]]:
     """Yields each row's line number, its cells, and those by column if they fit the header."""
-    header = text.lstrip().partition("\n")[0]
-    separator = max(_SEPARATORS, key=header.count)
-    names = _columns(header, separator)
+    header = lines[first]
+    separator = _separator(header)
+    names = _names(header.split(separator))
     # sacct itself quotes nothing, so a quote in its output is a part of a job's name.
     is_quoted = separator != "|" or '"' in header
-    for number, line in enumerate(StringIO(text), 1):
-        cells = line.rstrip("\n").split(separator)
+    for number, line in enumerate(lines[first:], first + 1):
+        cells = line.split(separator)
         if is_quoted:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         cells = [cell.strip() for cell in cells]
-        if not any(cells) or [cell.lower() for cell in cells] == names:
+        if not any(cells) or separator not in line or line == header:
             continue
         if (extra := len(cells) - len(names)) > 0 and "jobname" in names:
             at = names.index("jobname")
@@ -127,6 +138,8 @@ def _record(
     eligible, start, end = (_time(values.get(name), zone) for name in ("eligible", "start", "end"))
     if any(name in row and name not in values for name in ("start", "nodelist")):
         return None
+    if start and not end and (elapsed := _ELAPSED.fullmatch(values.get("elapsed", ""))):
+        end = start + sum(int(part) * unit for part, unit in zip(elapsed.groups("0"), _UNITS, strict=True))
     if start and end and end < start:
         raise FabricwatchError("the job ends before it starts")
     if (nodes := values.get("nodelist", "")) not in hostlists:

@@ -13,6 +13,7 @@ from fabricwatch.sinks.breakdown import table_lines
 from fabricwatch.verdict import duration
 
 MAX_WORDS = 60  # characters of an error, in a row
+MAX_NAME = 36  # of a job; a path is cut at its start
 JOBS_IN_TEXT = 10
 MAX_NOTES = 20
 
@@ -133,7 +134,7 @@ def host_table(review: Review) -> Table:
 def job_table(review: Review, zone: tzinfo | None, limit: int) -> Table:
     rows = [
         [
-            cut(job.name, MAX_WORDS), job.user or ABSENT, when(job.started_at, zone),
+            cut(job.name[::-1], MAX_NAME)[::-1], job.user or ABSENT, when(job.started_at, zone),
             "no end seen" if job.state == "running" else job.state,
             cause_name(job) or ABSENT, f"{job.gpus:,}" if job.gpus else ABSENT,
             duration(seconds) if (seconds := sum(getattr(job.seconds, part) for part in PARTS)) else ABSENT,

@@ -39,6 +39,7 @@ class Tally(Struct):
     saved: float = 0.0  # the work that the last completed save holds
     recent: list[float] = []  # seconds for a step, in each of the latest stretches
     excess: dict[Pause, float] = {}
+    outliers: float = 0.0  # the excess of very long steps that nothing announced
 
     # ---- The open stretch
     since: float = 0.0
@@ -91,6 +92,7 @@ class Tally(Struct):
             usual = self.steps * median(self.recent) if self.recent else work
             self.recent = [*self.recent[1 - KEPT_STRETCHES :], work / self.steps]
             if self.announced or work > OUTLIER * usual:
+                self.outliers += 0 if self.announced else work - usual
                 work = min(work, usual)
             if self.announced:
                 self.excess[self.announced] = self.excess.get(self.announced, 0) + spent - work

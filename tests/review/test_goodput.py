@@ -1,12 +1,14 @@
 """Where each job's time went, from its log, its record or both."""
 
+from itertools import accumulate
+
 import pytest
 from msgspec import structs
 
 from fabricwatch.simulate.week import WeekOptions, record_week
 from tests.logs import OOM
 from tests.review.trees import raised, reviewed, row, save, started
-from tests.scenes import stamp, steps, timeout
+from tests.scenes import stamp, step, steps, timeout
 
 HOSTS = ["n1", "n2"]
 # It starts for 100 s, trains for 500, saves for 40, and trains for 200 more, until second 840.
@@ -49,6 +51,20 @@ def test_a_hang_loses_its_wait_and_its_unsaved_work(tmp_path):
 def test_without_checkpoint_lines_a_failed_jobs_work_is_never_productive(tmp_path):
     (job,) = reviewed(tmp_path, {"job.log": [*started(HOSTS), *steps(50, 100), *raised(OOM, 5000)]}).jobs
     assert (parts(job), job.assumed) == ({"redone": 1800, "unexplained": 3200}, True)
+
+
+@pytest.mark.parametrize(
+    "durations", [[10] * 200 + [15] * 200, [10] * 100 + ([10] * 9 + [60]) * 30], ids=["a rise", "spikes"]
+)
+def test_a_slowdown_is_taken_from_the_productive_time_once(tmp_path, durations):
+    lines = [
+        step(n, at, took)
+        for n, (at, took) in enumerate(zip(accumulate(durations), durations, strict=True), 1)
+    ]
+    found = reviewed(tmp_path, {"job.log": started(HOSTS) + lines})
+    assert [row.cause for row in found.causes] == ["unexplained_slowdown"]
+    assert found.jobs[0].seconds.productive == pytest.approx(4000, rel=0.02)
+    assert found.jobs[0].seconds.slowdown == pytest.approx(sum(durations) - 4000, rel=0.2)
 
 
 def test_a_log_with_no_step_lines_is_unexplained(tmp_path):

@@ -43,7 +43,7 @@ def test_a_row_gives_its_hosts_gpus_and_times():
     [
         "".join(f"{line}|\n" for line in ROWS).encode(),
         "\r\n".join(["", *ROWS, "", HEADER]).encode("utf-16"),
-        saved(",").encode("utf-8-sig"),
+        saved(",").replace("JobID", "sep=,\nJob ID").encode("utf-8-sig"),
         saved(";", quoting=csv.QUOTE_ALL).encode(),
         saved("\t").replace("-28T", "-28 ").encode(),
     ],
@@ -64,6 +64,15 @@ def test_steps_and_jobs_that_never_ran_are_left_out():
 )
 def test_typed_gpus_are_not_counted_twice(resources, gpus):
     assert records("JobID|State|AllocTRES", f"1|COMPLETED|{resources}")[0].gpus == gpus
+
+
+def test_a_job_that_still_runs_counts_for_as_long_as_it_has():
+    (record,) = records("JobID|State|Start|End|Elapsed", f"1|RUNNING|{T0}|Unknown|1-02:00:05")
+    assert record.end == T0 + 26 * 3600 + 5
+
+
+def test_an_export_with_no_job_says_so():
+    assert read_export(HEADER, "sacct.txt", UTC).skipped == ["sacct.txt: it lists no job that ran"]
 
 
 def test_a_jobs_name_may_hold_the_separator_and_quotes():
