@@ -32,6 +32,7 @@ from fabricwatch.diagnosis.evidence.stored import StoredCase, course_of
 from fabricwatch.diagnosis.failure import PATIENCE, failures
 from fabricwatch.diagnosis.incidents import job_incidents, name_processes, with_storms
 from fabricwatch.diagnosis.laggards import laggards
+from fabricwatch.diagnosis.last_arrivals import often_last
 from fabricwatch.diagnosis.slow_steps import step_slowdowns
 from fabricwatch.diagnosis.storms import track_storm
 from fabricwatch.events import Event, Fault, Link, Neighbour
@@ -273,7 +274,7 @@ class Engine:
             memo = self._memos.get(job.key) or _Memo()
             case = memo.last_case or self.case(job)
             summary = coverage.summary(case)
-            summary.laggards = laggards(case, memo.findings.late)
+            summary.laggards = laggards(case, memo.findings.late) or often_last(job)
             report.jobs.append(summary)
             report.incidents += self.incidents(case)
             if finished or not job.end or job.failure:

@@ -289,8 +289,20 @@ class Placement(Event, tag="placement"):
     user: str | None = None
 
 
+# The clocks of the timings that know a global rank and no process. A trace's first kernel has one of its own,
+# since it mostly measures when each rank's profiler started.
+TRACE_CLOCK, TRACE_START_CLOCK, DUMP_CLOCK, LOGGER_CLOCK = (
+    "trace",
+    "trace_start",
+    "flight_recorder",
+    "deepspeed",
+)
+BY_RANK = frozenset({TRACE_CLOCK, TRACE_START_CLOCK, DUMP_CLOCK, LOGGER_CLOCK})
+PROFILER = "profiler"  # the trainer of a trace's steps
+
+
 class Timing(Event, tag="timing"):
-    """A finished collective, from Inspector. The duration includes waiting for late ranks."""
+    """A finished collective. The duration includes waiting for late ranks."""
 
     pid: int
     comm_id: str
@@ -304,10 +316,15 @@ class Timing(Event, tag="timing"):
     clock: str
     rank: int | None = None
     peer: int | None = None
+    unsampled: bool = False  # so a gap in ``seq`` is no call that took time of its own
 
 
 class P2pTiming(Timing, tag="p2p_timing"):
     pass
+
+
+class CallTiming(Timing, tag="call_timing"):
+    """A call that a trainer timed on one rank. Its group is not known."""
 
 
 class SlowCollective(Event, tag="slow_collective"):
@@ -473,6 +490,7 @@ AnyEvent = (
     | Placement
     | Timing
     | P2pTiming
+    | CallTiming
     | SlowCollective
     | Benchmark
     | SweepNote

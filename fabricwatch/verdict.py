@@ -160,6 +160,10 @@ class Laggard(Struct):
     kind: Literal["behind", "late"]  # in counts of collectives, or by timing
     summary: str
 
+    def __str__(self) -> str:
+        who = Suspects([] if self.rank is None else [self.rank], [self.host] if self.host else [])
+        return f"{who or 'a process'} {self.summary}"
+
 
 class JobSummary(Struct):
     job_id: str

@@ -9,7 +9,7 @@ from fabricwatch.state.job import Job
 
 def host_of(job: Job, process: str) -> str:
     """Returns the node of a process that the timings name."""
-    host = job.processes[process.partition("/")[0]].host or ""
+    host = job.timed(process).host or ""
     return (host in job.placements and job.placements[host].node) or host
 
 
@@ -26,7 +26,7 @@ def latency_conditions(job: Job, findings: Findings) -> Iterator[Condition]:
             f"{'a sibling rail, at' if by_siblings else 'its baseline of'} {baseline * 1000:,.2f} ms on its fastest rank"
         )
         if not series.complete:
-            summary += f" ({len(series.members)} of {series.nranks} ranks seen: this may be waiting)"
+            summary += f" (ranks seen: {series.in_view}; this may be waiting)"
         yield Condition("CollectiveLatencyHigh", {"job_id": job.id, "op": series.op}, summary, ratio)
     for incident in job.step_times.incidents:
         yield Condition(

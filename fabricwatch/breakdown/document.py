@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fabricwatch.verdict import Laggard
+
 
 class Communication(Struct):
     """Of the busiest rank."""
@@ -80,6 +82,7 @@ class JobBreakdown(Struct):
     fits: list[Fit] = []
     outstanding: list[Outstanding] = []
     bubble: Bubble | None = None
+    leads: list[Laggard] = []  # ranks that a trace or a dump often shows last
 
 
 class Cost(Struct):

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fabricwatch.breakdown.busy import PASS, Busy
-from fabricwatch.events import Benchmark, Event, Timing
+from fabricwatch.events import BY_RANK, TRACE_START_CLOCK, Benchmark, Event, Timing
 from fabricwatch.quantiles import Sketch
 from fabricwatch.sizes import whole_bytes
 from fabricwatch.state.job import Group, Job, Process
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.latency import SYMMETRIC
+from fabricwatch.state.ranked import name_of
 from fabricwatch.state.series import size_class
 from fabricwatch.state.state import State
 
@@ -55,8 +56,9 @@ class Rank:
     process: Process
     busy: Busy = field(default_factory=Busy)
     streams: list["Stream"] = field(default_factory=list)
-    records_all: bool = False  # from NCCL 2.30, where a gap in the sequence is calls too small to record
+    records_all: bool = False  # so a gap in the sequence is calls that were too small to record, or grouped
     last: Timing | None = None
+    host: str | None = None  # a trace may name none, and the job's logs give it
     # Its Sends and Recvs. Those that ran as one kernel count once.
     handovers: int = 0
     handover_seconds: float = 0.0
@@ -79,6 +81,7 @@ class Stream:
     seconds: float = 0.0
     compared: float = 0.0  # seconds in calls that other ranks recorded too
     waiting: float = 0.0
+    repeats: int = 0  # of the latest sequence number
 
 
 Call = list[tuple[Stream, Timing]]  # one collective as its ranks saw it, the fastest first
@@ -120,7 +123,7 @@ class Ledger:
                 return
             self._streams[key] = stream
         rank, series, seconds = stream.rank, stream.series, event.duration
-        calls = _calls(stream, event)
+        calls, last = _calls(stream, event), stream.last
         stream.records += 1
         stream.calls += calls
         stream.bytes += calls * event.bytes
@@ -137,25 +140,36 @@ class Ledger:
         series.bytes += whole_bytes(event.op, event.nranks, event.bytes)
         if seconds > series.longest:
             series.longest = seconds
-        if event.op in SYMMETRIC:
-            call = series.open.setdefault(event.seq, [])
+        if event.op in SYMMETRIC and event.clock != TRACE_START_CLOCK:
+            # Under CUDA graphs the number never changes. Calls are then counted, below zero so as to meet no real one.
+            stream.repeats = stream.repeats + 1 if last and event.seq == last.seq else 0
+            number = -stream.repeats or event.seq
+            call = series.open.setdefault(number, [])
             call.append((stream, event))
             self._held += 1
             if len(call) >= event.nranks:
-                self._settle(series, event.seq)
+                self._settle(series, number)
             elif len(series.open) > MAX_OPEN_CALLS:
                 self._settle(series, next(iter(series.open)))
             elif self._held > self._max_held:
                 self._settle_oldest(0.5)
 
-    def _open(self, event: Timing, before: Stream | None) -> Stream | None:
-        name = process_key(event.host, event.pid)
+    def _place(self, event: Timing) -> tuple[Process, Group] | None:
         for job in reversed(self.state.jobs.values()):
-            process = job.processes.get(name)
-            if process and (group := job.groups.get(process.comms.get(event.comm_id, ("", 0))[0])):
-                break
-        else:
+            if event.clock in BY_RANK:
+                process = job.ranked.processes.get(name_of(event)) if event.source in job.sources else None
+                group = job.ranked.groups.get(event.comm_id)
+            else:
+                process = job.processes.get(process_key(event.host, event.pid))
+                group = job.groups.get(process.comms.get(event.comm_id, ("", 0))[0]) if process else None
+            if process and group:
+                return process, group
+        return None
+
+    def _open(self, event: Timing, before: Stream | None) -> Stream | None:
+        if not (place := self._place(event)):
             return None
+        process, group = place
         if before and before.rank.process is process:
             return before
         # One process can drive several GPUs.
@@ -204,13 +218,14 @@ class Ledger:
 
     def ranks(self, job: Job) -> Iterator[tuple[int | None, Rank]]:
         """With the global rank, where it is known."""
-        for process in job.processes.values():
+        for name, process in (*job.processes.items(), *job.ranked.processes.items()):
             ranks = self._ranks.get(id(process), ())
             for rank in ranks:
+                rank.host = job.timed(name).host
                 yield job.rank_of(process) if len(ranks) == 1 else None, rank
 
     def series(self, job: Job) -> Iterator[Series]:
-        for group in job.groups.values():
+        for group in (*job.groups.values(), *job.ranked.groups.values()):
             if id(group) in self._groups:
                 yield from self._groups[id(group)][1].values()
 
@@ -223,7 +238,7 @@ def _size(sizes: dict[int, Size], size: int) -> Size:
 def _calls(stream: Stream, event: Timing) -> int:
     """How many calls a record stands for. Before NCCL 2.30 only the last of each interval is written."""
     rank, last = stream.rank, stream.last
-    if event.peer is not None:
+    if event.peer is not None or event.unsampled:
         rank.records_all = True
     if last is None or rank.records_all:
         return 1

@@ -4,13 +4,8 @@ from collections.abc import Iterator
 
 from fabricwatch.breakdown.document import Outstanding
 from fabricwatch.events import Call, GroupStatus
+from fabricwatch.parsing.job.torch_names import element_bytes
 from fabricwatch.state.job import Group, Job
-
-# PyTorch's names for them.
-_ELEMENT_BYTES = {
-    "Bool": 1, "Byte": 1, "Char": 1, "Float8_e4m3fn": 1, "Float8_e5m2": 1, "Short": 2, "Half": 2,
-    "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8, "ComplexFloat": 8, "ComplexDouble": 16,
-}  # fmt: skip
 
 
 def outstanding(job: Job) -> list[Outstanding]:
@@ -47,9 +42,11 @@ def _unfinished(status: GroupStatus) -> Outstanding | None:
 def _bytes(call: Call) -> int | None:
     counts, _, datatype = call.size.partition(" ")
     parts = counts.split("+")
-    if datatype not in _ELEMENT_BYTES or not all(part.isdecimal() and len(part) < 20 for part in parts):
+    if not (width := element_bytes(datatype)) or not all(
+        part.isdecimal() and len(part) < 20 for part in parts
+    ):
         return None
-    return sum(map(int, parts)) * _ELEMENT_BYTES[datatype]
+    return sum(map(int, parts)) * width
 
 
 def _not_matched(group: Group) -> Outstanding | None:

@@ -17,6 +17,7 @@ from fabricwatch.breakdown.document import (
 from fabricwatch.breakdown.fit import fit_line
 from fabricwatch.breakdown.ledger import Ledger, Rank, Series, Size, Stream
 from fabricwatch.breakdown.outstanding import outstanding
+from fabricwatch.diagnosis.last_arrivals import often_last
 from fabricwatch.quantiles import Sketch
 from fabricwatch.sizes import bus_factor
 from fabricwatch.state.job import Job
@@ -36,7 +37,8 @@ def summarise(ledger: Ledger) -> Breakdown:
 
 def job_breakdown(ledger: Ledger, job: Job) -> JobBreakdown:
     ranks, series = list(ledger.ranks(job)), list(ledger.series(job))
-    result = JobBreakdown(job.id, len(ranks), step_seconds=job.progress.step_seconds)
+    result = JobBreakdown(job.id, len(ranks), step_seconds=job.ranked.step or job.progress.step_seconds)
+    result.leads = often_last(job)
     result.fits, result.outstanding = list(_fits(transfers(ledger, job))), outstanding(job)
     if not ranks:
         return result
@@ -65,7 +67,7 @@ def _waiting_share(streams: Sequence[Stream]) -> float | None:
 def _communication(number: int | None, rank: Rank, step: float | None) -> Communication:
     seconds, elapsed = rank.busy.seconds, rank.busy.elapsed(step)
     return Communication(
-        number, rank.process.host, seconds, elapsed, seconds / elapsed if rank.busy.passes > 1 else None,
+        number, rank.host, seconds, elapsed, seconds / elapsed if rank.busy.passes > 1 else None,
         _waiting_share(rank.streams), any(stream.calls > stream.records for stream in rank.streams),
     )  # fmt: skip
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from fabricwatch.breakdown.document import Cost, JobBreakdown
 
 ABSENT = "-"
+MAX_LEADS = 3
 NO_TIMING = (
     "No collective timing. Load the probe (fabricwatch probe env) or NCCL's Inspector plugin, "
-    "and give its files too."
+    "and give its files too, or give each rank's PyTorch profiler trace."
 )
 _ORIGINS = {"dump": "Flight Recorder", "pytorch": "PyTorch message", "ras": "RAS", "log": "COLL lines"}
 
@@ -73,6 +74,7 @@ def sentences(job: JobBreakdown) -> list[str]:
             f"Ranks wait for other stages or for experts {percent(bubble.median)} of the time, from "
             f"{percent(bubble.least)} to {percent(bubble.most)}. That bubble comes with the layout, and is no fault."
         )
+    lines += [f"A lead, and no proof: {lead}." for lead in job.leads[:MAX_LEADS]]
     if busiest.estimated:
         lines.append(
             "These are estimates: Inspector sampled the calls, and each record stands for those before it."

@@ -8,7 +8,7 @@ from typing import Literal
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
-from fabricwatch.parsing.forms import DUMP, HEAD, form_of
+from fabricwatch.parsing.forms import DUMP, HEAD, TRACE, form_of
 from fabricwatch.parsing.job import probe_file
 from fabricwatch.parsing.lines.stamps import first_full_stamp
 from fabricwatch.sources.logs.unpack import Input
@@ -63,7 +63,7 @@ def fingerprint(file: Input, zone: tzinfo | None) -> Fingerprint:
     with suppress(FabricwatchError):
         data = reader.peek(SCANNED) if (reader := file.reader.reopen()) else b""
     found = Fingerprint(number=naming.job_number(file.name), head=hash(data[:HEAD].partition(b"\n")[0]))
-    if not file.reader.is_text and form_of(data[:HEAD]) is DUMP:
+    if not file.reader.is_text and form_of(data[:HEAD]) in (DUMP, TRACE):
         found.kind = "report"
         return found
     if data.startswith(probe_file.MAGIC):

@@ -46,7 +46,8 @@ class Replay:
         calendar = Calendar(config.zone, self._reference([file.reader for file in files]))
         block = min(max(BUFFERED // max(len(files), 1), LEAST_BLOCK), BLOCK)
         self._blocks = [
-            Blocks(file.reader, EventReader(tables, calendar, file.name, tally), block) for file in files
+            Blocks(file.reader, EventReader(tables, calendar, file.name, tally, is_saved=True), block)
+            for file in files
         ]
         self.inputs = [
             SavedInput(file.name, blocks.next) for file, blocks in zip(files, self._blocks, strict=True)

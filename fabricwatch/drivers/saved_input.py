@@ -27,10 +27,11 @@ class SavedInput:
         if not events:
             return
         if self.is_inspector is None:
-            self.is_inspector = isinstance(events[0], e.Timing)
+            self.is_inspector = type(events[0]) in (e.Timing, e.P2pTiming)
         if is_dump:
+            self.runs += self.slicer.runs([event for event in events if isinstance(event, e.Timing)])
             # Its time is that of its last entry, but it was written when everything else was over.
-            self.runs.append(Run(math.inf, events))
+            self.runs.append(Run(math.inf, [event for event in events if not isinstance(event, e.Timing)]))
         else:
             self.runs += self.slicer.runs(events)
 

@@ -1,16 +1,17 @@
-"""Turns any one file's bytes into events: a log line by line, a dump or a probe's file as a whole, and other forms not at all.
+"""Turns any one file's bytes into events: a log line by line, a dump, a trace or a probe's file as a whole.
 
 Replays, pipes and the sidecar all read through this. A live log cannot wait until its head is complete, so
 bytes that look like text so far are parsed at once, and kept in case they turn out to begin a dump.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from fabricwatch.events import Event, Loss
-from fabricwatch.parsing.forms import BINARY, DUMP, HEAD, PROBE, TEXT, Form, form_of
+from fabricwatch.parsing.forms import BINARY, DUMP, HEAD, PROBE, TEXT, TRACE, Form, form_of
 from fabricwatch.parsing.job import probe_file
 from fabricwatch.parsing.job.flight_recorder import MAX_DUMP_BYTES, parse_dump
+from fabricwatch.parsing.job.traces import Trace
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.tables import Tables
@@ -18,13 +19,15 @@ from fabricwatch.parsing.tables import Tables
 
 class EventReader:
     def __init__(
-        self, tables: Tables, calendar: Calendar, source: str, tally: Tally, *, is_pipe: bool = False
-    ) -> None:
+        self, tables: Tables, calendar: Calendar, source: str, tally: Tally, *, is_pipe: bool = False,
+        is_saved: bool = False,
+    ) -> None:  # fmt: skip
+        """``is_saved`` says that all ranks' files are merged by time, without which a dump's timings are of no use."""
         self.source, self.calendar = source, calendar
         self.form: Form | None = None  # None until enough has been read to tell
         self.done = False  # whether further bytes would be ignored
         self._tally, self._is_pipe = tally, is_pipe
-        self._tables = tables
+        self._tables, self._is_saved = tables, is_saved
         self.lines = 0  # the number of the line that has been reached
         self._held = bytearray()
         self._parsed = 0  # how much of what is held the parser has had
@@ -33,6 +36,10 @@ class EventReader:
     def _parser(self) -> Parser:
         """Exists only while the file is being read, since a tree has thousands of small ones."""
         return Parser(self._tables, self.calendar, self.source, self._tally)
+
+    @cached_property
+    def _trace(self) -> Trace:
+        return Trace(self.source)
 
     def resume(self, line: int) -> None:
         """Says that the bytes to come are the middle of a log, from this line on."""
@@ -58,7 +65,9 @@ class EventReader:
         if form is TEXT:
             return self._parse_held(final)
         if self.form is DUMP:
-            return self._parse_whole(parse_dump, MAX_DUMP_BYTES, final)
+            return self._parse_whole(partial(parse_dump, with_timings=self._is_saved), MAX_DUMP_BYTES, final)
+        if self.form is TRACE:
+            return self._parse_trace(final)
         if self.form is PROBE:
             return self._parse_whole(probe_file.parse_probe_file, probe_file.SIZE, final)
         return self._skip(form.name) if self.form else []
@@ -98,6 +107,19 @@ class EventReader:
             return self._skip(str(error))
         self._tally.recognised += 1
         return list(events)
+
+    def _parse_trace(self, final: bool) -> list[Event]:
+        data, self._held = bytes(self._held), bytearray()
+        try:
+            self._trace.feed(data)
+            if not final:
+                return []
+            events = self._trace.close()
+            self._tally.recognised += 1
+        except ValueError as error:
+            events = self._skip(str(error))
+        del self._trace
+        return events
 
     def _skip(self, why: str) -> list[Event]:
         self._held, self.done = bytearray(), True

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from fabricwatch.parsing.exports.layouts import layout_of
 from fabricwatch.parsing.job import probe_file
 from fabricwatch.parsing.job.flight_recorder import looks_like_dump
+from fabricwatch.parsing.job.trace_stream import looks_like_trace
 from fabricwatch.text import Decoder
 
 HEAD = 16 << 10  # the bytes that decide
@@ -21,12 +22,13 @@ _DUMP_HEAD = 4096
 
 
 class Form(NamedTuple):
-    kind: Literal["text", "dump", "probe", "compressed", "archive", "export", "binary"]
+    kind: Literal["text", "dump", "trace", "probe", "compressed", "archive", "export", "binary"]
     name: str  # as a message says it
 
 
 TEXT = Form("text", "text")
 DUMP = Form("dump", "a Flight Recorder dump")
+TRACE = Form("trace", "a profiler trace (give it to diagnose or report)")
 PROBE = Form("probe", "a probe file (give its folder to --probe)")
 BINARY = Form("binary", "binary data")
 GZIP = Form("compressed", "gzip data")
@@ -85,6 +87,8 @@ def form_of(head: bytes) -> Form:
     if form is not TEXT:
         return form
     text = Decoder().decode(head)
+    if looks_like_trace(text):
+        return TRACE
     odd = sum(text.count(character) for character in _NOT_TEXT if character in text)
     if len(head) == HEAD and odd > max(_LEAST_NOT_TEXT, _BINARY_SHARE * len(text)):
         return BINARY

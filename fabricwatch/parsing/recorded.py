@@ -44,7 +44,7 @@ def parse_event(text: str) -> list[e.Event]:
     members = event.communicators if isinstance(event, e.Probe) else ()
     if not all(0 <= member.comm_rank < member.nranks <= MAX_RANKS for member in members):
         raise ValueError("recorded event: a communicator's comm_rank or nranks is out of range")
-    if isinstance(event, (e.Communicator, e.Timing)) and event.comm_rank >= event.nranks:
+    if isinstance(event, (e.Communicator, e.Timing)) and event.comm_rank >= max(event.nranks, 1):
         raise ValueError("recorded event: comm_rank is not below nranks")
     if isinstance(event, e.Communicator) and event.bus_id is not None and not _HEX.fullmatch(event.bus_id):
         raise ValueError("recorded event: bus_id is not hexadecimal")

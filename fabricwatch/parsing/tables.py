@@ -64,7 +64,7 @@ class ProgressLine(_Row, kw_only=True):
     trainer: str
     kind: Literal[
         "step", "checkpoint_begin", "checkpoint_end", "evaluation_begin", "evaluation_end", "bar", "serving",
-        "completed", "cancelled", "failed", "retries", "total_retries", "ignore",
+        "completed", "cancelled", "failed", "retries", "total_retries", "timing", "ignore",
     ]  # fmt: skip
     smoothed: bool = False  # its step time is an average, which hides jitter
     reason: str = ""  # why the job ended, in words

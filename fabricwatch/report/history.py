@@ -48,7 +48,7 @@ class History:
 
     def period(self, job: Job) -> float:
         """About a step. In narrower bins a picture would show which operation fell where, and no trend."""
-        if step := job.progress.step_seconds:
+        if step := job.ranked.step or job.progress.step_seconds:
             return step
         own = set(self.ledger.series(job))
         rows = [

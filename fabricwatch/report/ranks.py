@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fabricwatch.report import canvas as c
 from fabricwatch.report.history import History
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
 from fabricwatch.verdict import Report
 
 MAX_LINES = 128
@@ -21,9 +21,9 @@ AMONG_PARTNERS = (
 _SHARE = c.ticks(lambda value: f"{100 * value:.3g}%")
 
 
-def _name(number: int | None, process: Process) -> str:
-    who = f"rank {number}" if number is not None else f"pid {process.pid}"
-    return f"{who} · {process.host}" if process.host else who
+def _name(number: int | None, pid: int | None, host: str | None) -> str:
+    who = f"rank {number}" if number is not None else f"pid {pid}"
+    return f"{who} · {host}" if host else who
 
 
 def _culprits(report: Report, job: Job) -> set[int]:
@@ -71,7 +71,7 @@ def lateness(history: History, report: Report, job: Job, canvas: c.Canvas) -> c.
         sum(cell.total for cell in row.values()) / sum(cell.weight for cell in row.values()) for row in rows
     ]
     bars = [
-        (max(mean, 0), _name(n, rank.process), n in culprits)
+        (max(mean, 0), _name(n, rank.process.pid, rank.host), n in culprits)
         for mean, (n, rank) in zip(means, ranks, strict=True)
     ]
     bars.sort(key=lambda bar: -bar[0])
@@ -107,7 +107,7 @@ def behind(report: Report, job: Job, canvas: c.Canvas) -> c.Picture | None:
             lags[member.process] = lags.get(member.process, 0) + most - member.calls
     culprits = _culprits(report, job)
     processes = [(lag, job.processes[key]) for key, lag in lags.items() if lag and key in job.processes]
-    bars = [(float(lag), _name(n := job.rank_of(p), p), n in culprits) for lag, p in processes]
+    bars = [(float(lag), _name(n := job.rank_of(p), p.pid, p.host), n in culprits) for lag, p in processes]
     if not bars:
         return None
     bars.sort(key=lambda bar: (not bar[2], -bar[0], len(bar[1]), bar[1]))

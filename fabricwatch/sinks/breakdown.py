@@ -18,6 +18,8 @@ def hidden(breakdown: Breakdown, hide: Callable[[str], str]) -> Breakdown:
     for job in copy.jobs:
         if job.communication and job.communication.host:
             job.communication.host = hide(job.communication.host)
+        for lead in job.leads:
+            lead.host = lead.host and hide(lead.host)
         for row in job.outstanding:
             row.communicator = hide(row.communicator)
     return copy

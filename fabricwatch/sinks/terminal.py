@@ -112,6 +112,8 @@ class Terminal:
         self._section("Repeat offenders", repeated)
         self._section("Alerts", list(_alert_lines(report.alerts)))
         self._section("Jobs", [_job_line(job) for job in report.jobs])
+        late = [str(each) for job in report.jobs for each in job.laggards if each.kind == "late"]
+        self._section("Leads (not proved)", [] if report.incidents else late)
         self._section("Read", [", ".join(f"{n:,} {kind}" for kind, n in report.events.items())] * recognised)
         self._section("Blind spots", report.blind_spots)
 

@@ -138,6 +138,7 @@ def _could_be_one(one: Job, other: Job, has_related_name: bool, own_errors: Coll
         _have_other_shapes,
         _have_other_steps,
         _report_one_rank_twice,
+        _time_one_rank_twice,
     ]
     if any(differ(one, other) for differ in differences):
         return False
@@ -189,6 +190,14 @@ def _report_one_rank_twice(one: Job, other: Job) -> bool:
     return any(
         key in large.statuses and isinstance(line.event, GroupStatus) and line.event.calls is not None
         for key, line in small.statuses.items()
+    )
+
+
+def _time_one_rank_twice(one: Job, other: Job) -> bool:
+    """Says whether both have a trace or a dump of one rank. Those of one job were joined as they were read."""
+    twins = one.ranked.processes.keys() & other.ranked.processes.keys()
+    return bool(twins) and all(
+        any(group.nranks for group in job.ranked.groups.values()) for job in (one, other)
     )
 
 

@@ -179,6 +179,31 @@ class Slowdown(Struct):
     usual_step: float | None = None  # before it began
 
 
+class LastArrivals(Struct, array_like=True):
+    """How often a rank came last, of the calls that were timed on all their ranks."""
+
+    calls: int = 0
+    by_chance: float = 0.0  # the times to expect
+    times: int = 0
+    seconds: float = 0.0  # after the rank before it
+
+
+class Ranked(Struct, omit_defaults=True):
+    """What is known from timings that name a global rank and no process. ``state.ranked`` says why it is apart."""
+
+    processes: dict[str, Process] = {}
+    groups: dict[str, Group] = {}
+    time: float = 0.0  # of the latest
+    step: float | None = None
+    open_calls: dict[str, dict[str, float]] = {}  # each rank's duration
+    arrivals: dict[str, LastArrivals] = {}
+
+    def absorb(self, other: "Ranked") -> None:
+        self.processes, self.groups = other.processes | self.processes, other.groups | self.groups
+        self.open_calls, self.arrivals = other.open_calls | self.open_calls, other.arrivals | self.arrivals
+        self.time, self.step = max(self.time, other.time), self.step or other.step
+
+
 class Job(Struct):
     key: int
     sources: dict[str, Source] = {}
@@ -211,6 +236,7 @@ class Job(Struct):
     workload: str | None = None  # its scheduler's id for it
     placements: dict[str, Placement] = {}  # by the host name that its processes print
     step_times: StepTimes = field(default_factory=StepTimes)
+    ranked: Ranked = field(default_factory=Ranked)
     timesheet: Timesheet = field(default_factory=Timesheet)
     excuse: Excuse | None = None  # what explains its present silence
     is_suspended: bool = False  # all of its processes that are in view are stopped
@@ -329,12 +355,20 @@ class Job(Struct):
             None if outside or not member or self.processes[member.process] is not process else process.rank
         )
 
+    def timed(self, name: str) -> Process:
+        """Finds the process behind a name in the timings. For a bare rank, NCCL's lines may say which it is."""
+        if not (bare := self.ranked.processes.get(name)):
+            return self.processes[name.partition("/")[0]]
+        member = self.groups[self.world].members.get(bare.rank or 0) if self.world else None
+        known = self.processes.get(member.process) if member else None
+        return known if known and self.rank_of(known) == bare.rank else bare
+
     def calls_by(self, process: Process) -> int:
-        return sum(self.groups[key].members[rank].calls for key, rank in process.comms.values())
+        return sum(self.groups[key].members[rank].calls for key, rank in {*process.comms.values()})
 
     def lines_by(self, process: Process) -> int:
         """Counts a process's COLL lines, Send and Recv included."""
-        members = (self.groups[key].members[rank] for key, rank in process.comms.values())
+        members = (self.groups[key].members[rank] for key, rank in {*process.comms.values()})
         return sum(m.calls + sum(m.sent.values()) + sum(m.received.values()) for m in members)
 
     @property
@@ -411,6 +445,7 @@ class Job(Struct):
         self.timesheet = self.timesheet.fuller(other.timesheet)
         self.latency.absorb(other.latency)
         self.step_times.absorb(other.step_times)
+        self.ranked.absorb(other.ranked)
         self.faults.update(other.faults)
         self.warning = self.warning or other.warning
         self.timeouts.update(other.timeouts)

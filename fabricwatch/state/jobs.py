@@ -10,6 +10,7 @@ Sources that name no process (a trainer's log, a dump) begin as jobs of their ow
 their real one.
 """
 
+import re
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Literal
@@ -20,9 +21,12 @@ from fabricwatch.state.call_order import MAX_MEMBER
 from fabricwatch.state.job import RESTARTED, Group, Job, Member, Process, Recorded, Source
 from fabricwatch.state.latency import Destination
 
+SHORT_ID = len("0x") + 14  # Inspector prints no more of a communicator's id
 MAX_JOBS = 20_000
 MAX_COMMS = 1024  # of one process; closed ones make room
 KEPT_CLOSED = 32  # communicators that a job keeps once it has gone on to make others
+
+_FULL_ID = re.compile("0x[0-9a-f]{15,16}")
 
 
 @dataclass(slots=True)
@@ -53,6 +57,7 @@ class Jobs:
         self._by_source: dict[str, Job] = {}
         self._by_process: dict[str, Job] = {}
         self._by_group: dict[str, Job] = {}
+        self._full_ids: dict[str, str] = {}  # by the part that Inspector prints
         self._places: dict[int, dict[tuple[int, int], Process]] = {}
         self._sweep_at: dict[
             int, int
@@ -84,6 +89,7 @@ class Jobs:
             for key in keys:
                 if parts is job or index.get(key) is parts:
                     index[key] = job
+        self._full_ids |= {key[:SHORT_ID]: key for key in parts.groups if _FULL_ID.fullmatch(key)}
         places = self._places.setdefault(job.key, {})
         for process in parts.processes.values():
             if process.first:
@@ -141,7 +147,7 @@ class Jobs:
         job.sources.setdefault(source, Source())
 
     def of_group(self, key: str) -> Job | None:
-        return self._by_group.get(key)
+        return self._by_group.get(key) or self._by_group.get(key[:SHORT_ID])
 
     def of_event(self, event: Event, pid: int | None) -> tuple[Job, Process | None]:
         """Returns the job of an error's line, and its process if that is known already."""
@@ -303,7 +309,11 @@ class Jobs:
         # An id can repeat within a job. Every rank then meets the repeats in the same order.
         while key in job.groups and (job.groups[key].nranks != nranks or rank in job.groups[key].members):
             member = job.groups[key].members.get(rank)
-            if member and member.process == name and (member.opened is None or address == base):
+            if (
+                member
+                and member.process == name
+                and (member.opened is None or address in (base, base[:SHORT_ID]))
+            ):
                 process.comms[address] = key, rank
                 return Membership(job, process, job.groups[key], rank, member)
             ordinal += 1
@@ -319,6 +329,8 @@ class Jobs:
         elif key not in job.groups:
             job.add_group(Group(key, nranks, identity))
             self._by_group[key] = job
+            if _FULL_ID.fullmatch(key):
+                self._keep_full_id(key)
         group = job.groups[key]
         taken = any(known == key for known, _ in process.comms.values())
         process.several_ranks |= taken
@@ -354,6 +366,11 @@ class Jobs:
             self._forget()
         self._sweep_at[job.key] = 2 * max(len(job.groups), KEPT_CLOSED)
 
+    def _keep_full_id(self, key: str) -> None:
+        if len(self._full_ids) > 2 * len(self._by_group):
+            self._full_ids = {short: full for short, full in self._full_ids.items() if full in self._by_group}
+        self._full_ids[key[:SHORT_ID]] = key
+
     def _make_room(self, job: Job, process: Process) -> None:
         if len(process.comms) < MAX_COMMS:
             return
@@ -379,13 +396,14 @@ class Jobs:
         """Returns the place of the rank that made a call, also where the reader missed its Init line."""
         address = event.comm_id if isinstance(event, Timing) else event.comm
         # Among namesakes, the communicator says whose Inspector file this is.
-        owner = self._by_group.get(address) if event.source not in self._by_source else None
+        full_id = self._full_ids.get(address, address)
+        owner = self._by_group.get(full_id) if event.source not in self._by_source else None
         if owner and process_key(event.host, event.pid) in owner.processes:
             self.assign(event.source, owner)
         job, process = self.process(event, event.pid)
         if (found := self._membership(job, process, address)) is None:
             if isinstance(event, Timing):
-                found = self._join(job, process, address, address, "printed", event.comm_rank, event.nranks)
+                found = self._join(job, process, address, full_id, "printed", event.comm_rank, event.nranks)
                 found.group.nnodes = event.nnodes
                 found.job.nnodes = max(found.job.nnodes, event.nnodes)
             else:

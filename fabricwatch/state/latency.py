@@ -144,7 +144,7 @@ class Latency(Struct):
         """Starts a call. It stands for all since the last that any rank reported."""
         if (advance := abs(number) - self.newest.get(counter, abs(number) - 1)) > 0 or advance < -MAX_JOINING:
             self.newest[counter] = abs(number)
-            series.calls += advance if 0 < advance < LONGEST_GAP else 1
+            series.calls += advance if 0 < advance < LONGEST_GAP and not event.unsampled else 1
         if time - series.pace.last >= SHORTEST_ROUND:
             # Once the rhythm is known, some of the gaps keep it up to date.
             series.pace.beat(time, learn=series.pace.beats < REVIEW_ROUNDS or not series.pace.beats % 5)
@@ -310,9 +310,10 @@ def call_periods(times: Sequence[float], numbers: Sequence[int]) -> list[tuple[f
 def count_out_of_turn(totals: Totals, series: Series, event: Timing) -> int:
     """Counts a record whose sequence number does not follow the last. Returns the number of its call."""
     gap, totals.seq = event.seq - totals.seq, event.seq
-    series.has_gaps |= gap > 1 and totals.calls > 0
-    # A gap in the sequence is calls that were not recorded, and probably took as long.
-    calls, stands_still = min(gap, LONGEST_GAP) if totals.calls and gap > 1 else 1, totals.calls and not gap
+    # In a sample, a gap in the sequence is calls that were not recorded, and probably took as long.
+    has_gap = gap > 1 and totals.calls > 0 and not event.unsampled
+    series.has_gaps |= has_gap
+    calls, stands_still = min(gap, LONGEST_GAP) if has_gap else 1, totals.calls and not gap
     totals.seconds += calls * event.duration
     totals.calls += calls
     totals.bytes += calls * event.bytes

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.state import probes, stages
+from fabricwatch.state import probes, ranked, stages
 from fabricwatch.state.call_order import KEPT, MEMBER_BITS, received_from, sent_to
 from fabricwatch.state.fabric_recorder import FabricRecorder
 from fabricwatch.state.job import CLOSED, GONE, WINDOW, Job, Process, Recorded
@@ -296,6 +296,9 @@ class Recorder:
             job.drift.add_retries(new)
 
     def _step(self, event: e.Step, time: float) -> None:
+        if event.trainer == e.PROFILER:
+            ranked.record_step(self.jobs, event)
+            return
         job = self.jobs.of_source(event.source)
         if job.end and not job.has_only_closed:
             last = job.progress.trainers.get(event.trainer)

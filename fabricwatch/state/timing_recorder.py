@@ -10,6 +10,7 @@ from typing import Protocol
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
+from fabricwatch.state import ranked
 from fabricwatch.state.job import Job, Process
 from fabricwatch.state.jobs import Jobs
 from fabricwatch.state.latency import Destination, count_out_of_turn
@@ -39,13 +40,15 @@ class TimingRecorder:
         find, timing, p2p_timing = self._jobs.destinations.get, e.Timing, e.P2pTiming
         # Between these stamps, a record of this job that was read at this moment needs no beat and no new round.
         job, observed, earliest, latest = None, None, 0.0, 0.0
-        count = handovers = 0
+        count = handovers = logged = 0
         other: e.Event | None = None
         for event in chain((first,), events):
             if type(event) is timing:
                 count += 1
             elif type(event) is p2p_timing:
                 handovers += 1
+            elif type(event) is e.CallTiming:
+                logged += 1
             else:
                 other = event
                 break
@@ -92,7 +95,7 @@ class TimingRecorder:
             if ranks >= series.awaited and series.finish(number, self._config):
                 self._flag(owner, series, join, event)
         seen = self._state.seen
-        for kind, total in ("timing", count), ("p2p_timing", handovers):
+        for kind, total in ("timing", count), ("p2p_timing", handovers), ("call_timing", logged):
             if total:
                 seen[kind] = seen.get(kind, 0) + total
         return other
@@ -100,16 +103,20 @@ class TimingRecorder:
     def _keep_time(self, job: Job, event: e.Timing, stamp: float) -> tuple[float, float]:
         """Notes the job's progress, and closes its round if that is due. Returns the stamps between which neither is."""
         # A record that comes out of order still shows that the job is moving now.
-        beat = self._moved(
-            job, "timing", event.observed or max(stamp, self._state.now), event.op, event.bytes
-        )
+        time, is_by_rank = event.observed or max(stamp, self._state.now), event.clock in e.BY_RANK
+        if is_by_rank:
+            ranked.record_timing(self._jobs, job, event, time)
+        else:
+            beat = self._moved(job, "timing", time, event.op, event.bytes)
         # Rounds follow the records' own time, which is steadier than when a batch of them is read.
         latency = job.latency
         if not -CLOCK_SET_BACK <= stamp - latency.round_started < latency.round_length:
-            if latency.close_round(stamp, job.progress.step_seconds, self._config):
+            if latency.close_round(stamp, job.ranked.step or job.progress.step_seconds, self._config):
                 self._jobs.destinations.clear()
             if latency.skew_share is not None and job.progress.steps_since_pause > 1:
                 job.drift.add_skew(latency.skew_share)
+        if is_by_rank:
+            return 0.0, 0.0  # each of these must come here
         end = latency.round_started + latency.round_length
         return latency.round_started - CLOCK_SET_BACK, end if event.observed else min(end, beat + RESOLUTION)
 
@@ -127,6 +134,17 @@ class TimingRecorder:
         )  # fmt: skip
 
     def _destination(self, event: e.Timing, key: tuple[object, ...]) -> tuple[Job, Process, Destination]:
+        job, process, who = (
+            ranked.place(self._jobs, event) if event.clock in e.BY_RANK else self._place(event)
+        )
+        found = job, process, job.latency.destination(event, who, self.lookup)
+        if len(self._jobs.destinations) >= MAX_DESTINATIONS:
+            self._jobs.destinations.clear()
+        self._jobs.destinations[key] = found
+        return found
+
+    def _place(self, event: e.Timing) -> tuple[Job, Process, str]:
+        """Returns the job and the process of a record, and its rank's name in the timings."""
         place = self._jobs.memberships.get((event.source, event.host, event.pid, event.comm_id))
         place = place or self._jobs.caller(event)
         job, process, group, member = place.job, place.process, place.group, place.member
@@ -134,8 +152,4 @@ class TimingRecorder:
         other = group.members.get(event.comm_rank)
         process.several_ranks |= other is None or (other is not member and other.process == member.process)
         who = f"{member.process}/{event.comm_rank}" if process.several_ranks else member.process
-        found = job, process, job.latency.destination(event, who, self.lookup)
-        if len(self._jobs.destinations) >= MAX_DESTINATIONS:
-            self._jobs.destinations.clear()
-        self._jobs.destinations[key] = found
-        return found
+        return job, process, who

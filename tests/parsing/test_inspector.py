@@ -43,3 +43,11 @@ def test_a_bad_record_is_counted_and_the_next_is_read(text):
     tally = Tally()
     assert [event.line for event in read(text, record(), tally=tally)] == [2]
     assert tally.problems == {"bad_line": 1}
+
+
+def test_a_uint8_size_that_has_wrapped_is_the_count_of_its_elements():
+    assert only(record().replace("4096", str(2**64 - 16))).bytes == 16
+
+
+def test_a_communicators_name_shows_a_release_that_records_every_call():
+    assert only(record().replace('"rank"', '"comm_name":"unknown","rank"')).unsampled

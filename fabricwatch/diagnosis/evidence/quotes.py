@@ -29,6 +29,7 @@ _WORDS: dict[type, Callable[[Any], str]] = {
     e.Collective: lambda call: f"{call.op}: count {call.count} datatype {call.datatype} comm {call.comm}",
     e.Timing: _timing,
     e.P2pTiming: _timing,
+    e.CallTiming: _timing,
     e.Communicator: lambda comm: f"comm {comm.comm} rank {comm.comm_rank} nranks {comm.nranks}: {comm.state}",
     e.Setup: lambda fact: f"{fact.host or 'NCCL'} {fact.name}: {fact.value}",
     e.Channel: lambda leg: f"{leg.sender} -> {leg.receiver} via {leg.transport}/{leg.device_index}",

@@ -88,6 +88,9 @@ class Roster:
     devices: Callable[[str | None, int | None], list[str]]
     writers: Mapping[str, Iterable[str]] = field(default_factory=dict)  # each source's processes
     nodes: Mapping[str, str] = field(default_factory=dict)  # by the names that pods print
+    timed: Mapping[str, Participant] = field(
+        default_factory=dict
+    )  # ranks that traces and dumps give timings of
 
     @cached_property
     def by_rank(self) -> dict[int, Who]:
@@ -140,7 +143,7 @@ class Roster:
 
     def of_timed(self, name: str) -> Participant:
         """Finds the process behind a name in the timings, where one that drives several GPUs has one for each."""
-        return self.processes[name.partition("/")[0]]
+        return self.timed.get(name) or self.processes[name.partition("/")[0]]
 
     def of_pid(self, pid: int, host: str | None, source: str = "") -> Who | None:
         """Finds a process by its pid. Hosts can have the same pids, so the answer must be the only one."""

@@ -66,8 +66,9 @@ class StoredCase(Case):
 
         return Roster(
             {key: self._participant(process, nodes) for key, process in job.processes.items()},
-            {nodes.get(host, host) for host in job.hosts}, job.size, job.spans_nodes, devices,
+            {nodes.get(host, host) for host in job.hosts}, job.size or self._largest_timed(), job.spans_nodes, devices,
             {name: source.processes for name, source in job.sources.items()}, nodes,
+            {name: self._participant(job.timed(name), nodes) for name in job.ranked.processes},
         )  # fmt: skip
 
     def _participant(self, process: Process, nodes: Mapping[str, str]) -> Participant:
@@ -87,10 +88,15 @@ class StoredCase(Case):
         return {key: self.calls.counted(group) for key, group in self.job.groups.items()}
 
     def _largest_membership(self) -> int:
-        return max((len(group.members) for group in self.job.groups.values()), default=0)
+        # DeepSpeed times rank 0 alone, which says nothing of the job's size.
+        timed = len(ranked) if len(ranked := self.job.ranked.processes) > 1 or self._largest_timed() else 0
+        return max([timed, *(len(group.members) for group in self.job.groups.values())])
 
     def _largest_communicator(self) -> int:
-        return max((group.nranks for group in self.job.groups.values()), default=0)
+        return max([self._largest_timed(), *(group.nranks for group in self.job.groups.values())])
+
+    def _largest_timed(self) -> int:
+        return max((group.nranks for group in self.job.ranked.groups.values()), default=0)
 
     @cached_property
     def timings(self) -> Timings:

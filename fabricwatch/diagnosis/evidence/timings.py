@@ -60,7 +60,11 @@ class Samples:
 
     @property
     def complete(self) -> bool:
-        return len(self.members) >= self.nranks
+        return len(self.members) >= self.nranks > 0
+
+    @property
+    def in_view(self) -> str:
+        return f"{len(self.members)} of {self.nranks or 'an unknown number'}"
 
 
 class Load(Protocol):

@@ -110,7 +110,7 @@ def _from_transfers(case: Case, slow: Sequence[Slow]) -> Slowness:
     usual = "as long as in a sibling communicator," if worst.by_siblings else "its baseline"
     what = f"{series.op} takes {worst.ratio:.1f} times {usual} on every rank"
     if not series.complete:
-        what += f" in view ({len(series.members)} of {series.nranks})"
+        what += f" in view ({series.in_view})"
     elif series.nnodes == 1:
         what += " of one node"
     limit = baseline * (1 + worst.ratio) / 2

@@ -7,15 +7,16 @@ process-local id, and holds whichever of the collective and Send/Recv counters m
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from fabricwatch.events import Call, GroupStatus
+from fabricwatch.events import DUMP_CLOCK, Call, GroupStatus, Timing
 from fabricwatch.parsing.job import plain_pickle
+from fabricwatch.parsing.job.torch_names import element_bytes, operation, recorded_bytes
 from fabricwatch.parsing.lines.json_text import TOO_DEEP, decoded_size, lone_document, title_length
 from fabricwatch.text import as_utf8
 
@@ -24,6 +25,7 @@ MAX_TITLE = 256
 MAX_GROUPS = 4096
 UNFINISHED_CALLS = 64
 FINISHED_CALLS = 16
+LONGEST_MS = 1e10
 
 _DEFAULT_GROUP = "0"
 _PICKLE_HEADERS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -37,6 +39,7 @@ _SECOND_OBJECT = re.compile(rb"\}\s*\n\{")
 
 _RANK_TOKEN = re.compile(r"(?<![a-z])(?<!local[_-])(?<!node[_-])rank[_=-]?(\d{1,7})(?!\d)", re.I | re.A)
 _TRAILING_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,7}$")
+_PEER = re.compile(r"(?:->|<-)(\d{1,7})$")
 _EXTENSIONS = re.compile(r"(?:\.[a-z]+|\.bz2|\.lz4)+$", re.I)
 
 # Only in these must every rank pass the same number of elements.
@@ -47,6 +50,8 @@ _Name = Annotated[str, Meta(max_length=1024)]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Label = Annotated[list[_Name], Meta(min_length=2, max_length=2)]
 _Shapes = Annotated[list[Annotated[list[_Count], Meta(max_length=32)]], Meta(max_length=8)]
+
+_Types = Annotated[list[_Name], Meta(max_length=8)]
 
 
 class _Entry(Struct):
@@ -68,6 +73,9 @@ class _Entry(Struct):
     input_sizes: Any = ()
     input_dtypes: Any = ()
     frames: Any = ()
+    # With TORCH_NCCL_ENABLE_TIMING.
+    duration_ms: Any = None
+    time_discovered_completed_ns: _Count | None = None
 
 
 class _Config(Struct):
@@ -113,8 +121,10 @@ def looks_like_dump(head: bytes) -> bool:
     return bool(_HALLMARK.search(head) or _NO_ENTRIES.match(head))
 
 
-def parse_dump(data: bytes, source: str) -> list[GroupStatus]:
-    """One event for each group of the rank that the path ``source`` names, and never none.
+def parse_dump(data: bytes, source: str, with_timings: bool = False) -> list[Timing | GroupStatus]:
+    """Returns a status for each group of the rank that the path ``source`` names, and never none.
+
+    ``with_timings`` puts a timing before them for each call that has a duration.
 
     Raises ValueError, with a one-line cause, for anything but a whole dump within the limits.
     """
@@ -127,7 +137,12 @@ def parse_dump(data: bytes, source: str) -> list[GroupStatus]:
     places = _places(dump.pg_config, rank, groups)
     newest = max((e.time_created_ns or e.time_created_us * 1000 for e in entries), default=0)
     whole = _is_whole_history(dump, entries, groups)
-    return [
+    timings = [
+        timing
+        for name, group in (groups.items() if with_timings else ())
+        for timing in _timings(name, group, places.get(name, _Place()), rank, source)
+    ]
+    return [*sorted(timings, key=lambda timing: timing.time or 0)] + [
         _status(name, groups.get(name, []), places.get(name, _Place()), whole, rank, source, newest)
         for name in [*(places | groups)] or [_DEFAULT_GROUP]
     ]
@@ -302,6 +317,41 @@ def _status(
         calls=[Call(work.seq, work.op, _size(work), work.done) for work in kept],
         text=" ".join(text.split()),
     )
+
+
+def _timings(name: str, group: list[_Work], place: _Place, rank: int, source: str) -> Iterator[Timing]:
+    nranks = 0 if place.group_rank is None else place.nranks or 0
+    comm = f"pg{name[:64]}" if nranks else f"rank{rank}.{name[:64]}"
+    for before, work in zip([*group[:1], *group], group, strict=False):
+        entry, milliseconds = work.entry, work.entry.duration_ms
+        if (
+            not isinstance(milliseconds, int | float)
+            or not 0 < milliseconds < LONGEST_MS
+            or not entry.time_created_ns
+        ):
+            continue
+        # The entry that closes a batch has its time, and its members have its operation.
+        if not (op := operation(work.op) or ("SendRecv" if work.p2p else operation(before.op))):
+            continue
+        ended = entry.time_discovered_completed_ns or entry.time_created_ns + milliseconds * 1e6
+        peer = int(found[1]) if (found := _PEER.search(work.op)) else place.group_rank or 0
+        yield Timing(
+            ended / 1e9, None, source, 0, 0, comm, place.group_rank or 0 if nranks else 0, nranks, 0, op,
+            entry.p2p_seq_id if work.p2p else work.seq, recorded_bytes(op, _input_bytes(entry), nranks),
+            milliseconds / 1000, DUMP_CLOCK, rank, peer if work.p2p else None, True,
+        )  # fmt: skip
+
+
+def _input_bytes(entry: _Entry) -> int:
+    """Returns 0 if they are not known."""
+    try:
+        shapes, types = msgspec.convert((entry.input_sizes, entry.input_dtypes), tuple[_Shapes, _Types])
+    except msgspec.ValidationError:
+        return 0
+    size = sum(
+        math.prod(shape) * (element_bytes(name) or 0) for shape, name in zip(shapes, types, strict=False)
+    )
+    return size if size < 2**53 else 0
 
 
 def _size(work: _Work) -> str:

@@ -8,7 +8,10 @@ import msgspec
 from fabricwatch.events import P2pTiming, Timing, short_host
 from fabricwatch.parsing.job.nccl import normal_id
 
+MAX_BYTES = 1 << 53
+
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
+_Bytes = Annotated[int, msgspec.Meta(ge=0)]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=10_000_000)]
 _Microseconds = Annotated[float, msgspec.Meta(ge=0, le=1e16)]
 
@@ -18,6 +21,7 @@ class _Header(msgspec.Struct, gc=False):
     rank: _Count
     n_ranks: _Size
     nnodes: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] = 0
+    comm_name: str | None = None  # from NCCL 2.30, which records every call but for small and grouped ones
 
 
 class _Metadata(msgspec.Struct, gc=False):
@@ -29,7 +33,7 @@ class _Metadata(msgspec.Struct, gc=False):
 class _Collective(msgspec.Struct, gc=False):
     coll: str
     coll_sn: _Count
-    coll_msg_size_bytes: _Count
+    coll_msg_size_bytes: _Bytes
     coll_exec_time_us: _Microseconds
     coll_timing_source: str = "unknown"
 
@@ -38,7 +42,7 @@ class _PointToPoint(msgspec.Struct, gc=False):
     p2p: str
     p2p_sn: _Count
     p2p_peer: _Count
-    p2p_msg_size_bytes: _Count
+    p2p_msg_size_bytes: _Bytes
     p2p_exec_time_us: _Microseconds
     p2p_timing_source: str = "unknown"
 
@@ -76,6 +80,13 @@ def parse_records(text: str, source: str, first: int) -> list[Timing] | None:
     return timings if len(timings) == count else None
 
 
+def _unwrapped(size: int) -> int:
+    """Reads the size of a ``uint8`` buffer. Inspector takes its elements for -1 bytes each, so the product wraps."""
+    if not 0 < 2**64 - size < MAX_BYTES:
+        raise ValueError("Inspector record: the size is out of range")
+    return 2**64 - size
+
+
 def _timing(record: _Record, source: str, line: int) -> Timing:
     head, meta = record.header, record.metadata
     if head.rank >= head.n_ranks:
@@ -83,14 +94,17 @@ def _timing(record: _Record, source: str, line: int) -> Timing:
     time = meta.dump_timestamp_us / 1e6 if meta.dump_timestamp_us else None
     host, comm = short_host(meta.hostname), _normal_id(head.id)
     if c := record.coll_perf:
+        size = c.coll_msg_size_bytes
         return Timing(
             time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
-            c.coll, c.coll_sn, c.coll_msg_size_bytes, c.coll_exec_time_us / 1e6, c.coll_timing_source,
+            c.coll, c.coll_sn, size if size < MAX_BYTES else _unwrapped(size), c.coll_exec_time_us / 1e6,
+            c.coll_timing_source, None, None, head.comm_name is not None,
         )  # fmt: skip
     if p := record.p2p_perf:
+        size = p.p2p_msg_size_bytes
         return P2pTiming(
             time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
-            p.p2p, p.p2p_sn, p.p2p_msg_size_bytes, p.p2p_exec_time_us / 1e6, p.p2p_timing_source,
-            None, p.p2p_peer,
+            p.p2p, p.p2p_sn, size if size < MAX_BYTES else _unwrapped(size), p.p2p_exec_time_us / 1e6,
+            p.p2p_timing_source, None, p.p2p_peer, True,
         )  # fmt: skip
     raise ValueError("Inspector record: no coll_perf or p2p_perf")

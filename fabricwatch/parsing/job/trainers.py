@@ -1,9 +1,24 @@
 """Turns a matched ``[[progress]]`` row into its event."""
 
-from fabricwatch.events import AllocatorRetries, Bar, Checkpoint, Evaluation, Event, JobEnd, Serving, Step
+from fabricwatch.events import (
+    LOGGER_CLOCK,
+    AllocatorRetries,
+    Bar,
+    CallTiming,
+    Checkpoint,
+    Evaluation,
+    Event,
+    JobEnd,
+    Serving,
+    Step,
+)
 from fabricwatch.parsing.job.nccl import Origin
+from fabricwatch.parsing.job.torch_names import POINT_TO_POINT, operation
 from fabricwatch.parsing.tables import ProgressLine, fill
 
+MAX_RANK = 10_000_000
+
+_UNITS = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
 _WORK = frozenset({"batch", "sequence_length", "tokens", "throughput"})
 
 
@@ -42,6 +57,33 @@ def _duration(groups: dict[str, str]) -> float | None:
     return duration if duration and duration < 1e9 else None
 
 
+def _call_timing(groups: dict[str, str], at: Origin, rank: int | None) -> list[Event]:
+    if not (op := operation(groups.get("op", ""))) or not {"ms", "seconds"} & groups.keys():
+        return []
+    size = round((_number(groups, "size") or 0) * _UNITS.get(groups.get("unit", "B"), 0))
+    rank = min(_whole(groups, "rank") or rank or 0, MAX_RANK)
+    peer = 0 if op in POINT_TO_POINT else None
+    seconds = _duration(groups) or 0.0
+    return [
+        CallTiming(
+            *at,
+            0,
+            f"rank{rank}",
+            0,
+            0,
+            0,
+            op,
+            at.line,
+            min(size, 2**53),
+            seconds,
+            LOGGER_CLOCK,
+            rank,
+            peer,
+            True,
+        )
+    ]
+
+
 def progress_events(
     row: ProgressLine, groups: dict[str, str], text: str, at: Origin, rank: int | None
 ) -> list[Event]:
@@ -57,6 +99,8 @@ def progress_events(
         case "checkpoint_begin" | "checkpoint_end" | "evaluation_begin" | "evaluation_end":
             pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation
             return [pause(*at, "begin" if row.kind.endswith("begin") else "end", text, step, rank)]
+        case "timing":
+            return _call_timing(groups, at, rank)
         case "bar":
             return [Bar(*at, groups.get("title", ""), groups.get("position", text))]
         case "serving":

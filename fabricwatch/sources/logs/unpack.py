@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.exports.layouts import layout_of
 from fabricwatch.parsing.exports.records import line_record
-from fabricwatch.parsing.forms import BINARY, DUMP, GZIP, HEAD, PROBE, TAR, TEXT, ZIP, Form, form_of
+from fabricwatch.parsing.forms import BINARY, DUMP, GZIP, HEAD, PROBE, TAR, TEXT, TRACE, ZIP, Form, form_of
 from fabricwatch.parsing.lines.order import is_newest_first
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.sources.logs.backwards import backwards
@@ -116,7 +116,7 @@ class _Unpacker:
     def _by_form(
         self, reader: FileReader, name: str, form: Form, depth: int
     ) -> Iterator[tuple[str, FileReader]]:
-        if form in (DUMP, PROBE):
+        if form in (DUMP, TRACE, PROBE):
             yield name, self._lasting(reader)
         elif form is TEXT or form.kind == "export":
             yield from self._text(reader, name)
