@@ -5,6 +5,7 @@ that slows a job by itself, is on the job's own GPU or NIC, and lasts as long as
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.ports import DEGRADED, at_places
@@ -14,6 +15,7 @@ from fabricwatch.state.step_times import Coincidence, SlowSpell
 from fabricwatch.verdict import Lead
 
 LEAST_SLACK, SLACK_STEPS = 30, 3  # by which two clocks, and a sample and a step, may be apart
+FAINT_SHARE, FAINT_SLACK_STEPS = 0.2, 10  # noise blurs the first step of a smaller rise
 LEAD_UP = 120  # seconds that a fault may take to show in the steps
 MAX_COINCIDENCES = 16
 _THROTTLES = {
@@ -31,28 +33,51 @@ _LINKS = {
 }
 
 
+class SlowSteps(NamedTuple):
+    """When steps were slow, and how slow."""
+
+    began: float
+    until: float
+    step: float  # the seconds of one
+    share: float
+    is_rise: bool  # and not spikes, which have no clear beginning
+    blur: float = 0.0  # the seconds that the first slow line covers
+
+
 class _Onset:
-    def __init__(self, spell: SlowSpell, job_began: float) -> None:
-        self._began, self._last = spell.began, spell.last.time
-        self._slack = max(LEAST_SLACK, SLACK_STEPS * spell.first.seconds) + spell.first.time - spell.began
+    def __init__(self, slow: SlowSteps, job_began: float) -> None:
+        self._slow, steps = slow, FAINT_SLACK_STEPS if slow.share < FAINT_SHARE else SLACK_STEPS
+        self._slack = max(LEAST_SLACK, steps * slow.step) + slow.blur
         # What was there from the job's start did not slow it later.
-        self._earliest = max(self._began - LEAD_UP - self._slack, job_began + LEAST_SLACK)
-        self._is_rise = spell.kind == "rise"
+        self._earliest = max(slow.began - LEAD_UP - self._slack, job_began + LEAST_SLACK)
 
     def is_near(self, time: float) -> bool:
-        return self._earliest <= time <= self._began + self._slack
+        return self._earliest <= time <= self._slow.began + self._slack
 
     def is_matched_by(self, since: float, until: float) -> bool:
         """Says whether a sign came with the slow steps, and has lasted as they have."""
-        return self._is_rise and abs(since - self._began) <= self._slack and until >= self._last - self._slack
+        slow, slack = self._slow, self._slack
+        return slow.is_rise and abs(since - slow.began) <= slack and until >= slow.until - slack
+
+
+def coincidences(slow: SlowSteps, case: Case) -> list[Coincidence]:
+    onset = _Onset(slow, case.course.first_seen)
+    return [*_throttled_gpus(case, onset), *_degraded_links(case, onset), *_newcomers(case, onset)]
 
 
 def note_coincidences(spell: SlowSpell, case: Case) -> None:
     """Brings up to date what began with a spell. A sign that has since passed stays, as a lead."""
-    if not spell.first.time:
+    if not (first := spell.first).time:
         return
-    onset = _Onset(spell, case.course.first_seen)
-    found = [*_throttled_gpus(case, onset), *_degraded_links(case, onset), *_newcomers(case, onset)]
+    slow = SlowSteps(
+        spell.began,
+        spell.last.time,
+        first.seconds,
+        spell.share,
+        spell.kind == "rise",
+        first.time - spell.began,
+    )
+    found = coincidences(slow, case)
     current = [each.lead for each in found]
     past = [Coincidence(old.lead, old.evidence) for old in spell.coincidences if old.lead not in current]
     spell.coincidences = sorted([*found, *past], key=lambda each: not each.proves)[:MAX_COINCIDENCES]

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from msgspec import structs
+
 from fabricwatch.causes import CAUSES
+from fabricwatch.config import LatencyConfig
 from fabricwatch.diagnosis.coincidences import note_coincidences
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.evidence.quotes import quote
 from fabricwatch.state.step_times import Coincidence, SlowSpell, StepTimes
-from fabricwatch.verdict import Harm, Incident, Lead, Suspects
+from fabricwatch.verdict import Harm, Incident, Suspects
 
 UNEXPLAINED = "unexplained_slowdown"
 # Spells that have passed are worth telling if they cost this share of the run, or this many seconds.
@@ -52,7 +55,7 @@ def step_slowdowns(
             if spell.is_open:
                 note_coincidences(spell, case)
             if not any(_explains(other, spell) for other in explaining):
-                faults.setdefault((spell.kind, str(_culprit(_proofs(spell)))), []).append(
+                faults.setdefault((spell.kind, str(_culprit(_proofs(spell.coincidences)))), []).append(
                     series.up_to_date(spell)
                 )
         for spells in faults.values():
@@ -69,7 +72,9 @@ def step_slowdowns(
 
 def _is_routing(spells: list[SlowSpell], case: Case) -> bool:
     """Says whether a rise is within what a job with experts goes through, as one or another becomes popular."""
-    is_small = all(spell.kind == "rise" and spell.share < ROUTING and not _proofs(spell) for spell in spells)
+    is_small = all(
+        spell.kind == "rise" and spell.share < ROUTING and not _proofs(spell.coincidences) for spell in spells
+    )
     return is_small and Layout(case.timings).has_experts
 
 
@@ -81,10 +86,11 @@ def _explains(other: Incident, spell: SlowSpell) -> bool:
     return end - start >= (0 if spell.kind == "spikes" else (spell.last.time - spell.began) / 3)
 
 
-def _proofs(spell: SlowSpell) -> list[Coincidence]:
+def _proofs(found: Sequence[Coincidence]) -> list[Coincidence]:
     """Returns the signs that prove a place. Those on several hosts at once point at something else."""
-    proofs = [each for each in spell.coincidences if each.proves]
-    return proofs if len({(_PROVED[each.proves or ""][0], *each.lead.hosts) for each in proofs}) == 1 else []
+    proofs = [each for each in found if each.proves]
+    places = {(_PROVED[each.proves or ""][0], *each.lead.hosts) for each in proofs}
+    return proofs if len(places) == 1 else []
 
 
 def _culprit(proofs: Sequence[Coincidence]) -> Suspects:
@@ -101,14 +107,13 @@ def _incident(spells: list[SlowSpell], case: Case) -> Incident:
     main = spells[-1] if spells[-1].is_open else max(spells, key=lambda spell: spell.lost)
     lost, seconds = sum(spell.lost for spell in spells), sum(spell.seconds for spell in spells)
     summary = _summary(main) + (f"; it happened {len(spells)} times" if spells[1:] else "")
-    proofs, is_rise = _proofs(main), main.kind == "rise"
+    is_rise = main.kind == "rise"
     evidence = [
         quote(main.usual.line, f"a usual step: {main.usual.seconds:.3g} s"),
         quote(
             main.first.line, f"the first {'slow step' if is_rise else 'spike'}: {main.first.seconds:.3g} s"
         ),
         quote(main.last.line, f"the latest: {main.last.seconds:.3g} s"),
-        *(each.evidence for each in main.coincidences),
     ]
     advice = (ASK_THE_JOB if is_rise else SPIKES) + (
         ALL_RANKS_ALIKE if case.timings.series else TIME_THE_COLLECTIVES
@@ -119,22 +124,28 @@ def _incident(spells: list[SlowSpell], case: Case) -> Incident:
         harm=Harm(round(lost / seconds, 3), round(lost, 3), round(lost * (case.ranks_expected or case.ranks_seen) / 3600, 4)),
         reason="slow_steps" if is_rise else "step_spikes",
     )  # fmt: skip
-    incident.leads = [_as_lead(each.lead) for each in main.coincidences if each not in proofs]
-    if proofs:
-        _accuse(incident, proofs, main, case)
+    add_coincidences(incident, main.coincidences, main.share, main.seconds, case.config.latency)
     return incident
 
 
-def _as_lead(lead: Lead) -> Lead:
-    return Lead(lead.ranks, lead.hosts, lead.devices, lead.switch_ports, f"at that moment, {lead.why}")
-
-
-def _accuse(incident: Incident, proofs: list[Coincidence], spell: SlowSpell, case: Case) -> None:
-    config, incident.reason = case.config.latency, proofs[0].proves or ""
+def add_coincidences(
+    incident: Incident, found: Sequence[Coincidence], share: float, lasted: float, config: LatencyConfig
+) -> None:
+    """Adds what began with an unexplained slowdown: as its culprit if that is proved, and else as leads."""
+    proofs = _proofs(found)
+    incident.evidence += [each.evidence for each in found]
+    incident.leads = [
+        structs.replace(each.lead, why=f"at that moment, {each.lead.why}")
+        for each in found
+        if each not in proofs
+    ]
+    if not proofs:
+        return
+    incident.reason = proofs[0].proves or ""
     incident.cause, incident.next_step = _PROVED[incident.reason]
     incident.culprit, incident.confidence, incident.owner = _culprit(proofs), "proved", "operator"
     incident.summary += f". At that moment, {proofs[0].lead.why}"
-    if spell.share >= config.critical_share and spell.seconds >= config.critical_after:
+    if share >= config.critical_share and lasted >= config.critical_after:
         incident.severity = "critical"
 
 

@@ -17,7 +17,8 @@ MAX_NAMED = 4  # sidecars whose hosts are looked up for a message
 SKEW = 3  # a sidecar's clock that is further off than this is corrected
 _OF_JOBS = (
     "job_info", "job_world_size", "job_watched_timestamp_seconds", "job_event_timestamp_seconds",
-    "job_end_timestamp_seconds", "job_step_seconds", "job_step_baseline_seconds", "job_alive", "job_blind",
+    "job_end_timestamp_seconds", "job_step_seconds", "job_step_baseline_seconds", "job_step_loss_ratio",
+    "job_alive", "job_blind",
     "job_ranks", "job_stall_limit_seconds", "verdict_timestamp_seconds", "verdict_culprit",
 )  # fmt: skip
 _OF_NODES = (

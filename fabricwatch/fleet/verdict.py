@@ -20,6 +20,7 @@ from fabricwatch.fleet.joining import join_nameless
 from fabricwatch.fleet.overview import MAX_NAMED, JobView, Overview, Part, Sidecar, hosts_of, read_overview
 from fabricwatch.fleet.ports import ReportedFabric
 from fabricwatch.fleet.probes import WIRES
+from fabricwatch.fleet.slow_steps import in_view_of_the_fleet
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.state.alerts import Alerts, Condition
 from fabricwatch.state.scheduling import UNKNOWN, Scheduling
@@ -214,7 +215,8 @@ class Fleet:
         for then in moments:
             findings = findings_of(then.timings, self.config.latency, findings)
             slowdowns.track(tracked, then, findings)
-        current = {own.cause: own for own in reversed(own_verdicts.slowdowns(case.view))}
+        seen = [in_view_of_the_fleet(own, case) for own in own_verdicts.slowdowns(case.view)]
+        current = {own.cause: own for own in reversed(seen)}
         current |= {
             slow.incident.cause: slow.incident for slow in tracked.values() if slow.updated == case.course.now
         }

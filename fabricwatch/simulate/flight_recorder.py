@@ -8,7 +8,7 @@ from typing import Any
 
 from fabricwatch.simulate.cluster import Comm, Rank
 from fabricwatch.simulate.console import elements
-from fabricwatch.simulate.job import FLOAT32, NEVER, P2P, Call
+from fabricwatch.simulate.job import FLOAT32, NEVER, P2P, UINT8, Call
 
 _RING = 64
 _NAMES = {"AllReduce": "all_reduce", "AllGather": "_all_gather_base", "ReduceScatter": "_reduce_scatter_base"}
@@ -30,7 +30,7 @@ def dump(rank: Rank, calls: Sequence[Call], timeout: float, as_json: bool) -> by
         if record < len(calls) - _RING:
             continue
         size_in, size_out = elements(call)
-        dtype = "Float" if call.datatype == FLOAT32 else "BFloat16"
+        dtype = {UINT8: "Byte", FLOAT32: "Float"}.get(call.datatype, "BFloat16")
         unknown = 0 if as_json else None
         entries.append(
             {

@@ -17,7 +17,8 @@ from fabricwatch.simulate.options import Options
 from fabricwatch.simulate.schedule import one_forward_one_backward
 
 NEVER = math.inf
-FLOAT32, BFLOAT16 = 7, 9
+UINT8, FLOAT32, BFLOAT16 = 1, 7, 9
+_WIDTHS = {UINT8: 1, FLOAT32: 4, BFLOAT16: 2}
 P2P = ("Send", "Recv")
 
 # Shares of a healthy step.
@@ -38,10 +39,11 @@ class Call:
     queued: float
     started: float
     finished: float = NEVER
+    parts: int = 1  # equal calls that were launched as one group, and share its count
 
     @property
     def size(self) -> int:
-        return self.count * (4 if self.datatype == FLOAT32 else 2)
+        return self.count * _WIDTHS[self.datatype]
 
     @property
     def total_size(self) -> int:
@@ -183,7 +185,8 @@ class _Job:
                 self._call(comm, [(r, name, 0) for r in comm.ranks], count, BFLOAT16)
 
     def _barrier(self) -> float:
-        self._call(self.cluster.world, [(r, "AllReduce", 0) for r in self.everyone], 1, FLOAT32)
+        datatype = UINT8 if self.options.byte_barrier else FLOAT32
+        self._call(self.cluster.world, [(r, "AllReduce", 0) for r in self.everyone], 1, datatype)
         return self.gpu[0]
 
     def _call(self, comm: Comm, members: Sequence[tuple[int, str, int]], count: int, datatype: int) -> None:
@@ -192,6 +195,7 @@ class _Job:
         stuck = False
         for r, name, peer in members:
             call = Call(comm, name, count, datatype, peer, self.step, NEVER, self.gpu[r])
+            call.parts = self.options.buckets if name == "ReduceScatter" and not self.options.sampled else 1
             if halt and r in halt.ranks:
                 stuck = True
                 self._break(halt, r, call)

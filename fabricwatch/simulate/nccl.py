@@ -147,10 +147,10 @@ class NcclLogs:
             comm = call.comm
             text = (
                 f"{self._stamp(call.queued + skew) if stamped else ''}{lead} {call.name}: "
-                f"opCount {counts[comm]:x} {buffers} count {call.count} datatype {call.datatype} "
+                f"opCount {counts[comm]:x} {buffers} count {call.count // call.parts} datatype {call.datatype} "
                 f"op 0 root {call.peer} {tails[comm]}"
             )
-            entries.append((call.queued, skew, text))
+            entries += [(call.queued, skew, text)] * call.parts
             counts[comm] += always or comm.nodes > 1
         if stamped and calls:
             self.output.progressed(calls[-1].queued + skew)

@@ -9,6 +9,7 @@ from fabricwatch.errors import FabricwatchError
 
 MAX_RANKS = 1024
 MAX_GPUS = 16
+MAX_BUCKETS = 16
 MAX_RANK_STEPS = 100_000
 STEP_SECONDS = (0.05, 60.0)
 
@@ -42,6 +43,9 @@ class Options:
     lookahead: int = 1  # calls that the CPU queues ahead of the GPU
     # Heavy-tailed noise, gradients reduced during the backward pass, 1F1B, and two leaves with uplinks.
     rough: bool = False
+    buckets: int = 1  # calls of each gradient reduction, which are launched as one group; from NCCL 2.30
+    byte_barrier: bool = False  # each step ends with a reduction of one uint8, and not of one float
+    graphs: bool = False  # a rough job's steps are soon replayed from a CUDA graph
 
     nccl: str = "2.30.3"
     splits: bool = False  # groups are made by ncclCommSplit
@@ -117,6 +121,7 @@ class Options:
             f"{self.ranks} ranks x {self.steps} steps is over the limit of {MAX_RANK_STEPS:,}",
         )
         _require(self.nccl in VERSIONS, f"nccl should be one of {', '.join(VERSIONS)}")
+        _require(1 <= self.buckets <= MAX_BUCKETS, f"buckets should be from 1 to {MAX_BUCKETS}")
         _require(self.inspector_interval > 0, "inspector_interval should be above 0")
         _require(min(self.lookahead, self.absent_ranks) >= 0, "lookahead and absent_ranks cannot be negative")
         _require(0 < self.timeout <= 3600, "timeout should be above 0 and at most 3600")
@@ -167,6 +172,9 @@ class Options:
             absent_ranks=rng.choice((1, 2)) if chance(0.15) else 0,
             watchdog=chance(0.3),
             dumps=("json" if chance(0.5) else "pickle") if chance(0.15) else None,
+            buckets=rng.choice((1, 1, 1, 4)),
+            byte_barrier=chance(0.2),
+            graphs=chance(0.15),
         )
 
 

@@ -14,6 +14,7 @@ from fabricwatch.simulate.output import Output
 from fabricwatch.simulate.telemetry import Fabric, Pressure
 
 _FIRST_START = 1_772_323_200  # 1 March 2026
+_FIRST_REPLAY = 12
 _PLANNED_STEPS = 50_000
 
 
@@ -48,7 +49,8 @@ class Scene:
         self.plan = Plan(self.steps, options.lookahead)
         self.timeline = Timeline([[] for _ in self.cluster.ranks], [self.start + SETUP_SECONDS])
         self.absent: set[int] = set()
-        self.graphs_from = NEVER  # the first step replayed from a CUDA graph
+        # The first step that is replayed from a CUDA graph.
+        self.graphs_from = _FIRST_REPLAY if options.graphs and options.rough else NEVER
         self.until = self.start
 
         # The first step warms up, and now and then a rank waits for its data.
@@ -88,7 +90,7 @@ class Scene:
                 self.nccl.collectives(rank, [call for call in calls if call.step < self.graphs_from])
             phase = self.start + self.rng.random() * options.step_seconds
             if options.has_inspector:
-                inspector.write(self.output, options, rank, calls, phase)
+                inspector.write(self.output, options, rank, calls, phase, self.graphs_from)
         self.console.steps(timeline, self.steps if finishes else _PLANNED_STEPS)
         for step, ended in timeline.saved.items():
             self.console.save(step, timeline.marks[step], ended)

@@ -272,7 +272,8 @@ class Series(Struct):
             spell.is_open = share >= config.spike_share / 2
             counted = [found] if spell.is_open else []
         elif share >= config.spike_share and len(spiky) >= LEAST_SPIKY_BLOCKS:
-            counted = window[next(at for at, each in enumerate(window) if each.count) :]
+            costly = (at for at, each in enumerate(window) if each.lost >= config.spike_share * each.seconds)
+            counted = window[next(costly, 0) :]
             first = next(each.worst for each in counted if each.worst)
             self._keep(spell := SlowSpell("spikes", usual, first, first))
         else:

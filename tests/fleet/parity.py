@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from fabricwatch.fleet import history
 from fabricwatch.simulate import Options, simulate
-from fabricwatch.simulate.scenarios import rough, slowdowns
+from fabricwatch.simulate.scenarios import rough, slowdowns, steps
 from tests.fleet import nodes
 
-SLOWDOWNS = (*slowdowns.SCENARIOS, *rough.SCENARIOS)
+SLOWDOWNS = (*slowdowns.SCENARIOS, *steps.SCENARIOS, *rough.SCENARIOS)
 
 
 class Case:

@@ -67,6 +67,20 @@ def test_inspector_is_absent_then_sampled_then_complete():
     assert not p2p
 
 
+def test_inspector_has_the_habits_of_the_real_plugin():
+    options = Options(hosts=2, gpus=1, buckets=4, byte_barrier=True, graphs=True)
+    recording = simulate("healthy_rough", options)
+    found = [r for r in records(recording) if r["header"]["rank"] == 0]
+    log = "".join(texts(recording, "nccl/").values())
+    for one in {r["header"]["id"] for r in found}:
+        assert len(one) == 16
+        assert re.search(f"commId {one}[0-9a-f]+ ", log)
+    numbers = [r["coll_perf"]["coll_sn"] for r in found if r["coll_perf"]["coll"] == "ReduceScatter"]
+    assert (numbers[:3], len(set(numbers[-20:]))) == ([0, 4, 8], 1)
+    assert log.count("ReduceScatter: opCount") == 2 * numbers[-1]
+    assert max(r["coll_perf"]["coll_msg_size_bytes"] for r in found) == 2**64 - 1
+
+
 def test_counters_are_valid_prometheus_text_and_json():
     files = texts(small(hosts=2, gpus=1))
     assert "rdma_port_info" in {family.name for family in text_string_to_metric_families(files["nics.prom"])}

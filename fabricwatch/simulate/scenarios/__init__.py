@@ -1,6 +1,6 @@
 """Every scenario by name."""
 
-from fabricwatch.simulate.scenarios import hangs, healthy, quiet, rough, setup, slowdowns
+from fabricwatch.simulate.scenarios import hangs, healthy, quiet, rough, setup, slowdowns, steps
 from fabricwatch.simulate.scene import Scenario
 
 SCENARIOS: dict[str, Scenario] = (
@@ -9,6 +9,7 @@ SCENARIOS: dict[str, Scenario] = (
     | hangs.SCENARIOS
     | setup.SCENARIOS
     | slowdowns.SCENARIOS
+    | steps.SCENARIOS
     | rough.SCENARIOS
 )
 ALIASES = {"hang_default_logs": "unknown"}
