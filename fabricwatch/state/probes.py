@@ -41,8 +41,14 @@ def is_past_start_up(job: Job, sample: Probe) -> bool:
     return not (sample.observed or job.progress.last_step) and sample.line > RECORDS
 
 
-def has_open_communicator(sample: Probe) -> bool:
-    return sample.condition != "gone" and not all(comm.closed for comm in sample.communicators)
+def _open_in(sample: Probe | None) -> set[str]:
+    comms = sample.communicators if sample and sample.condition != "gone" else ()
+    return {comm.comm_id for comm in comms if not comm.closed and comm.nranks > 1}
+
+
+def opens_a_communicator(sample: Probe, before: Probe | None) -> bool:
+    """Says whether a process has opened a communicator since its last sample. Jobs often leave one open at their end."""
+    return not (before and "unread" in before.skipped) and bool(_open_in(sample) - _open_in(before))
 
 
 def have_all_left(job: Job) -> bool:
@@ -51,6 +57,6 @@ def have_all_left(job: Job) -> bool:
         (sample := process.probe)
         and sample.communicators
         and not sample.is_in_a_call
-        and not has_open_communicator(sample)
+        and not _open_in(sample)
         for process in job.processes.values()
     )

@@ -360,11 +360,11 @@ class Recorder:
 
     def _probe(self, event: e.Probe, time: float) -> None:
         job, process = probes.place(self.jobs, event)
+        if job.has_only_closed and probes.opens_a_communicator(event, process.probe):
+            job.reopen()  # the next stage has begun
         has_moved, is_news = probes.keep(job, process, event)
         moved_at = min(event.moved_at, time)
         self._heard_from(job, moved_at)
-        if job.has_only_closed and probes.has_open_communicator(event):
-            job.reopen()  # the next stage has begun
         if has_moved:
             job.progress.beat("probe", moved_at)
             stages.note_progress(job, "probe", moved_at, self._config.stall)

@@ -97,6 +97,14 @@ def test_a_sidecar_reads_no_timings_of_a_job_that_is_long_over(tmp_path):
     assert [event.condition for event in ProbeFolder(tmp_path, {}).poll(SAMPLED_AT + 600)] == ["gone"]
 
 
+def test_the_file_of_a_containers_earlier_run_does_not_end_its_present_one(build, tmp_path):
+    with p.Run(build, tmp_path, Model().ranks) as run:
+        run.until(START + 5)
+        same_pid = struct.pack("<Q", run.players[2].process.pid)
+        (tmp_path / "probe/earlier.probe").write_bytes(WHOLE[:16] + same_pid + WHOLE[24:])
+        assert [job.state for job in run.until(START + 8).engine.report().jobs] == ["running"]
+
+
 def test_a_recorded_sample_with_an_impossible_size_is_refused():
     sample = layout.parse_probe_file(WHOLE, "file")[-1]
     sample.communicators[0].nranks = 10**18
@@ -150,9 +158,9 @@ def test_a_dead_processs_file_is_removed_after_an_hour_and_a_copy_never(build, t
         dying.process.kill()
         dying.leave()
         conditions = {
-            event.source: event.condition for event in reader.poll(START) if isinstance(event, e.Probe)
+            event.host: event.condition for event in reader.poll(START) if isinstance(event, e.Probe)
         }
-        assert (conditions[str(dead)], sorted(conditions.values())) == ("gone", ["gone", "gone", "running"])
+        assert conditions == {"node-0": "running", "node-1": "gone"}
         reader.poll(START + KEPT - 1)
         assert dead.exists()
         reader.poll(START + KEPT + 1)

@@ -7,6 +7,7 @@ import pytest
 
 from fabricwatch import events as e
 from fabricwatch.fleet.verdict import Fleet
+from fabricwatch.state.job import CLOSED
 from tests.fleet import nodes, remote_write, stores
 from tests.probe import playing as p
 from tests.probe.model import FAULTY, START, Model
@@ -76,6 +77,30 @@ def test_a_frozen_or_dead_process_is_not_taken_for_its_nic(build, tmp_path, sign
         (incident,) = run.until(model.fault_at + 10).incidents
         process.kill()
     assert (incident.cause, incident.culprit.ranks) == (cause, [FAULTY])
+
+
+def test_a_rank_that_exits_after_its_timeout_is_no_culprit(build, tmp_path):
+    with p.Run(build, tmp_path, Model("stops").ranks) as run:
+        sidecar = run.until(run.last + 20)
+        (job,) = sidecar.engine.state.jobs.values()
+        sidecar.engine.feed(
+            [e.Timeout(run.now, None, min(job.sources), 1, 0, 0, 21, "ALLREDUCE", "timed out", waited=20)]
+        )
+        run.players[0].leave()
+        assert verdicts(run.until(run.now + 5).incidents) == [HANGS["stops"]]
+
+
+def test_a_next_stage_reopens_the_job_and_a_communicator_left_open_does_not(build, tmp_path):
+    model = Model()
+    with p.Run(build, tmp_path, model.ranks) as run:
+        sidecar = run.until(run.last + 1)
+        (job,) = sidecar.engine.state.jobs.values()
+        sidecar.engine.feed([e.JobEnd(run.now, None, min(job.sources), 1, "exited", CLOSED)])
+        run.until(run.now + 20)
+        assert (bool(job.end), sidecar.alerts) == (True, [])
+        model.ranks[0].add(0, run.now, p.INIT, 0xE0, 4, 4, 0)
+        run.until(run.now + 1)
+        assert not job.end
 
 
 def with_unreported_call(callers):

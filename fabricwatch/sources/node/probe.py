@@ -146,6 +146,7 @@ class ProbeFolder:
         self._look_for_files(now)
         timings: list[e.Timing] = []
         samples: list[e.Probe] = []
+        told = {path for path, followed in self._open.items() if followed.latest}
         for path, followed in list(self._open.items()):
             lost = followed.lost
             try:
@@ -165,7 +166,15 @@ class ProbeFolder:
                 os.close(self._open.pop(path).descriptor)
         # A job ends with its last live process, so the living must be known before the dead.
         living, dead = ([s for s in samples if (s.condition == "gone") is gone] for gone in (False, True))
-        return [*living, *sorted(timings, key=attrgetter("time")), *dead]
+        events: list[e.Event] = [*living, *sorted(timings, key=attrgetter("time")), *dead]
+        superseded = self._earlier_runs(dead) - told
+        return [event for event in events if event.source not in superseded] if superseded else events
+
+    def _earlier_runs(self, dead: list[e.Probe]) -> set[str]:
+        """Finds the files of dead processes whose name and pid a later one has, as when a container restarts."""
+        every = [*dead, *filter(None, (followed.latest for followed in self._open.values()))]
+        latest = {(s.host, s.pid): s for s in sorted(every, key=attrgetter("moved_at"))}
+        return {sample.source for sample in dead if latest[sample.host, sample.pid] is not sample}
 
     def _look_for_files(self, now: float) -> None:
         try:

@@ -49,7 +49,8 @@ def members(probes: Sequence[Probed]) -> dict[str, dict[int, Member]]:
 def adapt(probes: Sequence[Probed], context: Context) -> Iterator[Lockstep]:
     # A running job's GPUs are always a little apart, and its ranks leave one by one.
     has_stopped = bool(context.course.stalled_at or context.gave_up)
-    lost = _lost(probes) if has_stopped else {}
+    # After a timeout, ranks leave because they have waited.
+    lost = _lost(probes, ("stopped",) if context.gave_up else ("stopped", "gone")) if has_stopped else {}
     if lost:
         yield Lockstep("the probes", list(lost.values()), unit=None)
     for comm_id, every in members(probes).items():
@@ -67,7 +68,7 @@ def adapt(probes: Sequence[Probed], context: Context) -> Iterator[Lockstep]:
             yield from _transfers(name, own, has_stopped)
 
 
-def _lost(probes: Sequence[Probed]) -> dict[Who, Position]:
+def _lost(probes: Sequence[Probed], conditions: Sequence[str]) -> dict[Who, Position]:
     """Finds the processes that are stopped or gone while others wait. Their counts show only where that happened."""
     if not any(sample.is_in_a_call for _, sample in probes if sample.condition in ("running", "alive")):
         return {}
@@ -77,7 +78,7 @@ def _lost(probes: Sequence[Probed]) -> dict[Who, Position]:
             health="dead" if sample.condition == "gone" else "silent", place=f"its process is {sample.condition}",
         )
         for who, sample in probes
-        if sample.condition in ("stopped", "gone")
+        if sample.condition in conditions
     }  # fmt: skip
 
 
@@ -87,7 +88,8 @@ def _positions(ends: list[tuple[Member, CallCounts]], what: str, has_stopped: bo
         text = f"{what}: {counts.queued} queued, {counts.started} started, {counts.finished} finished"
         position = Position(member.who, Evidence(member.sample.source, 0, text), counts.queued)
         position.waiting, position.started = member.is_in_a_call, counts.started if has_stopped else None
-        if not counts.queued > counts.finished == most_started:
+        may_run_unseen = counts.queued > counts.finished == most_started
+        if not may_run_unseen:
             position.finished, position.whole = counts.finished, True
         positions.append(position)
     return positions
@@ -95,15 +97,11 @@ def _positions(ends: list[tuple[Member, CallCounts]], what: str, has_stopped: bo
 
 def _transfers(name: str, own: dict[int, Member], has_stopped: bool) -> Iterator[Lockstep]:
     """Pairs each Send with its Recv, where one of them is unfinished."""
-    pairs = {
-        pair
-        for rank, member in own.items()
-        for lines, sends in ((member.comm.sends, True), (member.comm.receives, False))
-        for peer, counts in lines.items()
-        if peer != rank and counts.queued > counts.finished
-        for pair in [(rank, peer) if sends else (peer, rank)]
-    }
-    for sender, receiver in sorted(pairs):
+    pairs: set[tuple[int, int]] = set()
+    for rank, member in own.items():
+        pairs |= {(rank, peer) for peer, n in member.comm.sends.items() if n.queued > n.finished}
+        pairs |= {(peer, rank) for peer, n in member.comm.receives.items() if n.queued > n.finished}
+    for sender, receiver in sorted(pair for pair in pairs if pair[0] != pair[1]):
         ends = [(own[sender], own[sender].comm.sends.get(receiver, CallCounts()))] if sender in own else []
         if receiver in own:
             ends.append((own[receiver], own[receiver].comm.receives.get(sender, CallCounts())))
