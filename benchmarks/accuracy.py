@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fabricwatch.simulate import SCENARIOS
 from fabricwatch.simulate.scenarios import rough
-from tests.scoring import OF_THE_FABRIC, judge
+from support.scoring import OF_THE_FABRIC, judge
 
 TARGET = 0.95
 

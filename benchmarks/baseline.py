@@ -15,7 +15,7 @@ from fabricwatch.baseline.compare import compare, measure
 from fabricwatch.baseline.judge import judge
 from fabricwatch.baseline.record import record
 from fabricwatch.config import Config
-from tests.baseline.sweeps import SIZES, series, table, times
+from support.sweeps import SIZES, series, table, times
 
 DENSE = [1024 * step for step in range(1, 1025)]
 

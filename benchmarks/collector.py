@@ -25,7 +25,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.services import free_port
+from support.services import free_port
 
 PORTS, QUEUES, INTERVAL = 64, 8, 10
 TARGET_CORES, TARGET_MIB = 0.5, 300
@@ -73,7 +73,7 @@ def containers(path, port, tick):
 
 
 def serve(count, per_port, pipe, samples):
-    from tests.fake_gnmi import FakeSwitch, response
+    from support.fake_gnmi import FakeSwitch, response
 
     @lru_cache(maxsize=32)
     def messages(path, tick):

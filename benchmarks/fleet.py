@@ -37,10 +37,10 @@ from fabricwatch.config import Config
 from fabricwatch.fleet.verdict import Fleet
 from fabricwatch.promql.rules import render_rules
 from fabricwatch.simulate import SCENARIOS, Options, simulate
-from tests.daemon_process import fetch
-from tests.fleet import live, nodes, remote_write, stores
-from tests.fleet.parity import Case, accusations
-from tests.services import wait_for
+from support.daemon_process import fetch
+from support.fleet import live, nodes, remote_write, stores
+from support.fleet.parity import Case, accusations
+from support.services import wait_for
 
 NAMED_WITHIN, VERDICT_WITHIN, INTERVAL = 20, 15, 5
 GPUS, MODELS = 8, 4

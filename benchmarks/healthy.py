@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fabricwatch.simulate import SCENARIOS, Options
-from tests.scoring import diagnosed
+from support.scoring import diagnosed
 
 KINDS = [
     (name, variant)

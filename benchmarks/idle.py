@@ -14,8 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.daemon_process import Daemon
-from tests.fake_job import FakeJob
+from support.daemon_process import Daemon
+from support.fake_job import FakeJob
 
 MIB = 1 << 20
 AT_ONCE = 250

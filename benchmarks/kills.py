@@ -16,9 +16,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.daemon_process import Daemon
-from tests.fake_job import FakeJob
-from tests.fake_receiver import FakeReceiver
+from support.daemon_process import Daemon
+from support.fake_job import FakeJob
+from support.fake_receiver import FakeReceiver
 
 RANKS, CALLS_PER_STEP = 8, 25  # at ten steps a second, 2,000 lines a second
 LONGEST_LIFE = 0.6

@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.logs import COMMAND, OOM
-from tests.scenes import Job, stamp, steps, timeout
+from support.logs import COMMAND, OOM
+from support.scenes import Job, stamp, steps, timeout
 
 TARGET = 12
 

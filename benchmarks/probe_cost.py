@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from fabricwatch.probe.build import DEFAULT_FOLDER, library
-from tests.fake_sysfs import FakeSysfs
+from support.fake_sysfs import FakeSysfs
 
 SOURCE = Path(__file__).with_name("probe_calls.c")
 RANKS, WARM_UP, SECONDS = 8, 6, 24

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fabricwatch.simulate import Options
 from fabricwatch.simulate.scenarios.rough import SCENARIOS
-from tests.scoring import causes_of, diagnosed, innocents, wrong_verdict
+from support.scoring import causes_of, diagnosed, innocents, wrong_verdict
 
 RECALL, INNOCENTS, LEAST_LOSS = 0.9, 1 / 200, 0.05
 MOST_RANKS = 32

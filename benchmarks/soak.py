@@ -14,8 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.daemon_process import Daemon
-from tests.fake_job import FakeJob
+from support.daemon_process import Daemon
+from support.fake_job import FakeJob
 
 AT_ONCE = 50
 LEAST = 6 * AT_ONCE  # two rounds in each third

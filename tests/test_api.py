@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import fabricwatch
-from tests.logs import ROOT, command, environment
+from support.logs import ROOT, command, environment
 
 HANG = ROOT / "sample_logs/hang.log"
 

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from tests.daemon_process import Daemon, fetch
-from tests.fake_job import FakeJob
-from tests.fake_receiver import FakeReceiver
-from tests.services import free_port, program, wait_for
+from support.daemon_process import Daemon, fetch
+from support.fake_job import FakeJob
+from support.fake_receiver import FakeReceiver
+from support.services import free_port, program, wait_for
 
 pytestmark = pytest.mark.real_service
 

@@ -32,15 +32,15 @@ from fabricwatch.sinks import breakdown as output
 from fabricwatch.sinks.jsonl import encode
 from fabricwatch.sinks.terminal import Terminal
 from fabricwatch.verdict import Report
-from tests.baseline import sweeps
-from tests.fake_ras import communicator, json_report, text_report
+from support import sweeps
+from support.fake_ras import communicator, json_report, text_report
+from support.scenes import event
 from tests.parsing.node import test_nic_tools as nics
 from tests.parsing.switch import test_gnmic as gnmic
 from tests.parsing.switch import test_switch_tools as switches
 from tests.parsing.switch.test_sonic import DUMP
 from tests.parsing.test_parser import LINES
 from tests.parsing.test_ras import BROKEN_JOB
-from tests.scenes import event
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "2"))
 SCENARIOS = [

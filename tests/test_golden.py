@@ -16,9 +16,9 @@ from fabricwatch.daemon.endpoints import Endpoints
 from fabricwatch.review.reading import review
 from fabricwatch.review.tables import as_text
 from fabricwatch.simulate import Options, simulate
-from tests.daemon_process import Daemon
-from tests.fleet import nodes
-from tests.logs import ROOT, analyse
+from support.daemon_process import Daemon
+from support.fleet import nodes
+from support.logs import ROOT, analyse
 
 GOLDEN = Path(__file__).parent / "golden"
 SAMPLES = sorted(

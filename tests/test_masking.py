@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fabricwatch.masking import mask
-from tests.logs import command, job
+from support.logs import command, job
 
 TOKEN = "Zq7" * 12
 

@@ -9,10 +9,10 @@ from fabricwatch.node_check import Finding, Health, check
 from fabricwatch.top.client import Reading
 from fabricwatch.top.figures import read_figures
 from fabricwatch.verdict import Incident, Report, Suspects
-from tests.daemon_process import Daemon
-from tests.fake_sysfs import FakeSysfs
-from tests.logs import tables
-from tests.services import free_port
+from support.daemon_process import Daemon
+from support.fake_sysfs import FakeSysfs
+from support.logs import tables
+from support.services import free_port
 
 DEPLOY = Path(__file__).parents[1] / "deploy/node-check"
 NIC = 'link_up{host="node-a",device="mlx5_0",port="1"} 1'

@@ -19,9 +19,9 @@ from fabricwatch.parsing.job import plain_pickle
 from fabricwatch.parsing.parser import Tally
 from fabricwatch.simulate import Options, simulate
 from fabricwatch.sources.switch.wiring import read_wiring
-from tests.baseline import sweeps
+from support import sweeps
+from support.logs import OOM, ROOT, WATCHDOG, analyse, coll, job, parser, read, verdict
 from tests.drivers.test_analysis import FORMS, STAMP, each_line
-from tests.logs import OOM, ROOT, WATCHDOG, analyse, coll, job, parser, read, verdict
 from tests.parsing.switch import test_gnmic as gnmic
 from tests.parsing.switch import test_switch_tools as switches
 from tests.test_fuzz import tools

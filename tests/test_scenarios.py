@@ -4,7 +4,7 @@ import pytest
 
 from fabricwatch.simulate import SCENARIOS
 from fabricwatch.simulate.scenarios import rough
-from tests.scoring import judge
+from support.scoring import judge
 
 
 @pytest.mark.parametrize("seed", [2, 4])

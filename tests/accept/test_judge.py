@@ -8,8 +8,8 @@ from fabricwatch.accept.tables import as_text, matrices, sweep_tables
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.errors import FabricwatchError
+from support.sweeps import document, times
 from tests.accept.clusters import LINE_RATE, failed, judged, states, sweep
-from tests.baseline.sweeps import document, times
 
 SAMPLES = Path(__file__).parents[2] / "sample_logs"
 IB, TCP = "Using network IB", "Using network Socket"

@@ -12,8 +12,8 @@ import pytest
 from fabricwatch.accept.launching import Launcher
 from fabricwatch.accept.rounds import planned
 from fabricwatch.errors import FabricwatchError
+from support.services import wait_for
 from tests.accept.clusters import LINE_RATE, failed, judged, sweep
-from tests.services import wait_for
 
 HOSTS = [f"n{number}" for number in range(1, 8)]
 ACCEPT = [sys.executable, "-m", "fabricwatch", "accept"]

@@ -8,7 +8,7 @@ from fabricwatch.engine import Engine
 from fabricwatch.events import Placement
 from fabricwatch.state.alerts import Alerts
 from fabricwatch.verdict import Incident, Suspects
-from tests.logs import T, job, read, tables
+from support.logs import T, job, read, tables
 
 SLOWDOWNS = "compute_straggler", "network_congestion"
 XID = "gpu-a01 kernel: NVRM: Xid (PCI:0000:5d:00): 79, GPU has fallen off the bus."

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenes import T0, Job, event, fired, sample, time_passes, verdict
+from support.scenes import T0, Job, event, fired, sample, time_passes, verdict
 
 
 def counter(name, values, every=1, host="n0", **fields):

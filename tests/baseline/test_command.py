@@ -11,8 +11,8 @@ from fabricwatch.archive.file import Archive, save_archive
 from fabricwatch.baseline.launch import launched
 from fabricwatch.baseline.show import as_metrics
 from fabricwatch.errors import FabricwatchError
-from tests.baseline.sweeps import command, compared, series, table, times
-from tests.services import free_port, program, wait_for
+from support.services import free_port, program, wait_for
+from support.sweeps import command, compared, series, table, times
 
 DEPLOY = Path(__file__).parents[2] / "deploy/baseline"
 SLOW = times(1, slower=dict.fromkeys(range(20, 29), 1.5))

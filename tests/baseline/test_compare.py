@@ -12,7 +12,7 @@ from fabricwatch.baseline.sweeps import series_of
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.quantiles import _bucket
-from tests.baseline.sweeps import SIZES, compared, measured, table, times, timings
+from support.sweeps import SIZES, compared, measured, table, times, timings
 
 ROOT = Path(__file__).parents[2]
 CORPUS = ROOT.parent / "shared/corpus/jobs/nccl-tests"

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from fabricwatch.baseline.judge import judge
-from tests.baseline.sweeps import SIZES, series, times
+from support.sweeps import SIZES, series, times
 
 DENSE = [1024 * step for step in range(1, 1025)]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from support.scenes import Job, verdict
 from tests.breakdown.records import breakdown_of, record, write
-from tests.scenes import Job, verdict
 
 
 def test_a_gap_for_grouped_calls_is_no_time(tmp_path):

@@ -6,8 +6,8 @@ from fabricwatch.breakdown.metrics import FAMILIES, Windows
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.sinks.breakdown import as_metrics
+from support.services import program
 from tests.breakdown.records import breakdown_of, record, write
-from tests.services import program
 
 
 def test_a_maximum_leaves_with_its_window(tmp_path):

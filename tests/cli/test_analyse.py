@@ -13,7 +13,7 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.logs import COMMAND, OOM, T, coll, command, environment, job
+from support.logs import COMMAND, OOM, T, coll, command, environment, job
 
 
 def shell(script, **options):

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.daemon_process import Daemon
-from tests.fake_job import FakeJob
-from tests.fake_receiver import FakeReceiver
+from support.daemon_process import Daemon
+from support.fake_job import FakeJob
+from support.fake_receiver import FakeReceiver
 
 CONFIG = """
 stall = { floor = 1.5, startup_steps = 3, critical_after = 2 }

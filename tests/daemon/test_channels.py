@@ -10,7 +10,7 @@ from fabricwatch.daemon.channels import counter_workers
 from fabricwatch.daemon.problems import Problems
 from fabricwatch.daemon.workers import LONGEST_BACK_OFF, Poller, Shared
 from fabricwatch.parsing.tables import Tables
-from tests.fake_gnmi import FakeSwitch, response
+from support.fake_gnmi import FakeSwitch, response
 
 FAKES = """
 import time

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from fabricwatch.simulate import Options, simulate
-from tests.logs import analyse
+from support.logs import analyse
 
 
 def recording(form, seed=0):

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from tests.fake_job import FakeJob
-from tests.fake_sysfs import FakeSysfs
+from support.fake_job import FakeJob
+from support.fake_sysfs import FakeSysfs
 
 # While the flag exists, any call that names the folder blocks, like one to a hard mount without a server.
 HUNG_MOUNT = """

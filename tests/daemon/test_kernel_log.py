@@ -14,7 +14,7 @@ from fabricwatch.engine import Engine
 from fabricwatch.events import Placement
 from fabricwatch.sources.node import kernel_log
 from fabricwatch.sources.node.kernel_log import KernelLog
-from tests.logs import T, job, read, tables, verdict
+from support.logs import T, job, read, tables, verdict
 
 XID = "NVRM: Xid (PCI:0000:19:00): 79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
 KILLED = "Memory cgroup out of memory: Killed process {} (python3) total-vm:912kB, anon-rss:640kB"

@@ -12,9 +12,9 @@ from fabricwatch.breakdown import metrics as breakdown
 from fabricwatch.daemon.problems import REASONS
 from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.metrics.jobs import LEAST_BREAKDOWN
-from tests.fake_job import FakeJob
-from tests.fake_sysfs import FakeSysfs
-from tests.services import program
+from support.fake_job import FakeJob
+from support.fake_sysfs import FakeSysfs
+from support.services import program
 
 ROOT = Path(__file__).parents[2]
 SHORT_WINDOWS = "from fabricwatch.breakdown import metrics; metrics.WINDOW = 0.5, 0.5\n"

@@ -12,10 +12,10 @@ from fabricwatch.config import RunConfig
 from fabricwatch.daemon.owners import Owners
 from fabricwatch.daemon.placement import Placer
 from fabricwatch.state.job import Job, Process
-from tests.fake_job import FakeJob
-from tests.fake_sysfs import FakeSysfs
-from tests.logs import command
-from tests.services import wait_for
+from support.fake_job import FakeJob
+from support.fake_sysfs import FakeSysfs
+from support.logs import command
+from support.services import wait_for
 
 UID = "0b6f3c1e-52aa-4d0e-9c77-3f1a2b4c5d6e"
 OWN_NAME = socket.gethostname().partition(".")[0]

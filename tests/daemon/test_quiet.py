@@ -11,7 +11,7 @@ from fabricwatch.config import StallConfig
 from fabricwatch.daemon.liveness import Processes
 from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.state.job import Job, Process
-from tests.fake_job import FakeJob
+from support.fake_job import FakeJob
 
 SAVER = """
 import os, sys, time

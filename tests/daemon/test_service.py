@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from tests.daemon_process import Daemon
-from tests.fake_job import NO_PID, FakeJob
-from tests.fake_ras import FakeRas, communicator, json_report
-from tests.fake_sysfs import FakeSysfs
-from tests.services import free_port
+from support.daemon_process import Daemon
+from support.fake_job import NO_PID, FakeJob
+from support.fake_ras import FakeRas, communicator, json_report
+from support.fake_sysfs import FakeSysfs
+from support.services import free_port
 
 MARKED, RECEIVED = "hw_counters/np_ecn_marked_roce_packets", "counters/port_rcv_packets"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.services import program
+from support.services import program
 
 CHART = Path(__file__).parents[2] / "deploy/helm/fabricwatch"
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tests.daemon_process import Daemon
+from support.daemon_process import Daemon
 
 FIELDS = {"status.podIP": "127.0.0.1", "spec.nodeName": "node-a", "metadata.namespace": "ml"}
 

@@ -15,10 +15,10 @@ import yaml
 from fabricwatch import __version__
 from fabricwatch.config import Config, load_config
 from fabricwatch.promql.rules import render_rules
+from support.fake_job import FakeJob
+from support.fake_sysfs import FakeSysfs
+from support.services import free_port, program
 from tests.deploy.kubelet import Pod
-from tests.fake_job import FakeJob
-from tests.fake_sysfs import FakeSysfs
-from tests.services import free_port, program
 
 pytestmark = pytest.mark.real_service
 

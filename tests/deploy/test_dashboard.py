@@ -10,9 +10,9 @@ from urllib.parse import urlencode
 import pytest
 
 from fabricwatch.metrics.exposition import FAMILIES
-from tests.daemon_process import Daemon, fetch
-from tests.fake_job import FakeJob
-from tests.services import free_port, program, wait_for
+from support.daemon_process import Daemon, fetch
+from support.fake_job import FakeJob
+from support.services import free_port, program, wait_for
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/fabricwatch.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.daemon_process import fetch
-from tests.services import program
+from support.daemon_process import fetch
+from support.services import program
 
 ROOT = Path(__file__).parents[2]
 

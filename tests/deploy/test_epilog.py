@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from fabricwatch.sources.logs.tail_glob import Listing
-from tests.fake_job import FakeJob
-from tests.logs import ROOT, WATCHDOG, command
-from tests.services import program
+from support.fake_job import FakeJob
+from support.logs import ROOT, WATCHDOG, command
+from support.services import program
 
 pytestmark = pytest.mark.real_service
 

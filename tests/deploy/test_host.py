@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.daemon_process import Daemon
-from tests.services import program
+from support.daemon_process import Daemon
+from support.services import program
 
 ROOT = Path(__file__).parents[2]
 UNIT = ROOT / "deploy/systemd/fabricwatch.service"

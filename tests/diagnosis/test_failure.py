@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 
-from tests.fake_ras import communicator, json_report, text_report
-from tests.scenes import Job, event, fired, only, stamp, steps, time_passes, timeout, verdict
+from support.fake_ras import communicator, json_report, text_report
+from support.scenes import Job, event, fired, only, stamp, steps, time_passes, timeout, verdict
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 

@@ -4,8 +4,8 @@ import pytest
 
 from fabricwatch.events import Checkpoint, Evaluation, Step
 from fabricwatch.state.timesheet import Timesheet
-from tests.logs import OOM, analyse
-from tests.scenes import Job, stamp, steps, timeout
+from support.logs import OOM, analyse
+from support.scenes import Job, stamp, steps, timeout
 
 
 def save(number, began, ended=None):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.logs import OOM
-from tests.scenes import Job, fired, only, stamp, steps, time_passes, timeout, verdict
+from support.logs import OOM
+from support.scenes import Job, fired, only, stamp, steps, time_passes, timeout, verdict
 
 PORT_ERROR = "NET/IB : mlx5_0:1 Got async error event: port error"
 KILLED = "failed (exitcode: -9) local_rank: 1 (pid: {}) of binary: python"

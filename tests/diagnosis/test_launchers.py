@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenes import Job, fired, only, stamp, steps, timeout, verdict
+from support.scenes import Job, fired, only, stamp, steps, timeout, verdict
 
 SPAWN = "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal "
 REMOTE = "[rank0]: RuntimeError: NCCL error: remote process exited or there was a network error"

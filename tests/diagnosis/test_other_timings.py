@@ -8,9 +8,9 @@ from fabricwatch.breakdown.ledger import Ledger
 from fabricwatch.breakdown.summary import summarise
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
-from tests.logs import analyse, command
+from support.logs import analyse, command
+from support.scenes import T0, Job, fired, only, stamp, steps, time_passes, timeout, verdict
 from tests.parsing.traces import calls, job_traces
-from tests.scenes import T0, Job, fired, only, stamp, steps, time_passes, timeout, verdict
 
 
 def slow_rank(rank, step):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from support.scenes import T0, Job, only, stamp, step, steps, time_passes, timeout, verdict
 from tests.diagnosis.test_judge import traceback
-from tests.scenes import T0, Job, only, stamp, step, steps, time_passes, timeout, verdict
 
 DONE = "Training completed!"
 EXIT = "failed (exitcode: 1) local_rank: 0 (pid: 100) of binary: python"

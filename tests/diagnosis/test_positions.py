@@ -5,8 +5,8 @@ import json
 import pytest
 
 from fabricwatch.metrics.call_signatures import pack_order, unpack_order
-from tests.fake_ras import communicator, json_report
-from tests.scenes import Job, event, only, time_passes, verdict
+from support.fake_ras import communicator, json_report
+from support.scenes import Job, event, only, time_passes, verdict
 
 
 def stalled(tmp_path, job):

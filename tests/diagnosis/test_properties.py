@@ -15,7 +15,7 @@ import pytest
 
 from fabricwatch.simulate import SCENARIOS, Options, simulate
 from fabricwatch.simulate.output import contained, precise
-from tests.logs import OOM, analyse
+from support.logs import OOM, analyse
 
 SEEDS = range(100, 100 + int(os.environ.get("PROPERTY_SEEDS", 1)))
 LOCATED = ("rank_missing", "collective_mismatch", "rank_crashed", "link_fault", "checkpoint")

@@ -7,9 +7,9 @@ from fabricwatch.diagnosis import stopped
 from fabricwatch.diagnosis.evidence import adapters
 from fabricwatch.diagnosis.evidence.positions import Lockstep, Position
 from fabricwatch.diagnosis.hypothesis import detectors
+from support.logs import ROOT
+from support.scenes import Job, only, timeout, verdict
 from tests.diagnosis.test_positions import status
-from tests.logs import ROOT
-from tests.scenes import Job, only, timeout, verdict
 
 DETECTOR, ADAPTER = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/development.md").read_text())
 IMPORTS = """

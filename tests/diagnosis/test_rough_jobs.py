@@ -3,7 +3,7 @@
 import pytest
 
 from fabricwatch.simulate import Options
-from tests.scoring import diagnosed, innocents, wrong_verdict
+from support.scoring import diagnosed, innocents, wrong_verdict
 
 SAMPLED = {"nccl": "2.29.3", "inspector_interval": 0.5}
 FAULTS = {

@@ -9,8 +9,8 @@ from fabricwatch.config import Config, LatencyConfig
 from fabricwatch.engine import Engine
 from fabricwatch.events import Step
 from fabricwatch.state.step_times import StepTimes
-from tests import logs
-from tests.scenes import T0, Job, event, fired, only, sample, stamp, verdict
+from support import logs
+from support.scenes import T0, Job, event, fired, only, sample, stamp, verdict
 
 MEGATRON = (
     "{stamp} iteration {n}/ 9999 | elapsed time per iteration (ms): {ms:.1f} | global batch size: {work} |"

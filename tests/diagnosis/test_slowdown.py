@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from tests.scenes import Job, event, fired, only, stamp, step, steps, time_passes, verdict
+from support.scenes import Job, event, fired, only, stamp, step, steps, time_passes, verdict
 
 
 def slow_rank(culprit, by=0.3, since=0):

@@ -12,10 +12,10 @@ from fabricwatch.doctor.examine import examine
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.node.sysfs import NicReader
-from tests.fake_job import NO_PID, FakeJob
-from tests.fake_ras import FakeRas, communicator, json_report
-from tests.fake_sysfs import FakeSysfs
-from tests.services import free_port
+from support.fake_job import NO_PID, FakeJob
+from support.fake_ras import FakeRas, communicator, json_report
+from support.fake_sysfs import FakeSysfs
+from support.services import free_port
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from tests.logs import ROOT, T, analyse, command, job, verdict
+from support.logs import ROOT, T, analyse, command, job, verdict
 
 HANG = [("rank_missing", "critical", [2], ["gpu-a01"])]
 STAMP = datetime.fromtimestamp(T, UTC).strftime("%Y-%m-%dT%H:%M:%S.000000000Z")

@@ -17,9 +17,9 @@ import pytest
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.sources.logs import inflate, unpack
-from tests.logs import COMMAND, ROOT, analyse, command, environment, job, verdict
+from support.logs import COMMAND, ROOT, analyse, command, environment, job, verdict
+from support.services import wait_for
 from tests.parsing.test_content import BINARIES
-from tests.services import wait_for
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -224,7 +224,7 @@ def test_checkpoints_are_skipped_and_told_once_for_each_form(tmp_path):
 AS_NOBODY = """
 import os, sys
 from pathlib import Path
-from tests.logs import analyse, verdict
+from support.logs import analyse, verdict
 os.chdir(sys.argv[1])
 analyse(Path("job.log"))
 os.geteuid() or os.setuid(65534)

@@ -12,7 +12,7 @@ import pytest
 
 from fabricwatch import events as e
 from fabricwatch.errors import FabricwatchError
-from tests.logs import OOM, T, analyse, command, read, verdict
+from support.logs import OOM, T, analyse, command, read, verdict
 
 TRACEBACK = ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>', "    main()"]
 

@@ -9,8 +9,8 @@ from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.drivers.assembly import build_engine
 from fabricwatch.parsing.tables import Tables
+from support.scenes import T0, Job, only, steps, time_passes, timeout, verdict
 from tests.diagnosis.test_judge import traceback
-from tests.scenes import T0, Job, only, steps, time_passes, timeout, verdict
 
 DONE = "Training completed!"
 

@@ -13,7 +13,7 @@ from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.parsing.lines.order import is_newest_first
 from fabricwatch.parsing.lines.stamps import Calendar
-from tests.logs import ROOT, T, analyse, coll, command, info, verdict
+from support.logs import ROOT, T, analyse, coll, command, info, verdict
 
 LOG = ROOT / "sample_logs/hang.log"
 REVERSED = "\n".join(reversed(LOG.read_text().splitlines()))

@@ -7,7 +7,7 @@ from fabricwatch.config import Config
 from fabricwatch.drivers.pipe import Stream
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.parser import Tally
-from tests.logs import ROOT, T, analyse, coll, job, pieces, tables, verdict
+from support.logs import ROOT, T, analyse, coll, job, pieces, tables, verdict
 
 LOGS = [job().encode(), job().encode("utf-16"), (ROOT / "sample_logs/hang.log").read_bytes()]
 

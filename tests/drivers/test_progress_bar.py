@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from tests.fake_job import FakeJob
-from tests.terminal_process import InTerminal
+from support.fake_job import FakeJob
+from support.terminal_process import InTerminal
 
 AT_ONCE = "import fabricwatch.drivers.progress_bar as bar; bar.DELAY = bar.INTERVAL = 0"
 NEVER = "import fabricwatch.drivers.progress_bar as bar; bar.DELAY = 3600"

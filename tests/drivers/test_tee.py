@@ -15,8 +15,8 @@ from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from tests.logs import analyse, command, environment, job
-from tests.services import wait_for
+from support.logs import analyse, command, environment, job
+from support.services import wait_for
 
 DATA = Random(1).randbytes(100_000) + b"\r\n\x1b[0m\0\n" + job().encode() + b"no newline"
 IMPATIENT = (

@@ -5,7 +5,7 @@ import pytest
 
 from fabricwatch.fleet.verdict import Fleet
 from fabricwatch.simulate import Options, simulate
-from tests.fleet import nodes, remote_write, stores
+from support.fleet import nodes, remote_write, stores
 
 DAY = 86400
 

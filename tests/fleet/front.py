@@ -4,7 +4,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlencode
 
-from tests.daemon_process import fetch
+from support.daemon_process import fetch
 
 
 class _Handler(BaseHTTPRequestHandler):

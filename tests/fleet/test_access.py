@@ -12,9 +12,9 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.client import Prometheus
 from fabricwatch.serving.access import WITHHELD, Access, servable
 from fabricwatch.verdict import Evidence, Incident, Report
-from tests.daemon_process import Daemon
+from support.daemon_process import Daemon
+from support.services import program
 from tests.fleet.front import Front
-from tests.services import program
 
 pytestmark = pytest.mark.real_service
 

@@ -9,8 +9,8 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet import history
 from fabricwatch.fleet.verdict import NO_SIDECARS
+from support.fleet.nodes import Node, by_host, findings, nodes_of, scrapes
 from tests.fleet.command import diagnose
-from tests.fleet.nodes import Node, by_host, findings, nodes_of, scrapes
 
 
 def played(job, nodes, seconds):

@@ -8,11 +8,11 @@ from urllib.parse import quote
 import pytest
 
 from fabricwatch.simulate import Options, simulate
-from tests.daemon_process import fetch
+from support.daemon_process import fetch
+from support.fleet.live import HOSTS, Cluster, play
+from support.fleet.nodes import by_host
+from support.services import program
 from tests.fleet.command import diagnose
-from tests.fleet.live import HOSTS, Cluster, play
-from tests.fleet.nodes import by_host
-from tests.services import program
 
 SETTINGS = """
 [stall]

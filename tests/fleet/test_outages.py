@@ -12,10 +12,10 @@ import pytest
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.verdict import Fleet
-from tests.daemon_process import Daemon
+from support.daemon_process import Daemon
+from support.fleet.nodes import nodes_of, scrapes
 from tests.fleet.command import diagnose
 from tests.fleet.front import Front
-from tests.fleet.nodes import nodes_of, scrapes
 
 pytestmark = pytest.mark.real_service
 

@@ -8,7 +8,7 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.client import Prometheus
 from fabricwatch.fleet.verdict import Fleet
 from fabricwatch.report.postmortem import Postmortem
-from tests.fleet.nodes import CONFIG, nodes_of, scrapes
+from support.fleet.nodes import CONFIG, nodes_of, scrapes
 from tests.report.pages import command, drawn_text, section
 
 pytestmark = pytest.mark.real_service

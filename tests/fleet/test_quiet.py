@@ -8,7 +8,7 @@ import yaml
 from fabricwatch.alerting.pages import PAGE
 from fabricwatch.promql.rules import render_rules
 from fabricwatch.simulate import SCENARIOS
-from tests.fleet import nodes
+from support.fleet import nodes
 
 pytestmark = pytest.mark.real_service
 SMALL = {"hosts": 3, "gpus": 1, "step_seconds": 1.5}

@@ -5,8 +5,8 @@ import pytest
 from fabricwatch.fleet import timing
 from fabricwatch.fleet.verdict import Fleet
 from fabricwatch.simulate import SCENARIOS
-from tests.fleet import nodes, remote_write
-from tests.fleet.parity import SLOWDOWNS, Case, accusations
+from support.fleet import nodes, remote_write
+from support.fleet.parity import SLOWDOWNS, Case, accusations
 
 pytestmark = pytest.mark.real_service
 NAMES = sorted(set(SCENARIOS) - {"hang_default_logs"})

@@ -7,8 +7,8 @@ import pytest
 
 from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.simulate import Options, simulate
-from tests.daemon_process import Daemon
-from tests.fleet import nodes
+from support.daemon_process import Daemon
+from support.fleet import nodes
 
 ROOT = Path(__file__).parents[2]
 

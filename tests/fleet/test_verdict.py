@@ -7,9 +7,9 @@ from itertools import repeat
 
 import pytest
 
+from support.fleet.nodes import Node, by_host, every_counter, findings, nodes_of, on_files, scrapes
+from support.scenes import T0
 from tests.diagnosis.test_positions import pipeline_hang
-from tests.fleet.nodes import Node, by_host, every_counter, findings, nodes_of, on_files, scrapes
-from tests.scenes import T0
 
 pytestmark = pytest.mark.real_service
 

@@ -8,7 +8,7 @@ from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.parser import text_string_to_metric_families
 
 from fabricwatch.metrics.exposition import FAMILIES, MAX_LABEL, Exposition
-from tests.services import program
+from support.services import program
 
 PARTS = {"summary": ["_sum", "_count"], "histogram": ["_bucket", "_count"]}
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from fabricwatch.parsing import parser, tool_output
 from fabricwatch.parsing.job.calls import Calls
-from tests.logs import read
+from support.logs import read
 
 
 def _each_by_itself(self, lines, events):

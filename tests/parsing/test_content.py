@@ -17,7 +17,7 @@ from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.forms import HEAD, TEXT, form_of
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Tally
-from tests.logs import T, coll, job, pieces, tables
+from support.logs import T, coll, job, pieces, tables
 
 DUMP = {"version": "2.4", "entries": [{"profiling_name": "nccl:all_reduce", "collective_seq_id": 7}]}
 WEIGHTS = numpy.random.default_rng(1).normal(0, 0.02, HEAD).astype("float32")

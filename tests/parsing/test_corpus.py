@@ -7,7 +7,7 @@ from operator import attrgetter
 import pytest
 
 from fabricwatch import events as e
-from tests.logs import ROOT, analyse, parser
+from support.logs import ROOT, analyse, parser
 
 CORPUS = ROOT.parent / "shared/corpus/jobs"
 pytestmark = pytest.mark.skipif(not CORPUS.is_dir(), reason="needs ../shared/corpus")

@@ -8,7 +8,7 @@ import pytest
 from fabricwatch.events import Call
 from fabricwatch.parsing.job import flight_recorder
 from fabricwatch.parsing.job.flight_recorder import looks_like_dump, parse_dump
-from tests.fake_ras import communicator, json_report
+from support.fake_ras import communicator, json_report
 
 START = 1_780_000_000
 

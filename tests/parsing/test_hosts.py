@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from fabricwatch import events as e
-from tests.logs import coll, info, read
+from support.logs import coll, info, read
 
 BOOTSTRAP = "Bootstrap: Using eth0:10.0.0.1<0>"
 MESSAGES = [

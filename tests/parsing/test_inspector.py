@@ -4,7 +4,7 @@ import pytest
 
 from fabricwatch import events as e
 from fabricwatch.parsing.parser import Tally
-from tests.logs import T, only, read, record
+from support.logs import T, only, read, record
 
 TIMING = e.Timing(
     T, "gpu-a00", "job.log", 1, 4120, "0xc4", 0, 4, 2, "AllReduce", 7, 4096, 0.0016, "kernel_gpu"

@@ -1,7 +1,7 @@
 import pytest
 
 from fabricwatch import events as e
-from tests.logs import T, coll, info, only, read
+from support.logs import T, coll, info, only, read
 
 B = "comm 0x55d0 rank 3 nranks 16 cudaDev 1 nvmlDev 5 busId 5d000"
 OLD = "comm 0x55d0 rank 3 nranks 16 cudaDev 5 busId 5d000"

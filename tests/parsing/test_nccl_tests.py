@@ -1,7 +1,7 @@
 import pytest
 
 from fabricwatch import events as e
-from tests.logs import info, only, read
+from support.logs import info, only, read
 
 SIZES = "   134217728      33554432     float"
 FIRST, SECOND = "  3000.00   44.74   80.00       0", "  2990.00   44.89   81.00       2"

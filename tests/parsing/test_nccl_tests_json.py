@@ -6,7 +6,7 @@ import pytest
 from fabricwatch import events as e
 from fabricwatch.baseline.record import record
 from fabricwatch.parsing.job.nccl_tests_json import DAMAGED, parse_sweep
-from tests.baseline.sweeps import compared, document, measured, table, times
+from support.sweeps import compared, document, measured, table, times
 
 
 @pytest.mark.parametrize("layout", [{}, {"separators": (",", ":")}, {"indent": 2}])

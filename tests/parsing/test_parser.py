@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fabricwatch.events import AnyEvent, Event
 from fabricwatch.parsing.job.messages import MAX_MESSAGE
 from fabricwatch.parsing.parser import Parser, Tally
-from tests.logs import OOM, ROOT, T, analyse, coll, job, parser, pieces, read, record
+from support.logs import OOM, ROOT, T, analyse, coll, job, parser, pieces, read, record
 from tests.parsing.general_path import by_the_general_path
 from tests.parsing.test_prefixes import LABELS, UTC_STAMP, docker
 from tests.parsing.test_progress_lines import ENDS, OTHERS, STEPS

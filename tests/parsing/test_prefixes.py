@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from fabricwatch import events as e
-from tests.logs import OOM, WATCHDOG, T, coll, info, only, read, record
+from support.logs import OOM, WATCHDOG, T, coll, info, only, read, record
 
 UTC_STAMP = "2026-03-02T14:07:11.250000000Z"
 LABELS = [

@@ -6,7 +6,7 @@ import pytest
 
 from fabricwatch.events import JobEnd
 from fabricwatch.parsing.parser import Tally
-from tests.logs import info, only, read, tables
+from support.logs import info, only, read, tables
 
 TITAN = "[titan] 2026-03-02 14:07:11,250 - root - INFO - "
 DEEPSPEED = "[2026-03-02 14:07:11,250] [INFO] [logging.py:96:log_dist] "

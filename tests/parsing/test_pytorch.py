@@ -1,7 +1,7 @@
 import pytest
 
 from fabricwatch import events as e
-from tests.logs import WATCHDOG, coll, info, only, read
+from support.logs import WATCHDOG, coll, info, only, read
 
 LOG = "[E302 14:07:11.408271257 ProcessGroupNCCL.cpp:616] "
 COUNTS = "last enqueued NCCL work: 41, last completed NCCL work: 40."

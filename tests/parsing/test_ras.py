@@ -8,7 +8,7 @@ from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.events import GroupStatus
 from fabricwatch.parsing.job.ras import RasText, parse_ras_json
-from tests.fake_ras import HASH, communicator, json_report, text_report
+from support.fake_ras import HASH, communicator, json_report, text_report
 
 GROUP = hex(HASH)
 

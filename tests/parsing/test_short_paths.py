@@ -12,7 +12,7 @@ from fabricwatch.parsing.job import routines
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.tables import ProgressLine
 from fabricwatch.parsing.word_index import Table
-from tests.logs import ROOT, WATCHDOG, coll, info, read, record, tables
+from support.logs import ROOT, WATCHDOG, coll, info, read, record, tables
 from tests.parsing.general_path import by_the_general_path
 from tests.parsing.test_parser import LINES, mutated
 from tests.parsing.test_prefixes import LABELS

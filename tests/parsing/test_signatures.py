@@ -12,7 +12,7 @@ import pytest
 
 from fabricwatch import events as e
 from fabricwatch.parsing.tables import fill
-from tests.logs import T, info, read, tables
+from support.logs import T, info, read, tables
 
 ROWS = tables().signatures.rows
 OWN_FAULTS = ("setup", "crash", "exception", "gpu")

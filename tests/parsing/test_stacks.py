@@ -6,7 +6,7 @@ import pytest
 
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
-from tests.logs import OOM, T, only, read, tables
+from support.logs import OOM, T, only, read, tables
 
 MAIN = [("main", "train.py", 88), ("<module>", "train.py", 120)]
 ALL_REDUCE = [

@@ -5,7 +5,7 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.resources import read_toml
-from tests.logs import ROOT, read, tables
+from support.logs import ROOT, read, tables
 
 
 @pytest.mark.parametrize(("section", "table"), [("signature", "signatures"), ("progress", "progress")])

@@ -3,7 +3,7 @@
 import pytest
 
 from fabricwatch.events import Fault, JobEnd, Step, Timeout
-from tests.logs import OOM, WATCHDOG, info, only, parser, read, tables
+from support.logs import OOM, WATCHDOG, info, only, parser, read, tables
 
 HEADER = "Traceback (most recent call last):"
 ENTRY = ['  File "/srv/fit.py", line 90, in <module>', "    main()"]

@@ -11,9 +11,9 @@ from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.job import trace_stream
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Tally
-from tests.logs import tables
+from support.logs import tables
+from support.scenes import T0
 from tests.parsing.traces import kernel, span, trace
-from tests.scenes import T0
 
 
 def read(text, name="trace.json", block=1 << 16):

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.scenes import T0
+from support.scenes import T0
 
 BASE = T0 - 5000
 

@@ -5,8 +5,8 @@ import pytest
 
 from fabricwatch.probe.build import FLAGS
 from fabricwatch.resources import shipped
+from support.services import program
 from tests.probe.playing import Build
-from tests.services import program
 
 STRICT = ("-Wall", "-Wextra", "-Wconversion", "-Werror")
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.daemon_process import Daemon
+from support.daemon_process import Daemon
 from tests.probe import playing as p
 from tests.probe.model import FAULTY, Model
 

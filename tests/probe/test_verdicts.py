@@ -8,7 +8,7 @@ import pytest
 from fabricwatch import events as e
 from fabricwatch.fleet.verdict import Fleet
 from fabricwatch.state.job import CLOSED
-from tests.fleet import nodes, remote_write, stores
+from support.fleet import nodes, remote_write, stores
 from tests.probe import playing as p
 from tests.probe.model import FAULTY, START, Model
 

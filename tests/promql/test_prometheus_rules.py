@@ -15,7 +15,7 @@ from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.promql.rules import render_rules, runbook
 from fabricwatch.resources import shipped
-from tests.services import program
+from support.services import program
 
 ALERTS = shipped("alerts")
 GROUPS = yaml.safe_load(render_rules(Config()))["groups"]

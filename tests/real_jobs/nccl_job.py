@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from support.services import free_port, wait_for
 from tests.real_jobs.tools import HERE
-from tests.services import free_port, wait_for
 
 RANKS, FAULTY_RANK, FAULTY_HOST = 4, 3, "node-2"
 # Below the ports that the kernel hands out by itself.

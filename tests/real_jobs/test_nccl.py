@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.daemon_process import Daemon
+from support.daemon_process import Daemon
 from tests.real_jobs.nccl_job import FAULTY_HOST, FAULTY_RANK, RANKS, Job, prepare
 from tests.real_jobs.tools import fabricwatch, real_python
 

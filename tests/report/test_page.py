@@ -8,9 +8,9 @@ import pytest
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.simulate import Options, simulate
+from support.services import program
 from tests.breakdown.records import record, write
 from tests.report.pages import command, drawn_text, section
-from tests.services import program
 
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>{{7*7}}"
 OFFLINE = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"

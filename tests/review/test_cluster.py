@@ -12,10 +12,10 @@ import msgspec
 import pytest
 
 from fabricwatch.review.reading import review
-from tests.logs import COMMAND, OOM, command, environment
+from support.logs import COMMAND, OOM, command, environment
+from support.scenes import steps
+from support.services import free_port, wait_for
 from tests.review.trees import UTC_CONFIG, raised, started, write
-from tests.scenes import steps
-from tests.services import free_port, wait_for
 
 distributed = pytest.importorskip("distributed")
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]

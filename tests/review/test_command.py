@@ -13,12 +13,12 @@ from fabricwatch.review.cores import KILLED, on_cores
 from fabricwatch.review.page import as_html
 from fabricwatch.review.reading import review
 from fabricwatch.review.tables import as_text
-from tests.logs import OOM, ROOT, command
+from support.logs import OOM, ROOT, command
+from support.scenes import steps
+from support.services import program
+from support.terminal_process import InTerminal
 from tests.report.test_page import MARKUP, OFFLINE
 from tests.review.trees import UTC_CONFIG, raised, reviewed, row, started, write
-from tests.scenes import steps
-from tests.services import program
-from tests.terminal_process import InTerminal
 
 LOGS = {
     f"slurm-{n}.out": [

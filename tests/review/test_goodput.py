@@ -6,9 +6,9 @@ import pytest
 from msgspec import structs
 
 from fabricwatch.simulate.week import WeekOptions, record_week
-from tests.logs import OOM
+from support.logs import OOM
+from support.scenes import stamp, step, steps, timeout
 from tests.review.trees import raised, reviewed, row, save, started
-from tests.scenes import stamp, step, steps, timeout
 
 HOSTS = ["n1", "n2"]
 # It starts for 100 s, trains for 500, saves for 40, and trains for 200 more, until second 840.

@@ -5,9 +5,9 @@ from random import Random
 import pytest
 
 from fabricwatch.review.lemons import Trial, standings
-from tests.logs import OOM
+from support.logs import OOM
+from support.scenes import stamp, timeout
 from tests.review.trees import raised, reviewed, row, started
-from tests.scenes import stamp, timeout
 
 NAMES = [f"n{number}" for number in range(24)]
 

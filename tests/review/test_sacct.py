@@ -10,8 +10,8 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.review.sacct import read_export
 from fabricwatch.text import decode
+from support.scenes import T0
 from tests.review.trees import HEADER, row
-from tests.scenes import T0
 
 ROWS = [
     HEADER,

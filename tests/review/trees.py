@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from fabricwatch.config import Config
 from fabricwatch.review.reading import one_by_one, review
-from tests.scenes import T0, stamp
+from support.scenes import T0, stamp
 
 UTC_CONFIG = Config(timezone="UTC")
 HEADER = "JobID|JobName|User|State|ExitCode|NodeList|FailedNode|AllocTRES|Eligible|Start|End"

@@ -10,8 +10,8 @@ import threading
 import pytest
 
 from fabricwatch.serving.client import Endpoint, RequestFailed, TooLarge, TooSlow
-from tests.scripted_server import ScriptedServer, answer
-from tests.services import wait_for
+from support.scripted_server import ScriptedServer, answer
+from support.services import wait_for
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Alert
 from fabricwatch.sinks.alertmanager import AlertmanagerSender, Outbox, Pace
-from tests.services import free_port, program, wait_for
+from support.services import free_port, program, wait_for
 
 # No periodic resend within a test, unless it asks for one.
 QUICK = Pace(resend=600, first_retry=0.01, longest_retry=0.05)

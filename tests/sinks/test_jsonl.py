@@ -7,8 +7,8 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Step
 from fabricwatch.sinks import jsonl
-from tests.logs import coll, read
-from tests.services import wait_for
+from support.logs import coll, read
+from support.services import wait_for
 
 
 def steps(*numbers):

@@ -9,7 +9,7 @@ from fabricwatch.config import Config
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.state import latency, topology
-from tests.scenes import T0
+from support.scenes import T0
 
 TABLES, CONFIG = Tables([]), Config()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenes import Job, only, stamp, steps, time_passes, timeout, verdict
+from support.scenes import Job, only, stamp, steps, time_passes, timeout, verdict
 
 
 def under(folder, files):

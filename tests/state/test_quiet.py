@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenes import (
+from support.scenes import (
     T0,
     Job,
     event,

@@ -7,7 +7,7 @@ import pytest
 from fabricwatch.config import Config
 from fabricwatch.diagnosis.evidence.ports import HINDRANCES, CountedFabric
 from fabricwatch.drivers.analysis import Analysis
-from tests.scenes import T0, sample
+from support.scenes import T0, sample
 
 
 def signs(tmp_path, lines):

@@ -13,11 +13,11 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.serving.server import Server, text
 from fabricwatch.top import client
 from fabricwatch.top.access import client_for
-from tests.daemon_process import Daemon
-from tests.fake_job import FakeJob
-from tests.fake_sysfs import FakeSysfs
-from tests.services import free_port, program
-from tests.terminal_process import InTerminal
+from support.daemon_process import Daemon
+from support.fake_job import FakeJob
+from support.fake_sysfs import FakeSysfs
+from support.services import free_port, program
+from support.terminal_process import InTerminal
 
 QUICK = "import fabricwatch.top.screen as s; s.POLL = s.REDRAW = 0.1"
 BUILD = 'fabricwatch_build_info{version="9"} 1'

@@ -3,7 +3,7 @@
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.verdict import MAX_LAGGARDS
-from tests.fake_job import FakeJob
+from support.fake_job import FakeJob
 
 
 def laggards(folder, ranks, steps=0, late=None, behind=(), silence=0):

@@ -5,7 +5,7 @@ import pytest
 
 from fabricwatch.sources.node import ethtool
 from fabricwatch.sources.node.ethtool import Ethtool
-from tests.fake_sysfs import FakeSysfs
+from support.fake_sysfs import FakeSysfs
 
 SYS = Path("/sys")
 WANTED = {"rx_prio3_pause", "rx_prio4_pause", "n" * 32}

@@ -8,7 +8,7 @@ from fabricwatch.engine import Engine
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Gpu
 from fabricwatch.sources.node.nvml import GpuReader
-from tests.logs import T, info, read, tables, verdict
+from support.logs import T, info, read, tables, verdict
 
 pynvml = pytest.importorskip("pynvml")
 

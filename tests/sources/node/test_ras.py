@@ -6,7 +6,7 @@ import pytest
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.sources.node.ras import RasClient
-from tests.fake_ras import FakeRas, communicator, json_report, text_report
+from support.fake_ras import FakeRas, communicator, json_report, text_report
 
 REPORT = json_report(communicator([9, 9, 8]))
 

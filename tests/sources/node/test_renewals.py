@@ -5,8 +5,8 @@ import pytest
 from fabricwatch.config import Config
 from fabricwatch.engine import Engine
 from fabricwatch.sources.node.scrape import Scraper
-from tests.logs import T, tables
-from tests.scripted_server import ScriptedServer, answer
+from support.logs import T, tables
+from support.scripted_server import ScriptedServer, answer
 
 SWITCH = 'nvswitch_interface_sp_rx_pause{}{{net_host_name="leaf1",interface="swp1",sp="3"}}'
 OF_A_SWITCH = SWITCH.format(""), SWITCH.format("_duration")

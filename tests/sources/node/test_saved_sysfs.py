@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fabricwatch.sources.node.saved_sysfs import saved_trees
-from tests.fake_sysfs import FakeSysfs
+from support.fake_sysfs import FakeSysfs
 
 CORPUS = Path(__file__).parents[4] / "shared/corpus/fabric"
 

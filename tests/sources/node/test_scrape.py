@@ -15,10 +15,10 @@ from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.sources.node import scrape
 from fabricwatch.sources.node.scrape import Scraper
 from fabricwatch.sources.node.sysfs import NicReader
-from tests.fake_sysfs import FakeSysfs
-from tests.logs import tables
-from tests.scripted_server import ScriptedServer, answer
-from tests.services import free_port, program, wait_for
+from support.fake_sysfs import FakeSysfs
+from support.logs import tables
+from support.scripted_server import ScriptedServer, answer
+from support.services import free_port, program, wait_for
 
 NAMES = CounterNames()
 SAMPLE = b'rdma_np_cnp_sent_total{device="mlx5_0",port="1"} 123\n'

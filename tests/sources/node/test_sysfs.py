@@ -7,8 +7,8 @@ from fabricwatch.engine import Engine
 from fabricwatch.events import Counter, Link
 from fabricwatch.parsing.counter_names import CounterNames
 from fabricwatch.sources.node.sysfs import LINK_REPEAT_SECONDS, RESCAN_SECONDS, REST_SECONDS, TRIES, NicReader
-from tests.fake_sysfs import FakeSysfs
-from tests.logs import T, tables
+from support.fake_sysfs import FakeSysfs
+from support.logs import T, tables
 
 NAMES = CounterNames()
 WAIT = "counters/port_xmit_wait"

@@ -3,8 +3,8 @@
 import time
 
 from fabricwatch.errors import FabricwatchError
+from support.services import wait_for
 from tests.parsing.switch.switch_text import brief
-from tests.services import wait_for
 
 
 def until_seen(channel, *wanted):

@@ -14,9 +14,9 @@ from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import gnmi, gnmi_stream, gnmi_wire
-from tests.fake_gnmi import FakeSwitch, response
+from support.fake_gnmi import FakeSwitch, response
+from support.services import wait_for
 from tests.parsing.switch.switch_text import brief
-from tests.services import wait_for
 from tests.sources.switch.polling import until_error, until_seen
 
 pytestmark = pytest.mark.real_service

@@ -18,7 +18,7 @@ from fabricwatch.config import Otlp
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import otlp
-from tests.services import wait_for
+from support.services import wait_for
 
 TABLES = Tables()
 METHOD = f"/{otlp.SERVICE}/Export"

@@ -16,7 +16,7 @@ from fabricwatch.events import Counter, Link, Neighbour
 from fabricwatch.parsing.switch.tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import snmp
-from tests.services import program, wait_for
+from support.services import program, wait_for
 
 TABLES = Tables()
 SECRET = "s3cret-words"

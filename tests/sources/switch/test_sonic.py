@@ -13,8 +13,8 @@ from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import sonic
+from support.services import free_port, program, wait_for
 from tests.parsing.switch.switch_text import brief
-from tests.services import free_port, program, wait_for
 from tests.sources.switch.polling import until_error, until_seen
 
 pytestmark = pytest.mark.real_service

@@ -14,7 +14,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.services import wait_for
+from support.services import wait_for
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

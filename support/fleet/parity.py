@@ -5,7 +5,7 @@ from dataclasses import replace
 from fabricwatch.fleet import history
 from fabricwatch.simulate import Options, simulate
 from fabricwatch.simulate.scenarios import rough, slowdowns, steps
-from tests.fleet import nodes
+from support.fleet import nodes
 
 SLOWDOWNS = (*slowdowns.SCENARIOS, *steps.SCENARIOS, *rough.SCENARIOS)
 

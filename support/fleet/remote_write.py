@@ -3,8 +3,8 @@
 import struct
 import urllib.request
 
-from tests.daemon_process import fetch
-from tests.services import wait_for
+from support.daemon_process import fetch
+from support.services import wait_for
 
 STALE = struct.pack("<Q", 0x7FF0000000000002)
 # One block for all time, so that any past moment can be written.

@@ -4,8 +4,8 @@ import contextlib
 import json
 import subprocess
 
-from tests.daemon_process import fetch
-from tests.services import free_port, program, wait_for
+from support.daemon_process import fetch
+from support.services import free_port, program, wait_for
 
 PIDS = {}  # by URL, for a benchmark to read what a server costs
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import termios
 
-from tests.services import wait_for
+from support.services import wait_for
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 

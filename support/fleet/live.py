@@ -12,10 +12,10 @@ import yaml
 from fabricwatch.config import load_config
 from fabricwatch.promql.rules import render_rules
 from fabricwatch.resources import shipped
-from tests.daemon_process import Daemon, fetch
-from tests.fleet import stores
-from tests.fleet.nodes import by_host
-from tests.services import wait_for
+from support.daemon_process import Daemon, fetch
+from support.fleet import stores
+from support.fleet.nodes import by_host
+from support.services import wait_for
 
 HOSTS = 8
 

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: stand-ins, real programs on loopback, log builders and scoring."""

@@ -1,0 +1,1 @@
+"""Sidecars, Prometheus and its kin on loopback, and simulated jobs to play to them."""
