@@ -48,7 +48,8 @@ def failures(daemon):
 def accused(daemon):
     """Waits for a verdict with a culprit, and returns its cause, reason and ranks."""
     (found,) = daemon.wait_until(lambda: [i for i in failures(daemon) if i["culprit"]["ranks"]], "a culprit")
-    assert found["culprit"]["hosts"] == [FAULTY_HOST]
+    # RAS can name a lost process by its address alone, which both pretend hosts have.
+    assert set(found["culprit"]["hosts"]) - {"127.0.0.1"} == {FAULTY_HOST}
     return found["cause"], found["reason"], found["culprit"]["ranks"]
 
 
