@@ -163,7 +163,10 @@ def _summary(spell: SlowSpell) -> str:
             f"{when}{spell.count:,} spikes cost {spell.share:.0%} of the time: each adds about "
             f"{spell.lost / spell.count:.3g} s, where a step takes {spell.usual.seconds:.3g} s"
         )
-    now, expected = spell.seconds / spell.count, (spell.seconds - spell.lost) / spell.count
+    now, expected = (
+        spell.seconds / spell.count,
+        (spell.seconds - spell.lost) / spell.count or spell.usual.seconds,
+    )
     is_scaled = not math.isclose(expected, spell.usual.seconds, rel_tol=0.01)
     return (
         f"{when}steps {'take' if spell.is_open else 'took'} {now:.3g} s, {now / expected:.2f} times the usual "

@@ -9,6 +9,7 @@ counts its steps from the start. A log may have no time stamps, so nothing here 
 """
 
 from functools import lru_cache
+from itertools import dropwhile
 from operator import attrgetter
 from typing import Literal
 
@@ -17,6 +18,16 @@ from msgspec import Struct, structs
 from fabricwatch.config import LatencyConfig
 from fabricwatch.events import Checkpoint, Evaluation, Step
 from fabricwatch.state.naming import unrotated
+from fabricwatch.state.step_blocks import (
+    Level,
+    Sample,
+    Spikes,
+    level_of,
+    onset_in,
+    recurring_share,
+    spikes_in,
+    work_of,
+)
 from fabricwatch.verdict import Evidence, Incident, Lead
 
 MAX_SERIES = 8
@@ -31,37 +42,15 @@ BLOCK_SAMPLES, BLOCK_SECONDS = 5, 10
 LEARNING_BLOCKS, BASELINE_BLOCKS = 2, 12
 # A rise is lasting after so many blocks in a row, each up by this share and by this multiple of the noise.
 PROOFS = ((2, 0.5, 5), (3, 0.25, 4), (6, 0.0, 2))
+WITHIN_BLOCKS, BETWEEN_BLOCKS = (
+    2.5,
+    1.5,
+)  # turn the distance from a quartile to the median into a standard error
 RECOVERY_BLOCKS = 2
 SAME_WORK = 1.1
 # A spike is this many times the usual time, and this many spreads above it.
-SPIKE_MULTIPLE, SPIKE_SPREADS = 1.5, 9
-ROUND_STEPS = 100
+SPIKE_MULTIPLE, SPIKE_SPREADS = 1.3, 9
 SPIKE_BLOCKS, LEAST_SPIKY_BLOCKS = 24, 5
-
-
-class Sample(Struct, array_like=True, gc=False):
-    """One line, or several where a line covers too little time to be measured."""
-
-    seconds: float  # for each step
-    steps: int
-    work: float  # in each step, in whatever unit; 0 if unknown
-    time: float  # 0 if unknown
-    line: Step  # the last
-    starts_over: bool  # the count of steps has just begun again
-
-
-class Level(Struct, array_like=True, gc=False):
-    """The median of a block, or of several."""
-
-    seconds: float
-    spread: float  # from the lower quartile to the median, which spikes do not move
-    work: float
-    samples: int
-    line: Step  # one that shows it
-
-    def allowing(self, work: float) -> float:
-        """Returns the time for a step with that much work. Less work need not take less time."""
-        return self.seconds * (work / self.work if work > self.work > 0 else 1)
 
 
 class Coincidence(Struct):
@@ -94,14 +83,12 @@ class SlowSpell(Struct):
     def share(self) -> float:
         return self.lost / self.seconds if self.seconds else 0.0
 
-
-class Spikes(Struct, array_like=True, gc=False):
-    """Those of one block."""
-
-    seconds: float  # of the whole block
-    lost: float = 0.0
-    count: int = 0
-    worst: Sample | None = None
+    def charge(self, samples: list[Sample]) -> None:
+        """Adds what these steps have cost. By their median, so that a pause among them does not count."""
+        level, steps = level_of(samples), sum([sample.steps for sample in samples])
+        self.lost += max(0.0, level.seconds - self.usual.allowing(level.work)) * steps
+        self.seconds += level.seconds * steps
+        self.count, self.last = self.count + steps, samples[-1]
 
 
 class Series(Struct):
@@ -125,6 +112,8 @@ class Series(Struct):
     levels: list[Level] = []  # the latest that were not slow
     usual: Level | None = None
     spread: float = 0.0  # of single steps, as a share of the usual time
+    # The least of any block. Every other step may be long by design, as with gradient accumulation.
+    rhythm: float = 0.0
     noise: float = 0.0  # of a block's median, as a share of it
     before: list[Sample] = []  # the last block that was not slow
     suspect: list[list[Sample]] = []  # the slow blocks since
@@ -166,7 +155,7 @@ class Series(Struct):
         if self.elapsed < shortest:
             return False
         seconds = self.elapsed / self.steps
-        work = _work(event, previous, steps, seconds)
+        work = work_of(event, previous, steps, seconds)
         self.block.append(Sample(seconds, self.steps, work, time, event, self.starts_over))
         self.block_seconds += self.elapsed
         self.block_steps += self.steps
@@ -181,7 +170,7 @@ class Series(Struct):
         return True
 
     def _close_block(self, config: LatencyConfig) -> None:
-        block, level = self.block, _level(self.block)
+        block, level = self.block, level_of(self.block)
         self.seconds += self.block_seconds
         self.block, self.block_seconds, self.block_steps = [], 0.0, 0
         if not (usual := self.usual):
@@ -196,8 +185,9 @@ class Series(Struct):
             self._suspect(block, usual)
             return
         # Slow blocks that led to no lasting rise were spikes.
+        multiple = max(SPIKE_MULTIPLE * self.rhythm, (1 + self.spread) ** SPIKE_SPREADS)
         for each in (*self.suspect, block):
-            self._watch_spikes(_spikes(each, usual, self.spread), usual, config)
+            self._watch_spikes(spikes_in(each, usual, multiple), usual, config)
         self._learn(level, block)
 
     def _learn(self, level: Level, block: list[Sample]) -> None:
@@ -209,16 +199,15 @@ class Series(Struct):
         levels.append(level)
         del levels[:-BASELINE_BLOCKS]
         self.before, self.suspect = block, []
+        self.rhythm = min(self.rhythm, level.rhythm) if levels[1:] else level.rhythm
         if len(levels) < LEARNING_BLOCKS:
             return
         ordered = sorted(levels, key=attrgetter("seconds"))
         middle, quartile = ordered[len(ordered) // 2], ordered[len(ordered) // 4]
         self.spread = sum([each.spread for each in levels]) / len(levels) / middle.seconds
         # A median's standard error, by the scatter within blocks and by that between them.
-        within, between = (
-            2.5 * self.spread / middle.samples**0.5,
-            1.5 * (1 - quartile.seconds / middle.seconds),
-        )
+        within = WITHIN_BLOCKS * self.spread / middle.samples**0.5
+        between = BETWEEN_BLOCKS * (1 - quartile.seconds / middle.seconds)
         self.noise = max(within, between)
         # The luckiest stretch of a long run is no fair standard.
         if not self.usual or is_young or middle.seconds < (1 - 2 * self.noise) * self.usual.seconds:
@@ -232,19 +221,19 @@ class Series(Struct):
     def _suspect(self, block: list[Sample], usual: Level) -> None:
         """Notes a slow block, and opens a spell once there are enough in a row."""
         self.suspect.append(block)
-        rises = [level.seconds / usual.allowing(level.work) - 1 for level in map(_level, self.suspect)]
+        rises = [level.seconds / usual.allowing(level.work) - 1 for level in map(level_of, self.suspect)]
         if not any(
             len(rises) >= count and min(rises[-count:]) >= max(share, multiple * self.noise)
             for count, share, multiple in PROOFS
         ):
             return
         samples = [sample for each in (self.before, *self.suspect) for sample in each]
-        onset = _onset(samples, usual, 1 + rises[0] / 2)
+        onset = onset_in(samples, usual, 1 + rises[0] / 2)
         if any(sample.starts_over for sample in samples[max(0, onset - 1) : onset + 2]):
             self._forget()  # another stage, or another model
             return
         spell = SlowSpell("rise", usual, samples[onset], samples[-1])
-        _charge(spell, samples[onset:])
+        spell.charge(samples[onset:])
         self.spikes = []
         if spikes := self.open_spell("spikes"):
             spikes.is_open = False
@@ -254,7 +243,7 @@ class Series(Struct):
     def _follow(self, spell: SlowSpell, block: list[Sample], is_slow: bool) -> None:
         self.calm = 0 if is_slow else self.calm + 1
         if is_slow:
-            _charge(spell, block)
+            spell.charge(block)
         elif self.calm >= RECOVERY_BLOCKS:
             spell.is_open, self.before = False, block
 
@@ -264,16 +253,13 @@ class Series(Struct):
         del window[:-SPIKE_BLOCKS]
         if not (found.count or spell):
             return
-        # One long pause is no habit, so the worst block is left out.
-        spiky = sorted([each for each in window if each.count], key=lambda each: each.lost)
-        longest = spiky[-1].lost if spiky else 0.0
-        share = (sum([each.lost for each in spiky]) - longest) / (sum([w.seconds for w in window]) - longest)
         if spell:
-            spell.is_open = share >= config.spike_share / 2
+            spell.is_open = recurring_share(window, 0) >= config.spike_share / 2
             counted = [found] if spell.is_open else []
-        elif share >= config.spike_share and len(spiky) >= LEAST_SPIKY_BLOCKS:
-            costly = (at for at, each in enumerate(window) if each.lost >= config.spike_share * each.seconds)
-            counted = window[next(costly, 0) :]
+        elif recurring_share(window, LEAST_SPIKY_BLOCKS) >= config.spike_share:
+            counted = (
+                list(dropwhile(lambda each: each.lost < config.spike_share * each.seconds, window)) or window
+            )
             first = next(each.worst for each in counted if each.worst)
             self._keep(spell := SlowSpell("spikes", usual, first, first))
         else:
@@ -294,76 +280,8 @@ class Series(Struct):
         if not (spell.is_open and spell.kind == "rise" and self.block) or self.calm:
             return spell
         whole = structs.replace(spell)
-        _charge(whole, self.block)
+        whole.charge(self.block)
         return whole
-
-
-def _work(event: Step, previous: Step, steps: int, seconds: float) -> float:
-    """Returns a measure of a step's work that its time grows no faster than. Attention is quadratic in length."""
-    batch, length = event.batch or 0.0, event.sequence_length
-    if not length and event.tokens and previous.tokens and event.tokens > previous.tokens:
-        tokens = (event.tokens - previous.tokens) / steps
-        return tokens * tokens / batch if batch else tokens
-    if length:
-        return (batch or 1) * length * length
-    return batch or (event.throughput or 0.0) * seconds
-
-
-def _level(block: list[Sample]) -> Level:
-    """Returns the median. Where work differs between steps, their times are scaled to the median work first."""
-    works = sorted([sample.work for sample in block])
-    work = works[len(works) // 2]
-    if 0 < works[0] < works[-1]:
-        times = [sample.seconds * min(1, work / sample.work) for sample in block]
-    else:
-        times = [sample.seconds for sample in block]
-    ordered = sorted(times)
-    middle = ordered[(len(ordered) - 1) // 2]
-    spread = middle - ordered[(len(ordered) - 1) // 4]
-    return Level(middle, spread, work, len(block), block[times.index(middle)].line)
-
-
-def _onset(samples: list[Sample], usual: Level, ratio: float) -> int:
-    """Returns the place from which most samples are above that multiple of the usual time, and before it few."""
-    best, onset, score = 0, len(samples) - 1, 0
-    for at in reversed(range(len(samples))):
-        score += 1 if samples[at].seconds > ratio * usual.allowing(samples[at].work) else -1
-        if score > best:
-            best, onset = score, at
-    return onset
-
-
-def _charge(spell: SlowSpell, samples: list[Sample]) -> None:
-    """Adds what these steps have cost. By their median, so that a pause among them does not count."""
-    level, steps = _level(samples), sum([sample.steps for sample in samples])
-    spell.lost += max(0.0, level.seconds - spell.usual.allowing(level.work)) * steps
-    spell.seconds += level.seconds * steps
-    spell.count, spell.last = spell.count + steps, samples[-1]
-
-
-def _spikes(block: list[Sample], usual: Level, spread: float) -> Spikes:
-    found = Spikes(sum([sample.seconds * sample.steps for sample in block]))
-    multiple = max(SPIKE_MULTIPLE, (1 + spread) ** SPIKE_SPREADS)
-    least, was_long = multiple * usual.seconds, False
-    for sample in block:
-        is_long = sample.seconds > least and sample.seconds > multiple * usual.allowing(sample.work)
-        if is_long and not _may_be_no_step(sample):
-            found.lost += (sample.seconds - usual.allowing(sample.work)) * sample.steps
-            found.count += not was_long
-            found.worst = sample if not found.worst or sample.seconds > found.worst.seconds else found.worst
-        was_long = is_long
-    return found
-
-
-def _may_be_no_step(sample: Sample) -> bool:
-    """Says whether a long gap between two lines has a harmless reading.
-
-    Trainers evaluate and save at round step numbers, and many do not say so. And output that waited in a buffer
-    looks like a long step to a reader that times its arrival.
-    """
-    line = sample.line
-    is_round = line.step is not None and line.step % ROUND_STEPS <= sample.steps
-    return not line.duration and (is_round or not line.time)
 
 
 _unrotated = lru_cache(maxsize=4096)(unrotated)

@@ -73,6 +73,12 @@ def test_spikes_count_once_they_cost_a_tenth(tmp_path, extra, reasons):
     assert all(incident.harm.step_share == pytest.approx(1 / 6, abs=0.02) for incident in incidents)
 
 
+def test_slow_steps_that_come_in_bursts_are_spikes(tmp_path):
+    times = [seconds * (1.45 if n > 60 and n % 12 < 5 else 1) for n, seconds in enumerate(noisy((200, 1)))]
+    incident = only(verdict(tmp_path, train=log(times)))
+    assert (incident.reason, incident.harm.step_share) == ("step_spikes", pytest.approx(0.16, abs=0.02))
+
+
 WITH_WORK = [
     MEGATRON,
     "{stamp} iteration {n}/ 9999 | consumed tokens: {tokens} | elapsed time per iteration (ms): {ms:.1f} |",
@@ -106,6 +112,7 @@ HEALTHY = {
     "a short spell in a long run": log(noisy((1500, 1), (25, 1.8), (500, 1))),
     "a smaller batch, with less done in a second": log(noisy((60, 2), (120, 1.5)), work=lambda n: 512 >> (n > 60)),
     "steps that vary widely": log(noisy((2000, 1), noise=0.4)),
+    "gradient accumulation": log([seconds * (1 + (n % 4 == 0)) for n, seconds in enumerate(noisy((400, 1)))]),
     "stamps in whole seconds": log([1.48] * 200 + [1.52] * 200, "{second} step {n} | loss 2.5"),
     "evaluation": log([1 + 9 * (n % 25 == 0) for n in range(400)], between=lambda n: ["Running evaluation"] * (n % 25 == 0)),
     "unannounced evaluation": log([1 + 30 * (n % 100 == 0) for n in range(900)], STAMPED),
@@ -133,6 +140,15 @@ def test_collective_timing_that_explains_the_steps_replaces_them(tmp_path):
     )
     assert only(report).cause == "compute_straggler"
     assert not fired(report, "StepTimeHigh")
+
+
+def test_absurd_times_break_nothing(tmp_path):
+    lines = [f"step {n} | loss 2.5 | time 0.25s" for n in range(200)]
+    lines += [
+        f"step {n * 10**12} | loss 2.5 | time {999_999_999 if n % 5 == 0 or n > 60 else 0.25}s"
+        for n in range(1, 99)
+    ]
+    assert verdict(tmp_path, train=lines).incidents[0].cause == "unexplained_slowdown"
 
 
 def live(times, buffered=1):
