@@ -108,7 +108,8 @@ class Canvas:
     def time_axis(self, axes: Axes, start: float, end: float) -> None:
         end = max(end, start + 0.01)
         step = next(
-            (s for s in _TICKS if (end - start) / s <= 9), 86400 * math.ceil((end - start) / 6 / 86400)
+            (s for s in _TICKS if (end - start) / s <= (9 if s >= 1 else 6)),
+            86400 * math.ceil((end - start) / 6 / 86400),
         )
         layout = "%b %d %H:%M" if step > 7200 else "%H:%M" if step >= 60 else "%H:%M:%S"
         layout = "%Y-%m-%d" if step >= 86400 else layout

@@ -48,10 +48,9 @@ def _lanes(history: History, report: Report, job: Job | None) -> dict[str, list[
 
 
 def _steps(bins: Bins[str], job: Job | None) -> Row:
-    """One source speaks for the job."""
-    return max(
-        (row for source, row in bins.rows.items() if job and source in job.sources), key=len, default={}
-    )
+    """Returns the step times of the source that has most. One point makes no picture."""
+    rows = (row for source, row in bins.rows.items() if job and source in job.sources and len(row) > 1)
+    return max(rows, key=len, default={})
 
 
 def _draw_steps(axes: Axes, row: Row, width: float) -> None:
