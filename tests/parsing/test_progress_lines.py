@@ -286,8 +286,24 @@ def test_a_resumed_deepspeed_job_has_one_count_of_steps():
     assert [event.step for event in read(*(DEEPSPEED + line for line in lines))] == [8001, 8002, 8003]
 
 
+CALL = (
+    DEEPSPEED
+    + "[Rank 3] comm op: reduce_scatter_tensor | time (ms): 1.25 | msg size: 1.5 KB | algbw (Gbps): 9"
+)
+
+
+def test_deepspeeds_comms_logger_gives_a_call_with_its_time_and_size():
+    call = only(CALL)
+    assert (call.op, call.duration, call.bytes, call.rank) == ("ReduceScatter", 0.00125, 1536, 3)
+
+
 def test_every_row_is_the_first_to_match_some_line():
-    lines = [case[0] for case in STEPS + ENDS + RETRIES + BARS + SERVING] + LOOK_ALIKES + SERVERS + [timer(1)]
+    lines = (
+        [case[0] for case in STEPS + ENDS + RETRIES + BARS + SERVING]
+        + LOOK_ALIKES
+        + SERVERS
+        + [timer(1), CALL]
+    )
     lines += [line for group in OTHERS.values() for line in group]
     plain = [re.sub(r"\x1b\[\d+m", "", line).strip() for line in lines]
     matched = [found[0] for line in plain if (found := tables().progress.match(line))]
