@@ -42,7 +42,7 @@ from support.fleet import live, nodes, remote_write, stores
 from support.fleet.parity import Case, accusations
 from support.services import wait_for
 
-NAMED_WITHIN, VERDICT_WITHIN, INTERVAL = 20, 15, 5
+NAMED_WITHIN, PAGED_WITHIN, VERDICT_WITHIN, INTERVAL = 20, 70, 15, 5
 GPUS, MODELS = 8, 4
 RECENT = 65  # seconds of samples before the verdict
 WINDOWS = {60: 95, 120: 125}  # prometheus.window, and for how long the rules are run with it
@@ -77,12 +77,12 @@ def time_to_page(seed):
 
 
 def page(runs):
-    worst = 0
+    in_time = True
     for seed in range(runs):
         named, paged = time_to_page(seed)
         print(f"run {seed}: named after {named:.1f} s, paged after {paged:.1f} s", flush=True)
-        worst = max(worst, named)
-    return worst <= NAMED_WITHIN
+        in_time &= named <= NAMED_WITHIN and paged <= PAGED_WITHIN
+    return in_time
 
 
 def parity(seeds):

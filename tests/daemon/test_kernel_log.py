@@ -36,15 +36,23 @@ def kmsg(tmp_path):
     return path
 
 
-def test_an_xid_pages_with_its_reason_and_next_step(run, train, kmsg):
-    daemon = run("--kernel-log", kmsg)
-    job = train(daemon, ranks=1)
-    job.stop()
+def test_an_xid_sharpens_the_page_of_a_hang_and_sends_no_second_one(run, train, kmsg, receiver):
+    daemon = run("--kernel-log", kmsg, "--alertmanager", receiver.url)
+    job = train(daemon)
+    job.hang(missing=0)
+    first = daemon.wait_until(lambda: receiver.alerts("TrainingIncident"), "a page")[0]
+    assert first["labels"].items() >= {"cause": "rank_missing", "host": "node-a"}.items()
     append(kmsg, record(XID))
-    (page,) = daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "a page")
-    assert page["labels"].items() >= {"reason": "gpu_failed", "action": "drain", "host": "node-a"}.items()
-    assert f"pid {job.pids[0]}. Drain the host" in page["summary"]
+    daemon.wait_until(lambda: daemon.metric("incident", reason="gpu_failed"), "a sharper verdict")
+    daemon.let_pass(0.5)
+    assert len(daemon.alerts("TrainingIncident")) == 1
     assert "kernel" not in daemon.blind_spots()
+    daemon.stop()  # which sends once more
+    sent = receiver.alerts("TrainingIncident")
+    assert all((each["labels"], each["startsAt"]) == (first["labels"], first["startsAt"]) for each in sent)
+    notes = sent[-1]["annotations"]
+    assert (notes["reason"], notes["action"], notes["pid"]) == ("gpu_failed", "drain", str(job.pids[0]))
+    assert notes["next_step"].startswith("Drain the host")
 
 
 def test_only_the_kill_of_a_jobs_own_rank_is_its_incident(run, train, kmsg):
