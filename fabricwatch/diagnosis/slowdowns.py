@@ -3,11 +3,10 @@
 from fabricwatch.causes import CAUSES
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.findings import Findings
-from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.hypothesis import Hypothesis, detectors
 from fabricwatch.diagnosis.slow.straggler import is_masked
 from fabricwatch.diagnosis.slow_wires import add_slow_wires
-from fabricwatch.diagnosis.step_growth import Cost, growth, growth_of_periods, usual_step
+from fabricwatch.diagnosis.step_growth import losses
 from fabricwatch.state.job import Slowdown
 from fabricwatch.verdict import Harm
 
@@ -15,7 +14,7 @@ MAX_SLOWDOWNS = 32
 LINGERING = 3  # for this many times its proof, an earlier cause still shows in waiting times
 # Parts of the share for an incident. Step times measure a loss to a point or two, and an estimate errs upwards.
 MEASURED, ESTIMATED, GOING_ON = 0.7, 0.9, 0.5
-LEAST_WITH_EXPERTS = 0.7  # of the estimate
+LONGEST_STEP = 3  # times the usual
 MAIN_PART = 1 / 3  # of what all of a job's faults cost, from which one pages for them
 
 Slowdowns = dict[str, Slowdown]  # the open ones by cause, and past ones under keys of their own
@@ -48,45 +47,22 @@ def track(slowdowns: Slowdowns, case: Case, findings: Findings) -> None:
     _close(slowdowns, current, now, proof_takes)
 
 
-def _price(proposed: list[Hypothesis], slowdowns: Slowdowns, case: Case) -> dict[str, float]:
-    """Gives each estimated fault its share of the step's growth, or none if that is too little for an incident.
+def _price(proposed: list[Hypothesis], slowdowns: Slowdowns, case: Case) -> dict[str, float | None]:
+    """Gives each estimated fault its share of the step, or none if that is too little for an incident.
 
-    Returns the step time before each, where it is known.
+    Returns the step time before each.
     """
     costs = {found.cause: found.cost for found in proposed if found.cost}
-    usual = {}
-    for cause, cost in costs.items():
-        if seconds := (cause in slowdowns and slowdowns[cause].usual_step) or usual_step(case, cost):
-            usual[cause] = seconds
-    measured = (
-        _share_out({cause: costs[cause] for cause in usual}, min(usual.values()), case) if usual else {}
-    )
+    lost = losses(costs, {cause: slowdown.usual_step for cause, slowdown in slowdowns.items()}, case)
     for found in proposed:
-        if not found.cost:
-            continue
-        if found.cause in measured:
-            share, part = measured[found.cause], MEASURED
-            found.share = share
-        else:
-            estimate, part = found.cost.estimate, ESTIMATED
-            grown = growth_of_periods(case, found.cost)
-            found.share = estimate if grown is None else min(max(grown, estimate / 3), found.cost.ceiling)
-            share = max(estimate, found.share)
-        if share < case.config.latency.incident_share * (GOING_ON if found.cause in slowdowns else part):
-            found.share = 0.0
-    return usual
-
-
-def _share_out(costs: dict[str, Cost], usual: float, case: Case) -> dict[str, float]:
-    """Divides the step's growth among faults, so that it is counted once."""
-    latest = max(costs.values(), key=lambda cost: (bool(cost.bursts), cost.onset.by))
-    grown, estimated = growth(case.steps.recent, usual, latest), sum(cost.estimate for cost in costs.values())
-    if grown is None or estimated <= 0:
-        return {}
-    # Experts change the step time by as much as a mild fault does, and can hide it.
-    if Layout(case.timings).has_experts:
-        grown = max(grown, LEAST_WITH_EXPERTS * estimated)
-    return {cause: min(grown * cost.estimate / estimated, cost.ceiling) for cause, cost in costs.items()}
+        if found.cost:
+            loss = lost[found.cause]
+            share, part = (
+                (loss.share, MEASURED) if loss.is_exact else (max(loss.share, found.cost.estimate), ESTIMATED)
+            )
+            least = case.config.latency.incident_share * (GOING_ON if found.cause in slowdowns else part)
+            found.share = loss.share if share >= least else 0.0
+    return {cause: loss.usual_step for cause, loss in lost.items()}
 
 
 def _continued(slowdowns: Slowdowns, found: Hypothesis) -> Slowdown | None:
@@ -107,11 +83,14 @@ def _update(slowdowns: Slowdowns, found: Hypothesis, case: Case, proof_takes: fl
     before, since = slowdown.incident, max(slowdown.updated, now - proof_takes)
     if not before.started_at and found.cost and found.cost.onset.is_known:
         since = min(found.cost.onset.by, now)
+    # A port's counters recover before the timings show it, and slight evidence against a rank comes and goes.
     if before.culprit and not incident.culprit:
-        incident = (
-            before  # a port's counters recover before the timings show it, and slight evidence comes and goes
-        )
-    seconds = (before.harm.seconds if before.harm else 0) + found.share * (now - since)
+        incident = before
+    # A save or an evaluation between two steps is no part of the loss.
+    running = (
+        min(now - since, LONGEST_STEP * proof_takes / config.persist_steps) if before.harm else now - since
+    )
+    seconds = (before.harm.seconds if before.harm else 0) + found.share * running
     gpus = case.roster.size or len(case.roster.processes)
     incident.harm = Harm(round(found.share, 3), round(seconds, 3), round(seconds * gpus / 3600, 4))
     incident.started_at, incident.resolved_at, incident.is_slowdown = before.started_at or since, None, True

@@ -294,8 +294,10 @@ class Latency(Struct):
         self.all_to_all |= other.all_to_all
 
 
-def call_periods(times: Sequence[float], numbers: Sequence[int]) -> list[tuple[float, float]]:
-    """Returns the time between calls over each span of a few samples, with the span's end.
+def call_periods(
+    times: Sequence[float], numbers: Sequence[int], pauses: Sequence[float] = ()
+) -> list[tuple[float, float]]:
+    """Returns the time between calls over each span of a few samples in which no pause ends, with the span's end.
 
     Records are stamped when they are written, so one sample's span says little.
     """
@@ -303,7 +305,7 @@ def call_periods(times: Sequence[float], numbers: Sequence[int]) -> list[tuple[f
     return [
         (end, (end - start) / (last - first))
         for (start, first), (end, last) in zip(points, points[SPAN:], strict=False)
-        if last > first and end > start
+        if last > first and end > start and not (pauses and any(start < pause <= end for pause in pauses))
     ]
 
 

@@ -162,7 +162,7 @@ def _cause_of(case: Case, slowness: Slowness) -> Hypothesis | None:
     if not spots and not slowness.is_clear:
         return None
     evidence = slowness.evidence + [item for spot in spots[:2] for item in spot.evidence[:3]]
-    if (spots or slowness.measured) and (save := _save_behind(case, slowness)):
+    if save := _save_behind(case, slowness):
         evidence = [quote(save, "the save that the slow steps fall in"), *evidence[:4]]
         summary = f"the job is slowed while it saves: {slowness.what}"
         return Hypothesis("checkpoint_contention", "likely", summary, evidence, next_step=SAVES)
