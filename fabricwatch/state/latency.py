@@ -28,6 +28,7 @@ LONGEST_GAP = 1000  # calls that one record can stand for
 QUIET_SECONDS, QUIET_ROUNDS = 60, 10  # after which a call no longer waits for a rank
 CLOCKS_APART = 1.0
 PIPELINE_PEERS = 2
+LEAST_EXCHANGE = 0.001  # of wall time
 SPAN = 4  # samples over which the period of a collective is measured
 DECAY = 0.85
 
@@ -101,14 +102,26 @@ class Latency(Struct):
     elapsed: float = 0.0  # decayed by round, so calls / elapsed is a recent rate
     skew_share: float | None = None  # of the latest round
     pipelined: bool = False  # Sends and Recvs are timed
-    all_to_all: bool = False  # ranks exchange with all of a group, as experts do
     slow: int = 0
+
+    @property
+    def has_all_to_all(self) -> bool:
+        """Whether ranks exchange with all of a group in every step, as experts do. One gather to a root is no such thing."""
+        exchanging = sum(
+            rank.busy_share > LEAST_EXCHANGE
+            and any(len(peers) > PIPELINE_PEERS for peers in rank.peers.values())
+            for rank in (self.ranks.values() if self.pipelined else ())
+        )
+        return 2 * exchanging > len(self.ranks) or any(
+            series.first.op == "AlltoAll" and series.samples >= SETTLING_ROUNDS
+            for series in self.series.values()
+        )
 
     @property
     def traits(self) -> list[str]:
         """What the fleet must know of these timings, and cannot tell from their totals."""
         has_gaps = any(series.has_gaps for series in self.series.values())
-        return list(compress(TRAITS, (self.pipelined, self.all_to_all, has_gaps)))
+        return list(compress(TRAITS, (self.pipelined, self.has_all_to_all, has_gaps)))
 
     def destination(self, event: Timing, process: str, lookup: Lookup | None) -> Destination:
         rank = self.ranks.setdefault(process, RankTimes())
@@ -122,7 +135,6 @@ class Latency(Struct):
                 return Destination(totals)
             series = self.series[key] = Series(event)
             self.shapes[event.comm_id] = event.nranks, event.nnodes
-            self.all_to_all |= event.op == "AlltoAll"
             if lookup:
                 series.refer_to(lookup)
         series.members[event.comm_rank] = process
@@ -133,9 +145,8 @@ class Latency(Struct):
 
     def _spent(self, rank: RankTimes, event: Timing, peer: int) -> Spent:
         self.pipelined = True
-        if not self.all_to_all:
-            rank.peers.setdefault(event.comm_id, set()).add(peer)
-            self.all_to_all = len(rank.peers[event.comm_id]) > PIPELINE_PEERS
+        if len(peers := rank.peers.setdefault(event.comm_id, set())) <= PIPELINE_PEERS:
+            peers.add(peer)
         side = 1 if peer > event.comm_rank else -1
         kind = f"{event.op}/{event.nranks}/{event.nnodes > 1}/{side}/{event.bytes.bit_length()}"
         return rank.spent.setdefault(kind, Spent())
@@ -291,7 +302,6 @@ class Latency(Struct):
         self.shapes = other.shapes | self.shapes
         self.newest = other.newest | self.newest
         self.pipelined |= other.pipelined
-        self.all_to_all |= other.all_to_all
 
 
 def call_periods(

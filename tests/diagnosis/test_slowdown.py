@@ -34,6 +34,16 @@ def test_the_straggler_is_named_and_not_the_partner_that_it_makes_late(tmp_path,
     assert "transfer times are at their baseline" in incident.network
 
 
+def test_a_call_within_each_node_at_start_up_does_not_hide_a_straggler(tmp_path):
+    job = Job(3)
+    job.groups["all"] = job.groups["world"]
+    for rank in range(job.size):
+        job._record(rank, job.group(rank, "tp"), 0, 0.001, 0.1)
+    # From here on it is plain data parallelism over all ranks. The other names keep their places, and so their ids.
+    job.groups = {name: ranks if name == "all" else [] for name, ranks in job.groups.items()}
+    assert only(verdict(tmp_path, job.timed(30, slow_rank(4)).files)).culprit.ranks == [4]
+
+
 def test_a_slow_host_is_named_with_all_its_ranks(tmp_path):
     job = Job(4).timed(40, lambda rank, _: 0.3 * (rank in (2, 3)))
     assert only(verdict(tmp_path, job.files)).culprit.ranks == [2, 3]

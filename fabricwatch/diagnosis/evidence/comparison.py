@@ -23,8 +23,10 @@ class Standing:
     is_placed: bool  # some of that was seen
     late: float = 0.0  # among its replicas, in the operations where that is consistent
     felt: float = 0.0  # the part of that which the others are known to have waited for
-    spread: float = 0.0  # the mean wait among its replicas, whoever it is for
-    spread_rise: float = 0.0  # above that at other times
+    spread: dict[str, float] = field(
+        default_factory=dict
+    )  # its replicas' mean wait for anybody, by operation
+    spread_rise: float = 0.0  # of all those, above other times
     by_op: dict[str, float] = field(default_factory=dict)
     consistent: set[str] = field(default_factory=set)
     at_other_times: dict[str, float] = field(default_factory=dict)  # the same, outside the periods
@@ -88,7 +90,7 @@ def _add(
             standing.waited += typical * series.rate - share
             standing.is_placed |= series.nnodes == 1 and len(values) >= LEAST_SAMPLES
             continue
-        standing.spread += spread
+        standing.spread[series.op] = standing.spread.get(series.op, 0.0) + spread
         standing.spread_rise += spread - usual_spread
         standing.by_op[series.op] = standing.by_op.get(series.op, 0.0) + share
         if len(others := _picked(history, outside)) > LEAST_SAMPLES:

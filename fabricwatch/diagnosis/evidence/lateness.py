@@ -28,7 +28,7 @@ NEARLY = 0.8  # of the share for an incident; an estimate that comes so close is
 # A wait elsewhere explains lateness from this part of it, since overlapped reductions count one delay several times.
 EXPLAINS = 0.35
 CEILING = 1.5  # times the waiting that a rank causes; a step cannot grow by more than is waited
-# Lateness after the optimizer is at most this part of all waiting, and at least this part of the rank's delay.
+# Lateness after the optimizer is at most this part of the waiting before it, and at least this part of the rank's delay.
 SLIGHT, OPTIMIZER = 1 / 4, 1 / 60
 # The rest are shares of wall time.
 MOST_SHARE = 0.99
@@ -105,9 +105,8 @@ def _suspects(
         if pattern and (pattern.seconds > margin or pattern.onset.is_known or is_known):
             found[rank] = pattern
         elif is_known and rank not in found and usual > margin / 2:
-            found[rank] = patterns.lasting(
-                points, usual, steps
-            )  # once named, it stays so until it is clearly back
+            # Once named, a rank stays so until it is clearly back.
+            found[rank] = patterns.lasting(points, usual, steps)
     for rank, pattern in found.items():
         if (process := series.members.get(rank)) and timings.loads[process].replicas == series.comm:
             yield _Suspect(process, pattern, pattern.seconds * series.rate)
@@ -202,17 +201,23 @@ class _Sifting:
             shares = {name: self._own_lateness(name, op) for name in self._ranks}
             top = max(shares.values())
             names = {name for name, share in shares.items() if STANDS_OUT * share > top}
-            if (
-                top >= max(NEWLY_OWN, self._longest / 200)
-                and top <= SLIGHT * max(self._longest, *(max(ranks[n].spread, ranks[n].late) for n in names))
-                and len({host_in(name) for name in names})
-                == 1  # ranks on several have waited for one slow link
-                and all(shares[name] >= top / 2 and self._fits(name, op, top) for name in names)
+            # Ranks on several hosts have waited for one slow link.
+            if top < max(NEWLY_OWN, self._longest / 200) or len({host_in(name) for name in names}) != 1:
+                continue
+            figures = (
+                each for name in (*names, *self._late) for each in (ranks[name].spread, ranks[name].by_op)
+            )
+            waiting = max(
+                (share for by_op in figures for other, share in by_op.items() if other != op), default=0.0
+            )
+            if top <= SLIGHT * waiting and all(
+                shares[n] >= top / 2 and self._fits(n, op, top) for n in names
             ):
                 # The times of an exchange between experts are too uneven to say who waited.
-                return {
-                    n for n in names if self._layout.has_experts or self._ranks[n].waited < TELLING_WAIT
-                }, top
+                free = {
+                    name for name in names if self._layout.has_experts or ranks[name].waited < TELLING_WAIT
+                }
+                return free, top
         return set(), 0.0
 
     def _own_lateness(self, name: str, op: str) -> float:

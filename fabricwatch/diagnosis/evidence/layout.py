@@ -65,9 +65,11 @@ class Layout:
     def has_experts(self) -> bool:
         """Whether replicas have groups among themselves. Their work then differs with where the tokens go."""
         sizes = {team.comm: team.nranks for team in self._timings.teams}
+        recurring = {team.comm for team in self._timings.teams if team.recurs}
         loads = self._timings.loads
         return self._timings.all_to_all or any(
-            len(team) > 1
+            comm in recurring
+            and len(team) > 1
             and team <= self.replicas.get(name := min(team), set())
             and sizes[comm] < sizes[loads[name].replicas or ""]
             for comm, team in self._teams.items()

@@ -12,6 +12,7 @@ from fabricwatch.diagnosis.evidence.quotes import Quotable
 from fabricwatch.state.latency import Latency
 from fabricwatch.state.series import Series, Tail, size_class
 
+RECURRING_SAMPLES = 8
 CURRENT_ROUNDS = 5  # a collective that has been missing for longer is no longer part of the step
 
 
@@ -81,6 +82,7 @@ class Team(NamedTuple):
     comm: str
     nranks: int
     processes: Collection[str]
+    recurs: bool = True  # it is part of the step, and not only of start-up or a save
 
 
 @dataclass
@@ -129,9 +131,12 @@ def timings_of(latency: Latency) -> Timings:
     return Timings(
         latency.round_length if latency.rounds else 0.0,
         [samples_of(series, latency.elapsed) for series in every if is_current(series)],
-        [Team(series.first.comm_id, series.first.nranks, series.members.values()) for series in every],
+        [
+            Team(s.first.comm_id, s.first.nranks, s.members.values(), s.samples >= RECURRING_SAMPLES)
+            for s in every
+        ],
         latency.ranks,
         latency.pipelined,
         latency.ends,
-        latency.all_to_all,
+        latency.has_all_to_all,
     )
