@@ -36,6 +36,7 @@ LEAST_WAIT, TELLING_WAIT, CLEAR_WAIT = 0.015, 0.035, 0.06  # healthy partners di
 BEYOND_SAMPLING = 0.15  # more lateness than any sampling of a healthy job's calls shows
 # Lateness after the optimizer: what GPUs of one model never differ by, and what counts if it is new.
 CLEARLY_OWN, NEWLY_OWN = 0.002, 0.0012
+MOST_OWN = 0.025  # more than that is not from an optimizer
 
 
 class Late(NamedTuple):
@@ -204,13 +205,7 @@ class _Sifting:
             # Ranks on several hosts have waited for one slow link.
             if top < max(NEWLY_OWN, self._longest / 200) or len({host_in(name) for name in names}) != 1:
                 continue
-            figures = (
-                each for name in (*names, *self._late) for each in (ranks[name].spread, ranks[name].by_op)
-            )
-            waiting = max(
-                (share for by_op in figures for other, share in by_op.items() if other != op), default=0.0
-            )
-            if top <= SLIGHT * waiting and all(
+            if self._is_slight(op, names, top) and all(
                 shares[n] >= top / 2 and self._fits(n, op, top) for n in names
             ):
                 # The times of an exchange between experts are too uneven to say who waited.
@@ -220,12 +215,25 @@ class _Sifting:
                 return free, top
         return set(), 0.0
 
+    def _is_slight(self, op: str, names: set[str], share: float) -> bool:
+        """Says whether so much lateness in one operation is too little to be what the ranks brought to the others."""
+        ranks = self._ranks
+        figures = (each for name in (*names, *self._late) for each in (ranks[name].spread, ranks[name].by_op))
+        waits = [wait for by_op in figures for other, wait in by_op.items() if other != op]
+        if not waits or share <= SLIGHT * max(waits):
+            return bool(waits)
+        # A sampling Inspector may have missed the reductions that were waited in. The new weights are gathered.
+        is_alone = len(names) == 1 and ranks[min(names)].consistent == {op}
+        return is_alone and op == "AllGather" and share <= MOST_OWN
+
     def _own_lateness(self, name: str, op: str) -> float:
         """Ranks with the same experts reduce their gradients together, so only a difference among them is one's own."""
         share = self._ranks[name].by_op.get(op, 0.0)
         if (others := self._layout.same_experts.get(name)) is None:
             return share
-        return share - median([self._ranks[other].by_op.get(op, 0.0) for other in others] or [share])
+        if not others:  # they are out of view
+            return share if abs(self._ranks[name].waited) < share / 2 else 0.0
+        return share - median([self._ranks[other].by_op.get(op, 0.0) for other in others])
 
     def _fits(self, name: str, op: str, share: float) -> bool:
         """Says whether a rank's lateness after the optimizer goes with the suspects', and is more than GPUs differ by."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from fabricwatch.diagnosis.congestion import Path, Spot, describe, worst_congested, worst_degraded
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.course import LONGEST_SAVE
-from fabricwatch.diagnosis.evidence.findings import Findings, Slow
+from fabricwatch.diagnosis.evidence.findings import NOTICEABLE, RISING_SAMPLES, Findings, Slow
+from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.evidence.patterns import MOSTLY, Onset, rise
 from fabricwatch.diagnosis.evidence.ports import CONGESTION, DEGRADED, at_places
 from fabricwatch.diagnosis.evidence.quotes import quote
@@ -49,6 +50,7 @@ SLOW_STEP = 1.15
 MOST_SHARE = 0.95
 CEILING = 4  # times the extra transfer time; Sends and Recvs are slowed too, and are no part of that
 MAX_ACCUSED = 4
+COMPARABLE = 3  # an operation with this fraction of another's transfer time is large too
 TELLING_MARKS = 0.04
 IN_SAVES = 0.9  # the share of slow samples that must fall within saves
 LONGEST_SAVE_STEPS = 50
@@ -75,12 +77,39 @@ def propose(case: Case, findings: Findings) -> Iterator[Hypothesis]:
         if (slowness := _from_steps(case)) and (found := _explain(case, slowness)):
             yield found
         return
+    if slow and all(_is_waiting(case, finding) for finding in slow):
+        # With experts, some group or other is always being waited for.
+        if (slowness := _from_transfers(case, slow)).is_clear and not Layout(case.timings).has_experts:
+            yield _unplaced(slowness)
+        return
     if slow and (faulty := _faulty_link(case, _from_transfers(case, slow), by_resending=False)):
         yield faulty
         # Another rail can be slow for a reason of its own.
         slow = [f for f in slow if f.is_high and not _passes(case, f, faulty)]
     if slow and (found := _explain(case, _from_transfers(case, slow))):
         yield found
+
+
+def _is_waiting(case: Case, slow: Slow) -> bool:
+    """Says whether the ranks in view only wait for others. A slow network would slow all their large operations."""
+    series = slow.series
+    return (
+        not series.complete
+        and not slow.by_siblings
+        and any(
+            other.comm == series.comm
+            and other.baseline
+            and slow.baseline < COMPARABLE * other.baseline
+            and max(other.transfer[-RISING_SAMPLES:]) < NOTICEABLE * other.baseline
+            for other in case.timings.series
+        )
+    )
+
+
+def _unplaced(slowness: Slowness) -> Hypothesis:
+    return Hypothesis(
+        "unknown", "unproven", slowness.what, slowness.evidence, reason="slow_transfers", next_step=WIDEN, cost=slowness.cost
+    )  # fmt: skip
 
 
 def _whom(case: Case, slow: Sequence[Slow]) -> list[Who]:
@@ -168,9 +197,7 @@ def _cause_of(case: Case, slowness: Slowness) -> Hypothesis | None:
         return Hypothesis("checkpoint_contention", "likely", summary, evidence, next_step=SAVES)
     if spots or slowness.measured:
         return _congestion(case, slowness, spots, evidence)
-    return Hypothesis(
-        "unknown", "unproven", slowness.what, evidence, reason="slow_transfers", next_step=WIDEN
-    )
+    return _unplaced(slowness)
 
 
 def _faulty_link(case: Case, slowness: Slowness, by_resending: bool) -> Hypothesis | None:
