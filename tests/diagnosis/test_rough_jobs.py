@@ -1,5 +1,7 @@
 """Slowdowns in noisy jobs, with pipelines, experts and background marks. benchmarks/slowdowns.py runs hundreds."""
 
+from dataclasses import replace
+
 import pytest
 
 from fabricwatch.simulate import Options
@@ -47,3 +49,15 @@ def test_two_faults_are_two_incidents_that_share_one_loss_and_page():
 @pytest.mark.parametrize("variant", ["pipeline", "experts"])
 def test_the_usual_bubble_is_no_incident(variant):
     assert not run("healthy_rough", variant=variant)[1].incidents
+
+
+HARD = {
+    "waiting for experts out of view is no slow network": ("healthy_rough", "experts", 1015455),
+    "the optimizer shows a slow rank whose reductions were not sampled": ("rough_straggler", "steady", 15109),
+}
+
+
+@pytest.mark.parametrize(("scenario", "variant", "seed"), HARD.values(), ids=HARD)
+def test_a_partial_view_misleads_no_verdict(scenario, variant, seed):
+    label, report = diagnosed(scenario, replace(Options.random(seed), variant=variant, coll_lines=False))
+    assert wrong_verdict(label, report.incidents) is None
