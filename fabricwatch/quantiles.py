@@ -25,8 +25,8 @@ def _bucket(seconds: float) -> int:
 
 
 class Sketch(Struct):
-    count: int = 0
-    buckets: dict[int, int] = {}
+    count: int = 0  # The samples.
+    buckets: dict[int, int] = {}  # Bucket ``i`` counts the times above 1.02^(i-1) and up to 1.02^i seconds.
 
     def __post_init__(self) -> None:
         if sum(self.buckets.values()) != self.count:

@@ -39,8 +39,8 @@ def duration(seconds: float) -> str:
 class Suspects(Struct):
     ranks: list[int] = []
     hosts: list[str] = []
-    devices: list[str] = []
-    switch_ports: list[str] = []
+    devices: list[str] = []  # RDMA devices.
+    switch_ports: list[str] = []  # Each is ``SWITCH:PORT``.
 
     def __bool__(self) -> bool:
         return bool(self.ranks or self.hosts or self.devices or self.switch_ports)
@@ -56,7 +56,7 @@ class Suspects(Struct):
 class Lead(Suspects):
     """Whom the evidence suggests and does not prove."""
 
-    why: str = ""
+    why: str = ""  # What suggests it.
 
     def __post_init__(self) -> None:
         self.why = mask(self.why)
@@ -75,13 +75,13 @@ class Standing(Struct):
 
     ranks: list[int]
     hosts: list[str]
-    where: str
+    where: str  # That place, in words.
 
 
 class Evidence(Struct):
     source: str
     line: int
-    text: str
+    text: str  # The line. From a pipe or a sidecar, COLL, timing and counter lines are put into words.
     note: str = ""  # what it shows, where the text doesn't say
 
     def __post_init__(self) -> None:
@@ -89,13 +89,13 @@ class Evidence(Struct):
 
 
 class Harm(Struct):
-    step_share: float  # of the step time, lost; 1 for a job that stopped
+    step_share: float  # The share of the step time that was lost. It is 1 for a job that stopped.
+    # The time lost. For a job that stopped, it is the sum of ``hang_seconds`` and ``redone_seconds``.
     seconds: float
-    gpu_hours: float  # 0 if the job's size is unknown
-    # For a job that stopped, the parts of ``seconds``.
-    hang_seconds: float = 0.0
-    redone_seconds: float = 0.0
-    assumed: bool = False  # the log says nothing of checkpoints, so the work redone is an estimate
+    gpu_hours: float  # The same in GPU-hours, or 0 if the job's size is unknown.
+    hang_seconds: float = 0.0  # From the stop to the end.
+    redone_seconds: float = 0.0  # The work since the last checkpoint.
+    assumed: bool = False  # No checkpoint is logged, so the work redone is an estimate of at most 30 minutes.
 
     def __str__(self) -> str:
         cost = duration(self.seconds) + (f" and {self.gpu_hours:,.2f} GPU-hours" if self.gpu_hours else "")
@@ -109,29 +109,30 @@ class Harm(Struct):
 
 
 class Incident(Struct):
-    cause: str  # a key of CAUSES
-    confidence: Confidence
+    cause: str  # One of the causes.
+    confidence: Confidence  # How well the evidence shows it.
     summary: str
     next_step: str
-    evidence: list[Evidence]
-    culprit: Suspects = field(default_factory=Suspects)
-    victims: Suspects = field(default_factory=Suspects)
-    severity: Severity = "critical"
+    evidence: list[Evidence]  # The lines that prove it.
+    culprit: Suspects = field(default_factory=Suspects)  # Only what the evidence proves.
+    victims: Suspects = field(default_factory=Suspects)  # Those that waited for it.
+    severity: Severity = "critical"  # A critical incident pages.
     owner: Owner = "job"
     job_id: str = ""
     started_at: float | None = None
-    resolved_at: float | None = None
+    resolved_at: float | None = None  # Null while it is open.
     ranks_seen: int = 0
     ranks_expected: int | None = None
-    harm: Harm | None = None
+    harm: Harm | None = None  # What it cost, or null if nothing shows a time.
     network: str | None = None  # why it isn't the network, where that can be shown
-    reason: str = ""
-    action: Action | None = None  # never None once it is made
-    leads: list[Lead] = []
-    positions: list[Standing] = []
-    message: str | None = None  # the job's own words, which the summary ends with
-    processes: list[Accused] = []
-    is_slowdown: bool = False  # the job goes on, so a later stop is a page of its own
+    reason: str = ""  # A finer name within the cause, such as ``port_down``. Any release can add more.
+    action: Action | None = None  # What to do. It is never null once the incident is made.
+    leads: list[Lead] = []  # Suspects that are not proved.
+    positions: list[Standing] = []  # Where the ranks stood, if no culprit is proved.
+    # The job's own words for its error, which the summary ends with. Pages leave them out.
+    message: str | None = None
+    processes: list[Accused] = []  # Up to eight of the culprit's processes.
+    is_slowdown: bool = False  # The job goes on, so a later stop is a page of its own.
 
     def __post_init__(self) -> None:
         """Masks secrets and fills in the cause's defaults, also for an incident that an earlier release stored."""
@@ -157,7 +158,7 @@ class Laggard(Struct):
 
     rank: int | None
     host: str | None
-    kind: Literal["behind", "late"]  # in counts of collectives, or by timing
+    kind: Literal["behind", "late"]  # It is behind in its count of collectives, or late by timing.
     summary: str
 
     def __str__(self) -> str:
@@ -167,17 +168,17 @@ class Laggard(Struct):
 
 class JobSummary(Struct):
     job_id: str
-    state: str
+    state: str  # ``running``, ``stalled``, ``completed``, ``cancelled``, ``failed`` or ``exited``.
     hosts: list[str]
     ranks_seen: int
     ranks_expected: int | None
-    versions: list[str]
-    networks: list[str]
-    signals: list[str]
+    versions: list[str]  # NCCL's versions.
+    networks: list[str]  # The networks that NCCL chose.
+    signals: list[str]  # The kinds of evidence that the job gave.
     step: int | None
     step_seconds: float | None
-    last_progress: float | None
-    laggards: list[Laggard] = []
+    last_progress: float | None  # When it last moved.
+    laggards: list[Laggard] = []  # Up to 16 ranks that others wait for now.
     workload: str | None = None
     sources: list[str] = []
     started_at: float | None = None
@@ -195,18 +196,18 @@ class Offender(Struct):
     """A host that was the culprit in several jobs."""
 
     host: str
-    job_ids: list[str]
-    causes: list[str]
+    job_ids: list[str]  # Those jobs.
+    causes: list[str]  # Their causes.
 
 
 class Report(Struct):
     schema: int = 1
-    incidents: list[Incident] = []
-    alerts: list[Alert] = []
+    incidents: list[Incident] = []  # One for each fault, the most severe first.
+    alerts: list[Alert] = []  # Alert events, with the resolved ones.
     blind_spots: list[str] = []
-    jobs: list[JobSummary] = []
-    events: dict[str, int] = {}
-    repeat_offenders: list[Offender] = []  # from Prometheus only
+    jobs: list[JobSummary] = []  # Each job that was found.
+    events: dict[str, int] = {}  # Counts by kind. It is empty if nothing was recognised.
+    repeat_offenders: list[Offender] = []  # Only with ``--prometheus``.
 
     def __post_init__(self) -> None:
         self.blind_spots = [mask(spot) for spot in self.blind_spots]

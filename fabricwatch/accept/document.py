@@ -11,18 +11,18 @@ State = Literal["pass", "warning", "fail", "not_judged"]
 
 
 class Check(Struct):
-    name: str
-    state: State
-    detail: str
+    name: str  # The check's name.
+    state: State  # Its result.
+    detail: str  # The reason, in words.
 
 
 class Row(Struct):
     """One size of a sweep, by the better of its two halves."""
 
     bytes: int
-    seconds: float
+    seconds: float  # Its time.
     bus_bandwidth: float  # bytes per second
-    wrong: int | None
+    wrong: int | None  # The wrong elements.
 
 
 class JudgedSweep(Struct):
@@ -32,9 +32,9 @@ class JudgedSweep(Struct):
     hosts: list[str]
     nranks: int
     bytes: int | None  # its largest size
-    bus_bandwidth: float | None  # at that size
-    checks: list[Check]
-    rows: list[Row]
+    bus_bandwidth: float | None  # At that size, in bytes a second.
+    checks: list[Check]  # Its own checks.
+    rows: list[Row]  # One for each size.
 
     def state_of(self, name: str) -> State | None:
         """Returns None for a check that does not apply to this sweep."""
@@ -47,9 +47,10 @@ class JudgedSweep(Struct):
 
 class Acceptance(Struct, kw_only=True):
     schema: int = 1
-    verdict: Verdict
+    verdict: Verdict  # The result.
     summary: str
-    checks: list[Check]
-    sweeps: list[JudgedSweep]
+    checks: list[Check]  # Each check, over all sweeps.
+    sweeps: list[JudgedSweep]  # Each sweep.
+    # For sweeps between pairs. A pair that finished and failed any check is among the slow ones.
     pairwise: Pairwise | None
     notes: list[str]

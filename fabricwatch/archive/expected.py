@@ -1,4 +1,8 @@
-"""How long a job's collective should take, by an archive."""
+"""How long a job's collective should take, by an archive.
+
+It is looked up among archived jobs first, within 6% of its size, and then between a sweep's neighbouring sizes,
+never outside them. Only a job with 4,000 calls of a size gives a p99.9, since a sweep's rows are averages.
+"""
 
 from bisect import bisect_left
 from operator import attrgetter

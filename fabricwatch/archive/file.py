@@ -44,10 +44,12 @@ class Shape(NamedTuple):
 class Point(Struct):
     """The times of one size."""
 
-    bytes: Annotated[int, Meta(gt=0, le=MAX_SIZE)]  # as nccl-tests counts them
-    median: Annotated[float, Meta(ge=SHORTEST, le=LONGEST)]
-    spread: Annotated[float, Meta(ge=0, le=100)] | None  # of log time; None below three samples
-    times: Sketch
+    # As nccl-tests counts them: for AllGather and ReduceScatter, all ranks' shares together.
+    bytes: Annotated[int, Meta(gt=0, le=MAX_SIZE)]
+    median: Annotated[float, Meta(ge=SHORTEST, le=LONGEST)]  # The median time.
+    # A robust standard deviation of log time. It is null below three samples.
+    spread: Annotated[float, Meta(ge=0, le=100)] | None
+    times: Sketch  # All of the times.
 
     def __post_init__(self) -> None:
         if not self.times.count:
@@ -64,13 +66,14 @@ class Point(Struct):
 
 
 class Series(Struct):
-    origin: Origin
-    op: str | None  # older nccl-tests do not print it
-    nranks: _Count  # 0 is unknown
+    origin: Origin  # What was measured.
+    op: str | None  # The collective. Older nccl-tests do not print it.
+    nranks: _Count  # The ranks, or 0 if unknown.
     nnodes: _Count
     variant: str  # a sweep's data type; a job's clock
+    # The factor from bytes over time to bus bandwidth.
     bus_factor: Annotated[float, Meta(ge=0, le=1000)] | None
-    points: Annotated[list[Point], Meta(min_length=1)]
+    points: Annotated[list[Point], Meta(min_length=1)]  # One for each size.
 
     def __post_init__(self) -> None:
         if any(a.bytes >= b.bytes for a, b in pairwise(self.points)):
@@ -87,9 +90,10 @@ class _Header(Struct):
 
 
 class Archive(Struct, kw_only=True):
-    format: str = FORMAT
-    version: int = VERSION
-    recorded_at: float
+    format: str = FORMAT  # Always ``fabricwatch-baseline``.
+    version: int = VERSION  # The format's version.
+    recorded_at: float  # When it was made.
+    # One for each collective, rank count, node count and variant.
     series: Annotated[list[Series], Meta(min_length=1)]
 
 

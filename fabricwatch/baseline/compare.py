@@ -23,7 +23,7 @@ _PROBLEMS = {"incomplete": "incomplete", "wrong_values": "with wrong values", "o
 class Failure(Struct):
     """A sweep that fails whatever its times are."""
 
-    problem: Problem
+    problem: Problem  # What is wrong with it.
     source: str
     line: int
     hosts: list[str]
@@ -32,12 +32,12 @@ class Failure(Struct):
 
 class Comparison(Struct, kw_only=True):
     schema: int = 1
-    verdict: Verdict
+    verdict: Verdict  # The result.
     summary: str
-    tolerance: float
-    results: list[Result]
-    failures: list[Failure]
-    pairwise: Pairwise | None
+    tolerance: float  # The rise in time that fails.
+    results: list[Result]  # One for each series and set of hosts.
+    failures: list[Failure]  # Sweeps that fail whatever their times.
+    pairwise: Pairwise | None  # For three or more sweeps between pairs.
     notes: list[str]
 
 

@@ -4,6 +4,11 @@ Healthy repeats have scattered rows several times slower, so no single row of a 
 Slow rows count when they are neighbours, in a range too long for the scatter seen elsewhere in the same
 sweep to explain. The other outliers are set aside before the geometric mean is taken. A job's size is
 different: it is the median of many calls, and speaks for itself. All of the arithmetic is on log ratios.
+
+A size is slow if its time rose by more than the tolerance, and by more than the archive's repeats differ: twice
+the standard error, or four times for a job. A range is three or more neighbours. From 400 sizes on, it takes
+80% of a window of one size in a hundred, at most ten. Outliers stay in the mean if over a third of the rows are
+such. A job fails on one slow size, given ten calls on each side, and its communicators of one shape are pooled.
 """
 
 import math
@@ -26,34 +31,34 @@ MIN_CALLS = 10
 
 class Size(Struct):
     bytes: int
-    seconds: float
-    baseline_seconds: float
-    ratio: float
+    seconds: float  # Its time now.
+    baseline_seconds: float  # Its time in the archive.
+    ratio: float  # The first over the second.
     bus_bandwidth: float | None  # bytes per second
-    baseline_bus_bandwidth: float | None
-    state: Literal["ok", "slow", "scattered"]
+    baseline_bus_bandwidth: float | None  # The archive's.
+    state: Literal["ok", "slow", "scattered"]  # A ``scattered`` row is slow by itself, and fails nothing.
 
 
 class SlowRange(Struct):
-    first_bytes: int
-    last_bytes: int
-    sizes: int
-    ratio: float
+    first_bytes: int  # Its smallest size.
+    last_bytes: int  # Its largest.
+    sizes: int  # How many sizes it spans.
+    ratio: float  # Its time over the archive's.
 
 
 class Result(Struct, kw_only=True):
-    origin: Origin
+    origin: Origin  # What was measured.
     op: str | None
     nranks: int
     nnodes: int
-    variant: str
+    variant: str  # A sweep's data type, or a job's clock.
     hosts: list[str]
-    verdict: Verdict
-    reason: str
-    against: Literal["baseline", "pairs"] = "baseline"
+    verdict: Verdict  # The result.
+    reason: str  # Why, in words.
+    against: Literal["baseline", "pairs"] = "baseline"  # What it was compared with.
     ratio: float | None = None  # the geometric mean, without scattered rows
-    ranges: list[SlowRange] = []
-    sizes: list[Size] = []
+    ranges: list[SlowRange] = []  # Slow sizes that are neighbours.
+    sizes: list[Size] = []  # Each size.
 
     @property
     def shape(self) -> Shape:

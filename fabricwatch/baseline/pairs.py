@@ -14,13 +14,13 @@ MIN_PAIRS = 3
 
 
 class Pairwise(Struct):
-    pairs: int
-    slow_pairs: list[list[str]]
-    incomplete_pairs: list[list[str]]
-    bad_nodes: list[str]
-    # Neither is proof. They are null for fewer than two such pairs.
+    pairs: int  # How many were tested.
+    slow_pairs: list[list[str]]  # Those that were slow.
+    incomplete_pairs: list[list[str]]  # Those that did not finish.
+    bad_nodes: list[str]  # Nodes that are proved bad.
+    # A suspect, without proof. It is null for fewer than two such pairs.
     in_every_slow_pair: str | None = None
-    in_every_incomplete_pair: str | None = None
+    in_every_incomplete_pair: str | None = None  # The same for the pairs that did not finish.
 
     def leads(self) -> list[str]:
         """Says which nodes are common to the pairs that failed, without being proved bad."""

@@ -1,4 +1,10 @@
-"""What goes into an archive, and what the user should know about it."""
+"""What goes into an archive, and what the user should know about it.
+
+A sweep's sample is a row's time, the better of out-of-place and in-place. Sweeps that computed wrong values or
+had one rank are left out, and so are pairs that are slower than the other pairs. Of a job, the first tenth of
+each size's calls (3 to 1,000) is left out, and any collective that a reporting rank did not record. Inspector
+before NCCL 2.30 samples, so few of its collectives qualify.
+"""
 
 from fabricwatch.archive.file import Archive
 from fabricwatch.baseline.judge import judge

@@ -59,7 +59,12 @@ def accept(
     json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     config: ConfigFile = None,
 ) -> int:
-    """Judge nccl-tests sweeps against a specification. Exits 0 on a pass, 1 on a failure, 3 if not judged."""
+    """Judge nccl-tests sweeps against a specification. Exits 0 on a pass, 1 on a failure, 3 if not judged.
+
+    --launch runs the words after --, without a shell, on pairs of nodes. {hosts} becomes a list such as
+    gpu001,gpu064. For mpirun, write -H {first}:8,{second}:8. Give the names that the nodes print as their own.
+    The timeout includes any wait in Slurm's queue, so use idle nodes or an allocation.
+    """
     from fabricwatch.accept.judge import judge_files
     from fabricwatch.accept.launching import Launcher
     from fabricwatch.accept.rounds import planned

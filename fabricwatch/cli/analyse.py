@@ -96,7 +96,14 @@ def parse(
     timezone: Timezone = None,
     config: ConfigFile = None,
 ) -> int:
-    """Turn logs and counters into events and alerts."""
+    """Turn logs and counters into events and alerts.
+
+    It exits 0 once the input is read, even if nothing was recognised. Files are merged by time, so their order
+    does not matter. Bad lines are counted, skipped, and told at the end.
+
+    On a live pipe, time spent waiting is added to the log's own clock, so a silent pipe raises SilentStall. The
+    end of the input is no stall. Ctrl-C ends the input, and prints the verdict so far.
+    """
     if tee:
         from fabricwatch.drivers.tee import tee as forward
 
@@ -176,7 +183,20 @@ def diagnose(
     timezone: Timezone = None,
     config: ConfigFile = None,
 ) -> int:
-    """Name the cause and the culprit. Exits 0 with no incident, 1 with one, 3 if nothing was recognised."""
+    """Name the cause and the culprit. Exits 0 with no incident, 1 with one, 3 if nothing was recognised.
+
+    With 16 MiB or more of saved input it uses up to 8 cores, and gives the same verdict as on one.
+
+    For --get, action, severity, cause and reason are those of the first incident. The action is none without an
+    incident, and unknown if nothing was recognised. drain lists the hosts with a proved hardware fault. exclude
+    lists every culprit, unless its action is fix or its warning is over. Both are Slurm host lists of plain
+    node names: an address, the word ALL and other odd names are left out, and told on standard error. step is
+    the last step reached.
+
+    --since and --until also take Unix seconds, or an age such as 90m or 7d. A range is at most 90 days. It is
+    searched at up to 5,000 moments, so a shorter incident can be missed, and the latest 200 episodes are judged
+    again.
+    """
     if get and json:
         raise FabricwatchError("--get and --json cannot both be printed: give one")
     loaded, analysis = settings(config, timezone, baseline, prometheus=prometheus), None

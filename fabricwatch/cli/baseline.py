@@ -79,7 +79,12 @@ def record(
     launch: Launch = False,
     config: ConfigFile = None,
 ) -> int:
-    """Archive sweeps, or a healthy job's timings."""
+    """Archive sweeps, or a healthy job's timings.
+
+    Give three or more runs of a sweep, so that the archive knows its noise. It holds no host names, paths or
+    environment. nccl-tests before 2.16.7 does not name the collective, so put it in the file's name, as in
+    all_gather.log.
+    """
     from fabricwatch.archive.file import save_archive
     from fabricwatch.baseline.record import record as make_archive
 
@@ -109,7 +114,11 @@ def compare(
     launch: Launch = False,
     config: ConfigFile = None,
 ) -> int:
-    """Compare with an archive. Exits 0 on a pass, 1 if slower or incomplete, 3 if not comparable."""
+    """Compare with an archive. Exits 0 on a pass, 1 if slower or incomplete, 3 if not comparable.
+
+    Each set of hosts is judged apart, by the median of its runs. A series is not comparable if it shares under
+    half of the archive's sizes, or under three. One that is archived and not in the input only gets a note.
+    """
     from fabricwatch.archive.file import load_archive
     from fabricwatch.baseline.compare import compare as make_comparison
     from fabricwatch.baseline.show import as_metrics, as_text

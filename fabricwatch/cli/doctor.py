@@ -25,7 +25,15 @@ def doctor(
         str | None, typer.Option(metavar="X", help="By default from the logs, or from what is installed.")
     ] = None,
 ) -> None:
-    """Show what this node lets fabricwatch see, what is blind, and the settings to add."""
+    """Show what this node lets fabricwatch see, what is blind, and the settings to add.
+
+    Run it where the daemon will run, as its user, and if you can with the job's environment. It reads
+    /etc/fabricwatch/fabricwatch.toml by default, and the starts of the newest 64 logs. It changes nothing, and
+    exits 0 however much is blind.
+
+    The end of its output can be pasted into a shell. A job in a container may run another NCCL than the disk
+    shows, so its log is the better source of the version.
+    """
     from fabricwatch.doctor.examine import examine
     from fabricwatch.doctor.folders import SITE_SETTINGS
 

@@ -19,7 +19,15 @@ def node_check(
     ] = 4,
     config: ConfigFile = None,
 ) -> int:
-    """Ask this node's sidecar for a proved fault of the node. Exits 0 with none, 1 with one, 3 if unknown."""
+    """Ask this node's sidecar for a proved fault of the node. Exits 0 with none, 1 with one, 3 if unknown.
+
+    FAULT means that an open incident with the action drain names this node, or that one of its ports in use is
+    down. A job's own error, a straggler and another node's fault never fail it.
+
+    UNKNOWN means that the sidecar does not answer, is stuck, cannot read one of the node's sources, or sees no
+    NIC and no running job. So does a fatal Xid that no job has failed of, since that line may be older than a
+    repair.
+    """
     try:
         from fabricwatch.node_check import Finding, Health, check
         from fabricwatch.parsing.tables import Tables

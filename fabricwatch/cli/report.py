@@ -65,7 +65,18 @@ def report(
     timezone: Timezone = None,
     config: ConfigFile = None,
 ) -> int:
-    """Show where the time goes, or write one HTML page with the verdict and its pictures."""
+    """Show where the time goes, or write one HTML page with the verdict and its pictures.
+
+    It exits 0 whatever the verdict, and 3 if nothing was recognised. The page is one file with no script. It
+    draws three jobs: those with an incident, then the largest. Parts with no data are listed with what would
+    provide them.
+
+    With --prometheus it needs no logs. Each of the three jobs is drawn from 15 minutes before its incident, for
+    at most six hours, beside the fleet's 16 worst ports.
+
+    --redact gives each name one stand-in, and prints the key on standard error. It keeps user names, folders,
+    device and port names, and a host that only free text mentions. Read the page before you send it.
+    """
     from fabricwatch.archive.file import load_archive
     from fabricwatch.report.reading import Reading
     from fabricwatch.sinks.atomic import check_output, write_atomically

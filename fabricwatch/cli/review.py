@@ -65,7 +65,15 @@ def review(
     timezone: Timezone = None,
     config: ConfigFile = None,
 ) -> int:
-    """Review many jobs: goodput, lost GPU-hours by cause, and suspect hosts. Exits 3 if there is no job."""
+    """Review many jobs: goodput, lost GPU-hours by cause, and suspect hosts. Exits 3 if there is no job.
+
+    A damaged file costs only its own job, and is listed as skipped. The export needs a header with JobID or
+    JobIDRaw, and State. It may be compressed, or saved again as CSV, and its times are read in --timezone.
+
+    Counters or kernel logs that lie beside many jobs are about them all, so those jobs are read on one core. A
+    Dask cluster needs the same release of fabricwatch, and the logs under the same path. Its TLS is set in
+    Dask's own configuration.
+    """
     from fabricwatch.review import reading
     from fabricwatch.sinks.atomic import check_output, write_atomically
 

@@ -67,7 +67,15 @@ def simulate(
     live: Annotated[bool, typer.Option("--live", help="Play in real time, with current stamps.")] = False,
     list_: Annotated[bool, typer.Option("--list", help="List the scenarios and their variants.")] = False,
 ) -> None:
-    """Write a labelled recording of a simulated training job, or play one live."""
+    """Write a labelled recording of a simulated training job, or play one live.
+
+    The label says what the files prove. If it names a timezone, read the recording with that --timezone. With
+    --live, a hang stays silent for 20 s or five steps, and then the command ends.
+
+    The scenario week writes USER/slurm-ID.out for each job, and sacct.txt, for fabricwatch review. Its label
+    lists the hosts with proved faults, of which a seed may have none, the host that fails its jobs without
+    proof, and the crash loops.
+    """
     from fabricwatch import simulate as simulator
 
     if list_:

@@ -13,13 +13,32 @@ MAX_TRACEBACKS = 10
 MAX_AT_ONCE = 20  # lines of one kind in one tick
 REPEAT_AFTER = 600
 
-# Prometheus sees no increase in a counter that first appears at 1.
-REASONS = (
-    "alert_dropped", "alertmanager_rejected", "alertmanager_unavailable", "bad_line", "bad_message",
-    "buffer_full", "counter_unreadable", "events_dropped", "internal_error", "large_document", "long_line",
-    "lost_file", "nul_bytes", "poll_failed", "probe_record_lost", "sample_dropped", "series_dropped",
-    "state_damaged", "state_not_saved", "switch_backlog", "torn_line", "truncated", "unreadable",
-)  # fmt: skip
+# Each is served from 0, since Prometheus sees no increase in a counter that first appears at 1.
+REASONS = {
+    "alert_dropped": "Alerts that were given up undelivered.",
+    "alertmanager_rejected": "Sends that Alertmanager refused.",
+    "alertmanager_unavailable": "Sends to Alertmanager that failed.",
+    "bad_line": "Lines that could not be read.",
+    "bad_message": "Messages from a switch that were oversized, or malformed in whole or in part.",
+    "buffer_full": "OTLP messages that were refused because the analysis lagged. Their senders retry.",
+    "counter_unreadable": "Failed reads of a sysfs counter, or of a netdev's ethtool statistics.",
+    "events_dropped": "Events that did not reach the events file. Up to 8 MiB wait for a full or hung disk.",
+    "internal_error": "Batches or requests that met a bug and were dropped. The first ten are logged.",
+    "large_document": "Documents over their limit.",
+    "long_line": "Lines that were cut at 1 MiB.",
+    "lost_file": "Files that went away with bytes unread.",
+    "nul_bytes": "Runs of NULs that were not filled in within 2 s, and were skipped.",
+    "poll_failed": "Polls of any source that failed.",
+    "probe_record_lost": "Timings that the probe overwrote before they were read.",
+    "sample_dropped": "Samples past the limits on ports, counters, devices, kinds of collective or the breakdown.",
+    "series_dropped": "Scrapes that lacked series, because of a limit or because the main loop was busy for 5 s.",
+    "state_damaged": "Saved states that were set aside as state.damaged. The logs are then read again.",
+    "state_not_saved": "Saves of the state that failed or were skipped. The last good one stays.",
+    "switch_backlog": "gNMI samples that gave way to newer ones because the analysis lagged.",
+    "torn_line": "Records that another writer cut.",
+    "truncated": "Files that were rewritten, and overruns of the kernel's log. How many lines that cost is unknown.",
+    "unreadable": "Files and folders that became unreadable, and dumps that were of no use.",
+}
 
 log = logging.getLogger("fabricwatch")
 

@@ -39,12 +39,12 @@ _PATH_KEY = re.compile(r"\[([\w-]+)=\{(port|queue|priority)\}\]")
 
 
 class _Row(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    name: Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*\Z")]
+    name: Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*\Z")]  # The canonical name.
     scale: Annotated[float, Meta(ge=1e-12, le=1e12)] = 1
     direction: Direction | None = None
     priority: Priority | None = None
-    wraps_bits: Bits | None = None
-    sticks_bits: Bits | None = None
+    wraps_bits: Bits | None = None  # The width of a counter that wraps.
+    sticks_bits: Bits | None = None  # The width of one that stops at its maximum.
 
     def check(self, template: str, supplied: Sequence[str] = ()) -> None:
         """``supplied`` lists the fields that each sample brings with it."""
@@ -59,11 +59,13 @@ class _Row(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
 
 
 class CounterRow(_Row, kw_only=True, frozen=True):
-    sysfs: tuple[str, ...] = ()
-    ethtool: tuple[str, ...] = ()
-    perfquery: tuple[str, ...] = ()
-    ufm: tuple[str, ...] = ()
-    infiniband_exporter: tuple[str, ...] = ()
+    """A NIC counter. It also covers rdma_exporter's ``rdma_FILE_total`` and node_exporter's ``node_ethtool_NAME``."""
+
+    sysfs: tuple[str, ...] = ()  # Files below the RDMA port's folder, such as ``hw_counters/np_cnp_sent``.
+    ethtool: tuple[str, ...] = ()  # Names as ``ethtool -S`` prints them.
+    perfquery: tuple[str, ...] = ()  # Names as perfquery prints them.
+    ufm: tuple[str, ...] = ()  # Names as UFM prints them, which depend on its counter set.
+    infiniband_exporter: tuple[str, ...] = ()  # The X of ``infiniband_{switch,hca}_port_X_total``.
 
     def __post_init__(self) -> None:
         fabric = (*self.perfquery, *self.ufm, *self.infiniband_exporter)
@@ -81,7 +83,12 @@ class CounterRow(_Row, kw_only=True, frozen=True):
 
 
 class ExporterRow(_Row, kw_only=True, frozen=True):
-    metric: Annotated[str, Meta(pattern=r"^[A-Za-z_:][A-Za-z0-9_:{}]*\Z")]
+    """A metric of a Prometheus exporter."""
+
+    metric: Annotated[str, Meta(pattern=r"^[A-Za-z_:][A-Za-z0-9_:{}]*\Z")]  # Its whole name.
+    # The label that holds ``device``, ``switch``, ``port``, ``queue``, ``direction`` or ``priority``. Without
+    # ``switch`` it is a NIC's, and ``device`` and ``port`` default to the labels of those names. For the rows
+    # named ``gpu_*``, ``device`` holds the GPU's index.
     labels: dict[Field, str] | None = None
 
     def __post_init__(self) -> None:
@@ -94,7 +101,9 @@ class ExporterRow(_Row, kw_only=True, frozen=True):
 
 
 class GnmiRow(_Row, kw_only=True, frozen=True):
-    path: str
+    """What a gNMI leaf means. It also covers the Prometheus output of gnmic and Telegraf."""
+
+    path: str  # The whole path. Its keys hold ``{port}``, and may hold ``{queue}`` or ``{priority}``.
 
     def __post_init__(self) -> None:
         supplied = [field for _, field in _PATH_KEY.findall(self.path)]

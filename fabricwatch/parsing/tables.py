@@ -26,9 +26,12 @@ Role = Literal[
 
 
 class _Row(Struct, kw_only=True, forbid_unknown_fields=True):
+    # Plain texts, of which the message must hold one, in any case.
     contains: Annotated[list[Annotated[str, Meta(min_length=2)]], Meta(min_length=1)]
+    # A Python regular expression that must also be found. It is case-sensitive, and sees the message without
+    # its labels. An NCCL warning is followed by its place in the source, as in ``(transport/nvls.cc:244)``.
     pattern: str = ""
-    also: list[str] = []  # patterns that need not match, for more named groups
+    also: list[str] = []  # More patterns, which need not match, for their named groups.
 
     def position(self, text: str) -> int:
         """Returns where the first of the row's words stands in a text that matched it."""
@@ -39,29 +42,33 @@ class _Row(Struct, kw_only=True, forbid_unknown_fields=True):
 class Signature(_Row, kw_only=True):
     """A message with a known meaning. The diagnosis goes by its fields, never by its name."""
 
-    name: str
-    role: Role
-    meaning: str = ""
+    name: str  # The name of its ``fault`` event.
+    role: Role  # What the message says about the job.
+    meaning: str = ""  # Words for the verdict.
     next_step: str = ""
     fatal: bool = False  # no job survives it
     startup_only: bool = False  # later on, the same message is a network error
-    owner: Owner = "job"
-    reason: str = ""  # the incident's; by default the name
-    action: Action | None = None  # by default the cause's
+    owner: Owner = "job"  # Who should act.
+    reason: str = ""  # The incident's reason, and the name by default.
+    action: Action | None = None  # The incident's action, and the cause's by default.
     hardware: bool = False  # nothing that another rank does can cause it
-    maybe_hardware: bool = False  # a faulty host can cause it as well as the job can
-    generic: bool = False  # it matches errors that have nothing else in common
+    # A faulty host can cause it as well as the job can, so a review counts it as unexplained.
+    maybe_hardware: bool = False
+    # It matches errors that have nothing else in common, so a review tells them apart by their words.
+    generic: bool = False
     spreads: bool = False  # one GPU's failure reaches its peers as the same error
     secondhand: bool = False  # a rank also prints it when a peer has failed
     exit_status: bool = False  # it says how a process ended, which may have been a shutdown's doing
     delay: Annotated[float, Meta(ge=0)] = 0  # seconds by which the message can follow the fault
-    shows: Literal["first_exit", "mixed_versions", "unusable_device"] | None = None  # for a hint
+    # What a hint is evidence of.
+    shows: Literal["first_exit", "mixed_versions", "unusable_device"] | None = None
     settings: list[str] = []  # NCCL's variables to quote beside it
     xids: list[int] = []  # the codes that mean the same when NVML or an exporter reports them
 
 
 class ProgressLine(_Row, kw_only=True):
-    trainer: str
+    trainer: str  # A name of your choice for the program.
+    # What the line tells.
     kind: Literal[
         "step", "checkpoint_begin", "checkpoint_end", "evaluation_begin", "evaluation_end", "bar", "serving",
         "completed", "cancelled", "failed", "retries", "total_retries", "timing", "ignore",

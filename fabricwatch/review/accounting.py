@@ -2,6 +2,10 @@
 
 The record knows who ran the job, on what, and for how long. The log knows better why it ended: a batch script
 exits 0 after a failed step. Either can be missing. One record can hold several attempts, as when torchrun restarts.
+
+A log finds its record by the job's id in its name, its folder's name or Slurm's own lines, and failing that by
+its hosts and times. If the log just stops, the record decides, and a long silence before a time limit is a
+hang.
 """
 
 import math

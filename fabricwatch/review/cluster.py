@@ -1,4 +1,8 @@
-"""Judges bundles on a Dask cluster. Only paths and results travel: the workers read the logs themselves."""
+"""Judges bundles on a Dask cluster. Only paths and results travel: the workers read the logs themselves.
+
+This machine still lists the files and reads the first MiB of each, to split them into jobs. It also reads
+whatever it has to unpack first: archives, exports of log stores, and most files in xz, bzip2 or zstd.
+"""
 
 import logging
 import os

@@ -1,4 +1,9 @@
-"""Finds attempts that failed in the same way one after the other, with no progress kept between them."""
+"""Finds attempts that failed in the same way one after the other, with no progress kept between them.
+
+The attempts share a scheduler's id or a file, or each is submitted within 30 minutes of the last one's end.
+Failures with no known cause all look alike, so under new ids those must also have the same user, name and
+hosts.
+"""
 
 import re
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,16 @@
-"""Labelled recordings of simulated training jobs. Shares no code with the analyser that they test."""
+"""Labelled recordings of simulated training jobs. Shares no code with the analyser that they test.
+
+From Python, ``simulate("compute_straggler", Options(seed=3, tp=2, pp=2))`` returns a recording with its
+``label`` and a ``write`` method. This interface is internal, for tests and benchmarks.
+
+The model leaves out:
+
+- Overlap of compute and communication, outside the rough scenarios. A step is 3 to 40 calls, each standing for
+  many real ones, so messages are unrealistically large.
+- Queueing. Congestion is a factor on transfer time, with counters set to match. The fabric is RoCE.
+- Restarts, hosts of different sizes, buffered or torn output, nccl-tests, and trainers other than Megatron-LM.
+- The failure to connect that usually follows when only one host falls back to sockets.
+"""
 
 import math
 from dataclasses import replace

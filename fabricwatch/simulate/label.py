@@ -1,4 +1,12 @@
-"""The right diagnosis of a recording, as far as its files prove it."""
+"""The right diagnosis of a recording, as far as its files prove it.
+
+A missing rank with neither COLL lines nor dumps is ``unknown``, and congestion without counters has no culprit.
+
+- ``cause`` is ``none`` for a healthy job, or a list if several are right. ``also`` has further faults.
+- ``alerts_fire`` and ``alerts_quiet`` hold at the default thresholds. An alert in neither may do either.
+- ``last_progress_at`` is given if SilentStall must fire, and ``stalled_at`` if it is also due within 10 s.
+- ``timezone`` is UTC if some stamps name no zone, and ``absent_ranks`` are those whose output was left out.
+"""
 
 import math
 from dataclasses import asdict

@@ -9,6 +9,11 @@ scores the weakest of three tests, each divided by its threshold:
 - Shape: a ramp fits the samples better than one jump. Healthy jobs do jump to a noisier level and stay there.
 
 The measured leads, the controls and the limits are in docs/drift.md.
+
+A window has 52 samples of 1, 6 or 36 steps each. The score is 0 for the first 31, and an alarm lasts until the
+signal has set no new high for 50. It misses a drift of under about 15 samples, one that is under way in the
+first 20, one that is small beside the job's noise or does not double within about 1,900 steps, and delays that
+hit fewer than a quarter of the steps.
 """
 
 import math

@@ -6,6 +6,10 @@ by more than the job's own noise explains. The usual time never learns from slow
 
 Whatever the log explains is left out: warm-up, saves, evaluation, more work in a step, and a new stage that
 counts its steps from the start. A log may have no time stamps, so nothing here waits for a tick.
+
+A block has at least 10 steps, 5 lines and 10 s. The usual time is known after two blocks, and from the twelfth
+on it can only fall. A rise takes 2 blocks in a row at 1.5 times, 3 at 1.25 times, and 6 below that. Spikes are
+steps of over 1.3 times the usual that come in 5 of the last 24 blocks.
 """
 
 from functools import lru_cache

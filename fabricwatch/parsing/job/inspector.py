@@ -1,4 +1,11 @@
-"""NCCL Inspector's JSON records. Its version string never changed with the schema, so keys decide."""
+"""NCCL Inspector's JSON records. Its version string never changed with the schema, so keys decide.
+
+Inspector cuts a communicator's id to 14 hex digits, and gives a uint8 buffer a size just under 2^64. Under CUDA
+graphs it repeats one sequence number, so ranks are joined by counting the repeats, which needs each file from
+before the first replay. From 2.30 it records only the first call of a group, with the time of them all, so that
+record's bandwidth is too low. Before 2.30 a group cannot be told from calls that were not sampled, so its time
+counts once for each of its calls.
+"""
 
 from functools import lru_cache
 from typing import Annotated

@@ -1,4 +1,10 @@
-"""The prefixes that launchers and container tools put before a line. They nest in any order."""
+"""The prefixes that launchers and container tools put before a line. They nest in any order.
+
+The innermost ``[rankN]:`` is taken as the global rank, though torchtitan's launcher prints the local rank in
+that form. A line with only an srun or mpirun number belongs to the process whose NCCL lines had that label.
+Without those, the number is the rank once an earlier line has shown that tasks are ranks, or if several tasks
+die of one traceback each and none shows a launcher of its own.
+"""
 
 import re
 from collections.abc import Container

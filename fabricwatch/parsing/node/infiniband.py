@@ -1,4 +1,9 @@
-"""InfiniBand fabric tools name nodes by GUID. Their descriptions say which switch or host that is."""
+"""InfiniBand fabric tools name nodes by GUID. Their descriptions say which switch or host that is.
+
+A description such as ``n7 mlx5_3`` or ``n7 HCA-1`` is that host's adapter, and one that no other node has is a
+switch. With only a GUID or a maker's default, the port is ``GUID:PORT``. With only a LID it is ``lid-N:PORT``,
+unless the output of ``ibnetdiscover -p`` precedes it in the file.
+"""
 
 import re
 from collections.abc import Mapping

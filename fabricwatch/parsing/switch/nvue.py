@@ -1,6 +1,9 @@
 """QoS counters as Cumulus Linux prints them: ``nv show interface PORT counters qos -o json``.
 
 That output names neither the switch nor the port, so both come from what surrounds it.
+
+The names come from the first of these that has them: a key around the counters, the saved prompt and command,
+or a file name like ``SWITCH_swp1.json``. Failing those, the switch is the file's stem and the port ``unknown``.
 """
 
 import re
@@ -22,9 +25,11 @@ _PROMPT = re.compile(r"[\w.-]{1,64}@([\w-]{1,64})[:.]")
 
 
 class NvueRow(SwitchRow, kw_only=True, frozen=True):
-    table: str
-    keyed_by: Literal["queue", "priority"]
-    field: str
+    """A value in NVUE's JSON."""
+
+    table: str  # The object that holds it.
+    keyed_by: Literal["queue", "priority"]  # What that object's keys are.
+    field: str  # The value's key.
 
     def __post_init__(self) -> None:
         self.check(self.keyed_by == "priority")

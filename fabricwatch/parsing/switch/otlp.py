@@ -1,6 +1,10 @@
 """OpenTelemetry metrics from a switch, as protobuf or as JSON.
 
 JSON is decoded into look-alikes of the protobuf classes, so that one reader serves files and the receiver.
+
+The switch's name is the resource's ``net.host.name`` or ``host.name``, or else the sender's address or the
+file's stem. Cumulative histograms are turned into intervals, and counters that are sent as deltas are refused.
+In a file, a malformed point makes its whole document a bad line.
 """
 
 from itertools import pairwise
@@ -26,10 +30,13 @@ _RECENT_NS = 120 * 10**9
 
 
 class OtlpRow(SwitchRow, kw_only=True, frozen=True):
-    metric: str
-    attributes: dict[str, str]  # the attribute that holds each field of the event
-    up: tuple[int, ...] = ()
-    down: tuple[int, ...] = ()
+    """An OpenTelemetry metric."""
+
+    metric: str  # Its whole name.
+    # The attribute that holds ``port``, ``queue``, ``priority``, ``remote_host`` or ``remote_port``.
+    attributes: dict[str, str]
+    up: tuple[int, ...] = ()  # For ``link``, the values that mean up.
+    down: tuple[int, ...] = ()  # Those that mean down.
 
     def __post_init__(self) -> None:
         fields = ("port", "queue", "priority", "remote_host", "remote_port")

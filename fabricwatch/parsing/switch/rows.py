@@ -21,6 +21,7 @@ class Origin(NamedTuple):
 
 
 class SwitchRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    # The canonical name. The shipped files show those for links, LLDP and port names.
     name: Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*\Z")]
     scale: Annotated[float, Meta(ge=1e-12, le=1e12)] = 1
     direction: Direction | None = None

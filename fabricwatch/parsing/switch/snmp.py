@@ -35,12 +35,16 @@ _TRUE = 1
 
 
 class SnmpRow(SwitchRow, kw_only=True, frozen=True):
-    oid: Annotated[str, Meta(pattern=r"^[01](\.[0-9]{1,9}){2,63}\Z")]
-    symbol: str | None = None
+    """A column of a MIB. A 64-bit column is preferred to a 32-bit one."""
+
+    oid: Annotated[str, Meta(pattern=r"^[01](\.[0-9]{1,9}){2,63}\Z")]  # The column.
+    symbol: str | None = None  # Its name in saved walks.
+    # Parts joined by dots: ``{port}``, ``{queue}``, ``{queue+1}``, ``{priority}``, ``*``, or fixed values such
+    # as ``0|unicast``.
     index: str = "{port}"
-    system: str = ""  # only where sysDescr holds this
-    up: tuple[int, ...] = ()
-    down: tuple[int, ...] = ()
+    system: str = ""  # The row applies only to a switch whose sysDescr holds this text.
+    up: tuple[int, ...] = ()  # For ``link``, the values that mean up.
+    down: tuple[int, ...] = ()  # Those that mean down.
 
     def __post_init__(self) -> None:
         parts = self.index.split(".")

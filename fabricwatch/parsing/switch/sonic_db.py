@@ -67,8 +67,10 @@ def switch_of(source: str) -> str:
 
 
 class SonicRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    field: Annotated[str, Meta(pattern=r"^(\w|\{direction\}|\{priority\})+\Z")]
-    name: Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*\Z")]
+    """A field of SONiC's counters database."""
+
+    field: Annotated[str, Meta(pattern=r"^(\w|\{direction\}|\{priority\})+\Z")]  # Its name there.
+    name: Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*\Z")]  # The canonical name.
     scale: Annotated[float, Meta(ge=1e-12, le=1e12)] = 1
     direction: Literal["rx", "tx"] | None = None
     priority: Literal["0", "1", "2", "3", "4", "5", "6", "7", "link", "all"] | None = None

@@ -2,6 +2,9 @@
 
 The database holds no times. Read faster than the switch polls its ASIC, a counter stands still and then
 leaps, which looks like a burst, and one burst's watermark is seen many times, which looks like a full queue.
+
+By default it renews ports every second, queues every 10 s and watermarks every 60 s. The Redis channel follows
+``FLEX_COUNTER_TABLE``, and gNMI assumes the defaults. The watchdog's state is never held back.
 """
 
 from collections.abc import Mapping

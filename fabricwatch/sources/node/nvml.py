@@ -1,4 +1,7 @@
-"""This node's GPUs through NVML, which only reads, and creates no CUDA context."""
+"""This node's GPUs through NVML, which only reads, and creates no CUDA context.
+
+It shows each Xid that occurs while fabricwatch runs, and a lost GPU as Xid 79. GPUs are listed once, at the start.
+"""
 
 import importlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,9 @@
-"""Scrapes one Prometheus endpoint, such as node_exporter or rdma_exporter."""
+"""Scrapes one Prometheus endpoint, such as node_exporter or rdma_exporter.
+
+A scrape gets 5 s, and 60 s after a slow one. One that takes over 1 s is followed by a rest of four times as
+long, up to a minute, since infiniband_exporter sweeps the whole fabric for each request. Redirects are not
+followed. Proxy variables apply except to loopback, and ``SSL_CERT_FILE`` names a private certificate authority.
+"""
 
 import io
 import time

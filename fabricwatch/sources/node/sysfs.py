@@ -3,6 +3,12 @@
 Reading is not free. On mlx5 each file under ``counters/`` is a firmware command, and on a restricted
 function each failure also writes a line to the kernel log. So only the files in the tables are read,
 one per quantity, and a file that fails is left alone.
+
+A file whose first read fails waits until its device reappears. One that worked before is retried every 5
+minutes after three failures. New devices are found at the next poll, and new files within 10 s. A bond's
+members are reported apart. A virtual function's ethtool statistics are skipped if its physical function's
+netdev is visible. Under another root than /sys, a netdev is read only if its index and address match those that
+this process sees.
 """
 
 import errno

@@ -29,11 +29,14 @@ class Problem(Protocol):
 
 
 class SubscriptionRow(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    platforms: tuple[Literal["openconfig", "arista", "cumulus", "sonic"], ...]
+    """What a live gNMI channel asks for."""
+
+    platforms: tuple[Literal["openconfig", "arista", "cumulus", "sonic"], ...]  # The switches that are asked.
+    # The paths.
     paths: Annotated[tuple[Annotated[str, Meta(pattern=r"^/\w", max_length=2048)], ...], Meta(min_length=1)]
-    target: str = ""
-    origin: str = ""
-    on_change: bool = False
+    target: str = ""  # gNMI's target.
+    origin: str = ""  # gNMI's origin.
+    on_change: bool = False  # Ask for changes, in place of samples.
 
 
 class GnmiChannel:

@@ -5,6 +5,10 @@ subscription is made again with those that it accepts.
 
 gRPC's Python library reads a call at half the cost if the client has finished sending, which nearly all
 servers allow. For one that takes it as goodbye, the next attempt keeps the sending side open.
+
+The encodings PROTO, JSON_IETF and JSON are tried in turn. A lost connection is retried after a wait that
+doubles from 0.5 to 30 s, and a switch that keeps refusing every path is asked every 5 minutes. Samples take the
+time of their arrival, since Arista stamps a value with its last change.
 """
 
 import contextlib

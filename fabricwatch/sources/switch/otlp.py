@@ -1,4 +1,8 @@
-"""Receives the OpenTelemetry metrics that switches push over gRPC."""
+"""Receives the OpenTelemetry metrics that switches push over gRPC.
+
+A message has 30 s to arrive, and 32 are read at once. A histogram has at most 256 bins, and a name 255
+characters. The last message of 4,096 senders is remembered.
+"""
 
 import socket
 import ssl

@@ -1,4 +1,8 @@
-"""Polls one switch over SNMP v2c or v3. It sends GETBULK and nothing else."""
+"""Polls one switch over SNMP v2c or v3. It sends GETBULK and nothing else.
+
+LLDP, and the columns that a switch lacks, are asked for once a minute. A poll that misses its deadline gives
+nothing.
+"""
 
 import asyncio
 import socket
