@@ -52,6 +52,7 @@ bench-fleet: $(VENV)/.developing ## Measure the fleet verdict and the rules on a
 faults: $(VENV)/.developing ## Kill the daemon 200 times, and soak it through 10,000 jobs
 	$(BIN)/python benchmarks/kills.py 200
 	$(BIN)/python benchmarks/soak.py 10000
+	$(BIN)/python benchmarks/idle.py
 
 $(REAL)/.installed: tests/real_jobs/requirements.txt Makefile
 	$(PYTHON) -m venv $(REAL)

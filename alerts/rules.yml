@@ -19,6 +19,7 @@ groups:
               or (
                 fabricwatch_job_silence_seconds < fabricwatch_job_stall_limit_seconds
                 unless on (instance, job_id) fabricwatch_job_watched_timestamp_seconds{phase=~"starting|suspended"}
+                unless on (instance, job_id) fabricwatch_job_event_timestamp_seconds{event="logged"}
               )
               or fabricwatch_job_end_timestamp_seconds{outcome=~"completed|cancelled"}
             )

@@ -191,6 +191,7 @@ class Engine:
             return
         if job.progress.undated:
             job.progress.beat("step" if job.progress.last_step else "collective", time)
+        job.progress.activity.moved_at = min(job.progress.activity.moved_at, time)
         if not job.last_active:
             job.first_seen = job.last_seen = time
         if job.end and not job.end.time:
@@ -213,6 +214,7 @@ class Engine:
             elif not job.is_at_rest:
                 self._trim(job)
         over = [job for job in state.jobs.values() if (job.end and not job.failure) or self.is_history(job)]
+        over = [job for job in over if not self.sight.lags(job)]
         for job in sorted(over, key=lambda job: job.last_active)[:-MAX_ENDED]:
             jobs.remove(job)
         self._memos = {key: memo for key, memo in self._memos.items() if key in state.jobs}

@@ -1,5 +1,6 @@
 """One file system's logs as events, each with the time at which it counts."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ READ_INTERVAL = 0.25
 SLOW_AFTER = 5  # seconds in one poll
 MAX_NAMED = 10  # files in the blind spots, for each kind of trouble
 KEPT_READERS = 64  # of files that no running job writes; the others are read on as after a restart
+LONGEST_BAR = 1024
+# A bar's line does not end until it is next drawn, which may be minutes later.
+_DRAWN_BAR = re.compile(rb"\r[^\r\n]*\[[\d:]+[<,][^\r\n]*\] *\Z")
 _LOSSES = {
     "truncated": "the file was truncated or removed while its writer may have gone on",
     "skipped": "a part of the log could not be read",
@@ -147,7 +151,8 @@ class LogWorker(Worker[Lines]):
         if chunk.last:
             self._close(chunk.stream)
         reader.calendar.reference = now
-        events = reader.feed(chunk.data, final=chunk.last)
+        data = chunk.data + b"\r" if _DRAWN_BAR.search(chunk.data[-LONGEST_BAR:]) else chunk.data
+        events = reader.feed(data, final=chunk.last)
         if events and isinstance(loss := events[-1], Loss) and loss.reason == "unreadable":
             # The engine would remember it, but a dump that is cut short may yet be completed.
             self._unusable[reader.source] = loss.text

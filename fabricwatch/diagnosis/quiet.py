@@ -96,4 +96,8 @@ def in_words(case: StoredCase) -> str | None:
         for key, process in job.processes.items()
         if process.state == "writing" or process.wrote_at > job.progress.last
     ]
-    return f"{named(whom)} {verb(whom, 'is', 'are')} writing fast, and probably saving a checkpoint"
+    return (
+        f"{named(whom)} {verb(whom, 'is', 'are')} writing fast, and probably saving a checkpoint"
+        if whom
+        else None
+    )

@@ -44,6 +44,11 @@ class Activity(Struct):
         self.positions = [*self.positions[1 - KEPT_POSITIONS :], position]
         self.moved_at, self.is_open_ended = time, is_at_zero or not (bar.time or bar.observed)
 
+    def end_bar(self) -> None:
+        """Records that training has gone on, so that no bar sets a limit any longer."""
+        if self.positions:
+            self.positions, self.gaps, self.is_open_ended = [], [], False
+
     def serve(self, status: Serving, time: float) -> None:
         """Records a server's status."""
         had_requests = self.has_requests

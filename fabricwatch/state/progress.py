@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 
 from fabricwatch.config import StallConfig
-from fabricwatch.events import Checkpoint, Evaluation, Step
+from fabricwatch.events import Bar, Checkpoint, Evaluation, Serving, Step
 from fabricwatch.state.activity import Activity
 
 RESOLUTION = 0.05  # beats closer than this are one beat
@@ -265,6 +265,7 @@ class Progress(Struct):
         self.last_step, self.steps_per_line = event, advance if known else 0
         self.beat("step", time)
         self.steps_since_pause += 1
+        self.activity.end_bar()
         # The line of the step before a save can come just after the save's own.
         if self.pause and (self.steps_since_pause > 1 or (event.step or 0) > (self.pause.step or math.inf)):
             self.pause = None
@@ -294,6 +295,17 @@ class Progress(Struct):
         if not self.pause or event.state != "begin" or self.steps_since_pause or self.last > self.paused_at:
             return False
         return _CLOCKS.sub("", event.text) == _CLOCKS.sub("", self.pause.text)
+
+    def draw(self, bar: Bar, time: float) -> None:
+        """Records a progress bar that counts no steps."""
+        self.activity.draw(bar, time, self.last)
+        self.explained_at = max(self.explained_at, self.activity.moved_at)
+
+    def serve(self, status: Serving, time: float) -> None:
+        """Records a server's status. Its start-up ends with its first request."""
+        self.activity.serve(status, time)
+        self.explained_at = max(self.explained_at, self.activity.moved_at)
+        self.started |= self.is_server and bool(status.requests or status.tokens_per_second)
 
     def resume(self, time: float) -> None:
         """Records the end of a suspension, from which the silence starts again."""
@@ -362,11 +374,11 @@ class Progress(Struct):
         """Returns the limit that a bar or a server sets, if no other progress has clearly followed it. Else 0."""
         activity = self.activity
         limit = self._limit(max(activity.gaps, default=0), config)
-        if not activity.requests and len(activity.gaps) < FEW_MOVES:
+        if activity.positions and len(activity.gaps) < FEW_MOVES:
             limit = max(limit, 2 * a_while(config))
-        if not activity.moved_at or latest > activity.moved_at + (
-            limit if activity.requests else config.floor
-        ):
+        # A server's calls go on between two of its reports.
+        lead = limit if activity.requests else config.floor
+        if not activity.moved_at or latest > activity.moved_at + lead:
             return 0
         return allowance if activity.is_open_ended else limit
 
@@ -375,9 +387,7 @@ class Progress(Struct):
         paused = self.pause is not None or (self.end_is_undated and not self.steps_since_pause)
         if paused and latest - self.paused_at < allowance:
             return "paused"
-        if self.is_server:
-            return None
-        return "finishing" if self.finishing else None if self.started else "starting"
+        return "finishing" if self.is_finishing else None if self.started else "starting"
 
     def is_recent(self, now: float, config: StallConfig) -> bool:
         """Says whether the latest progress is within every limit that ``silence`` could apply."""

@@ -333,14 +333,11 @@ class Recorder:
         self._touch(job, time)
 
     def _bar(self, event: e.Bar, time: float) -> None:
-        progress = self.jobs.of_source(event.source).progress
-        progress.activity.draw(event, time or self.state.now, progress.last)
-        progress.explained_at = progress.activity.moved_at
+        self.jobs.of_source(event.source).progress.draw(event, time or self.state.now)
 
     def _serving(self, event: e.Serving, time: float) -> None:
         job = self.jobs.of_source(event.source)
-        job.progress.activity.serve(event, time or self.state.now)
-        job.progress.explained_at = job.progress.activity.moved_at
+        job.progress.serve(event, time or self.state.now)
         self._heard_from(job, time)
 
     def _end(self, event: e.JobEnd, time: float, job: Job | None = None) -> None:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -62,6 +63,26 @@ def test_a_rank_that_writes_fast_is_said_to_be_saving_and_pages_once_it_stops(
     checkpoint.unlink()
     daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "a page")
     assert daemon.status()["incidents"][0]["culprit"]["ranks"] == [0]
+
+
+def test_a_bar_counts_from_when_it_is_drawn_though_its_line_has_not_ended(run, train):
+    daemon = run()
+    job = train(daemon)
+    job.stop()
+    job.write(0, "\rProcessed prompts:   0%|          | 0/256 [00:00<?, ?it/s]")
+    daemon.wait_until(lambda: daemon.metric("job_stall_limit_seconds") == 600, "the bar's allowance")
+    assert daemon.metric("job_watched_timestamp_seconds", phase="evaluation")
+
+
+def test_an_old_bar_with_no_time_does_not_delay_a_hang_that_is_found_at_the_start(run, logs):
+    job = FakeJob(logs).begin()
+    for _ in range(4):
+        job.step()
+    job.hang(missing=1)
+    (logs / "console.log").write_text("Loading shards:  50%|#####     | 1/2 [00:02<00:02,  2.00s/it]\n")
+    os.utime(logs / "console.log", (time.time() - 100,) * 2)
+    daemon = run()
+    assert daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "a page")
 
 
 def test_a_process_in_a_frozen_cgroup_is_stopped(tmp_path):

@@ -2,6 +2,9 @@
 
 import pytest
 
+from fabricwatch.config import Config
+from fabricwatch.engine import Engine
+from support.logs import read, tables
 from support.scenes import (
     T0,
     Job,
@@ -93,6 +96,13 @@ def test_a_server_that_seems_idle_pages_if_a_rank_is_behind(tmp_path):
     assert (only(report).culprit.ranks, only(report).severity) == ([1], "critical")
 
 
+def test_a_web_server_in_a_job_that_is_starting_takes_no_allowance_away(tmp_path):
+    lines = IDLE_SERVERS["has only its web server's line"]
+    assert times(watch(tmp_path, Job().run(2).hang(0, 3).files, train=lines, until=700), "SilentStall") == [
+        604
+    ]
+
+
 def test_an_idle_server_inside_a_trainer_excuses_nothing(tmp_path):
     lines = steps(30) + [vllm(second, 0, 0) for second in range(35, 120, 10)]
     report = watch(tmp_path, Job().run(30).files, train=lines, until=120)
@@ -112,6 +122,11 @@ def test_a_bar_that_moves_is_no_stall_however_long_the_other_ranks_wait(tmp_path
     lines = steps(30) + [bar(31 + 2 * done, done, title) for done in range(400)]
     report = watch(tmp_path, Job().run(30).hang(0, 31).files, train=lines, until=830)
     assert is_calm(report)
+
+
+def test_a_step_ends_what_a_bar_allowed(tmp_path):
+    lines = [*steps(29), bar(29.5, 0), step(30, 30)]
+    assert times(watch(tmp_path, Job().files, train=lines, until=60), "SilentStall") == [35]
 
 
 def test_a_slow_bar_sets_its_own_limit(tmp_path):
@@ -266,6 +281,12 @@ def test_a_rank_that_holds_the_others_up_while_it_writes_gets_a_saves_allowance(
     assert (only(report).cause == "checkpoint") == (stall > 600)
 
 
+@pytest.mark.parametrize(("silence", "severity"), [(90, "warning"), (110, "critical")])
+def test_a_job_with_long_steps_pages_only_after_five(tmp_path, silence, severity):
+    report = watch(tmp_path, Job().files, train=steps(12, 20), until=240 + silence)
+    assert only(report).severity == severity
+
+
 # ---- Start-up
 
 
@@ -351,6 +372,20 @@ def test_a_last_barrier_after_the_end_is_no_stage(tmp_path):
 def test_a_later_stage_has_a_start_up_of_its_own(tmp_path):
     job = join(close(Job().run(30), 32), 60, "0x5500", "0x77").run(1, start=61).run(20, start=300)
     assert is_calm(watch(tmp_path, job.files, train=steps(30) + COMPLETE, until=320))
+
+
+def test_closed_communicators_are_let_go_and_a_later_hang_keeps_its_culprit(tmp_path):
+    job = Job().run(20)
+    for number in range(300):
+        close(join(job, 20.6, "0x9900", hex(0x7000 + number)), 20.6, "0x9900")
+    engine, parsed = Engine(Config(), tables()), []
+    for lines in job.hang(1, 21).files.values():
+        parsed += read(*lines)
+    engine.feed(sorted(parsed, key=lambda each: each.time))
+    engine.tick(T0 + 100)
+    (known,) = engine.state.jobs.values()
+    assert len(known.groups) < 100
+    assert only(engine.report()).culprit.ranks == [1]
 
 
 # ---- The end of a page

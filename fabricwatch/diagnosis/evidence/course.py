@@ -13,10 +13,12 @@ from typing import NamedTuple
 from fabricwatch import events as e
 from fabricwatch.config import StallConfig
 from fabricwatch.diagnosis.evidence.moments import Moment, earlier_by_time, precedes
+from fabricwatch.state.job import FEW_STEPS, LEAST_FEW_SECONDS
 from fabricwatch.state.progress import Excuse, Save, Traffic
 from fabricwatch.state.timesheet import Timesheet
 
 LONGEST_SAVE = 600  # seconds of progress after which a save that announced no end is taken to be over
+PAGING_STEPS = 5  # for which a job with long steps must be silent before that pages
 SHUTDOWN = 120  # seconds within which ranks that have completed are gone, cleanly or not
 OUTCOMES = {"completed": "normal completion", "cancelled": "a cancellation", "failed": "a failure"}
 
@@ -121,4 +123,6 @@ class Course:
         # Counters that are no longer read show no traffic.
         within_silence = traffic.until > self.moved + min(self.silent_for, config.critical_after) / 2
         carrying = traffic.until and in_latest_sample and within_silence
-        return self.silent_for >= (config.allowance if carrying else config.critical_after)
+        # One step can take several times as long as the others, and a minute is only three long ones.
+        steps = PAGING_STEPS * self.few_steps / FEW_STEPS if self.few_steps > LEAST_FEW_SECONDS else 0
+        return self.silent_for >= max(steps, config.allowance if carrying else config.critical_after)

@@ -195,6 +195,25 @@ def test_files_with_one_banner_are_told_apart(follow, tmp_path):
     ]
 
 
+def test_among_many_old_files_those_that_are_wanted_or_new_are_read_at_once_and_the_rest_soon(
+    reader, tmp_path
+):
+    paths = [tmp_path / f"{number}.log" for number in range(1500)]
+    for number, path in enumerate(paths):
+        path.write_bytes(BANNER)
+        os.utime(path, (number, number))
+    reader.tailer.rescan()
+    reader.read()
+    reader.tailer.wanted = frozenset([str(paths[0])])
+    reader.read(3)
+    append(paths[0], b"wanted\n")
+    append(paths[1], b"old\n")
+    assert reader.read(0) == b"wanted\n"
+    assert reader.read(8) == b"old\n"
+    (tmp_path / "new.log").write_bytes(b"new\n")
+    assert reader.read(2.5) == b"new\n"
+
+
 def test_new_files_are_found_without_notifications_and_at_once_after_a_rescan(reader, tmp_path):
     (tmp_path / "a.log").write_bytes(b"one\n")
     assert (reader.read(), reader.read(3)) == (b"", b"one\n")
