@@ -116,12 +116,13 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int) -> None:
     if not latency.ranks:
         return
     out.add("slow_collectives", latency.slow, {"job_id": job_id})
+    keys = job.timed_groups
     ratios: dict[tuple[str, str], float] = {}
     tails: dict[tuple[str, str], float] = {}
     comm_ranks: dict[tuple[str, str], int] = {}
     for series in latency.series.values():
         comm_ranks |= {(process, series.first.comm_id): rank for rank, process in series.members.items()}
-        key = series.first.comm_id, series.first.op
+        key = keys[series.first.comm_id], series.first.op
         if (
             ratio := transfer_ratio(samples_of(series, latency.elapsed), engine.config.latency)
         ) is not None and not job.stalled_at:
@@ -142,7 +143,7 @@ def _add_latency(out: Exposition, job: Job, engine: Engine, limit: int) -> None:
         labels = {
             "job_id": job_id,
             "host": host_of(job, process),
-            "comm": comm,
+            "comm": keys[comm],
             "rank": str(comm_ranks[process, comm]),
         }
         out.add("rank_communication_seconds", rank.communication, labels)

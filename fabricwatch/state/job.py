@@ -332,6 +332,14 @@ class Job(Struct):
         )
 
     @property
+    def timed_groups(self) -> dict[str, str]:
+        """The key of each communicator with timings, by the id in its records. Inspector shortens that."""
+        keys = {comm: comm for comm in self.latency.shapes}
+        for process in self.processes.values() if keys else ():
+            keys |= {address: key for address, (key, _) in process.comms.items() if address in keys}
+        return keys
+
+    @property
     def few_steps(self) -> float:
         return few_steps(self.progress.step_seconds or max(self.latency.round_length, self.normal_gap))
 
