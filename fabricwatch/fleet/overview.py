@@ -1,6 +1,7 @@
 """The few series of every sidecar and job that say whether a closer look is needed."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -139,9 +140,20 @@ class JobView:
     def phases(self) -> set[str]:
         return {part.phase for part in self.parts.values() if not part.end}
 
+    def _progress(self) -> list[float]:
+        """Returns when each node last saw progress.
+
+        A node that has only NCCL's lines lets traffic stand in for them. That no longer counts once another
+        node, which sees more, has stalled in spite of its own traffic.
+        """
+        times = [part.events for part in self.parts.values()]
+        if any(own.get("traffic", 0) > own.get("stall", math.inf) for own in times):
+            return [own.get("logged") or own.get("progress", 0.0) for own in times]
+        return [own.get("progress", 0.0) for own in times]
+
     @property
     def moved(self) -> float:
-        return max(self.times("progress"), default=0.0)
+        return max(self._progress(), default=0.0)
 
     @property
     def watched(self) -> float:
@@ -174,10 +186,8 @@ class JobView:
 
     def limit(self, config: StallConfig) -> float:
         """Returns the tightest limit on silence, unless a node knows of a pause: often only one has the trainer's output."""
-        limits = [
-            (p.values.get("job_stall_limit_seconds"), p.events.get("progress", 0))
-            for p in self.parts.values()
-        ]
+        own = [part.values.get("job_stall_limit_seconds") for part in self.parts.values()]
+        limits = zip(own, self._progress(), strict=True)
         # A node whose signs of progress stopped long before another's sets no limit, as under CUDA graphs.
         moved = self.moved
         known = [limit for limit, last in limits if limit and moved - last <= limit] or [config.allowance]

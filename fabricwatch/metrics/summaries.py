@@ -153,8 +153,11 @@ class Summary:
         self._add(
             "job_watched_timestamp_seconds", engine.sight.watched_until(job, engine.state.now), phase=phase
         )
+        logged = max(progress.last, progress.paused_at, progress.activity.moved_at)
         times = {
             "progress": silence.since if silence else progress.last,
+            # This one is given only while traffic stands in for the logs.
+            "logged": logged if silence and silence.since > logged else None,
             "stall": job.stalled_at,
             "start": job.first_seen,
             "step_baseline": progress.history.learned_at,
