@@ -98,6 +98,14 @@ def test_what_precedes_damage_stands_and_the_damage_is_told(data, note, tmp_path
     assert any(note in spot for spot in report.blind_spots)
 
 
+def test_damage_that_may_hide_a_ranks_last_call_accuses_nobody(tmp_path):
+    lines = job().splitlines(keepends=True)
+    own = [line for line in lines if ":4122:" in line]
+    (tmp_path / "rank2.log").write_bytes(gzip.compress("".join(own).encode())[:-8])
+    (tmp_path / "others.log").write_text("".join(line for line in lines if line not in own))
+    assert verdict(analyse(tmp_path)[1]) == [("unknown", "critical", [], [])]
+
+
 def test_an_archive_that_is_not_read_is_refused_by_name_and_skipped_in_a_folder(tmp_path):
     (tmp_path / "logs.7z").write_bytes(b"7z\xbc\xaf" + bytes(99))
     (tmp_path / "job.log").write_text(job())

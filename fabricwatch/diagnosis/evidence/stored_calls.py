@@ -75,6 +75,9 @@ class StoredCalls:
         loss = self._job.sources[source].loss if source in self._job.sources else None
         if loss and loss.reason == "truncated" and loss.observed:
             return self._job.progress.last > loss.observed - READ_WITHIN
+        if loss and loss.reason == "unreadable":
+            # Reading ends at the damage, so a timeout that was read shows that the damage came after the stop.
+            return all(line.event.source != source for line in self._job.timeouts.values())
         return loss is not None
 
     def _is_fresh(self, group: Group, dispute: Dispute) -> bool:
