@@ -16,18 +16,19 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from fabricwatch.alerting import pages
 from support.daemon_process import Daemon
 from support.fake_job import FakeJob
 from support.fake_receiver import FakeReceiver
+from support.planted import limits
 
 RANKS, CALLS_PER_STEP = 8, 25  # at ten steps a second, 2,000 lines a second
 LONGEST_LIFE = 0.6
 # Saves and verdicts come far more often than usual, so that kills land among them.
-EAGER = """
-from fabricwatch.alerting import pages
-from fabricwatch.daemon import service
-pages.SETTLE, service.TICK, service.SAVE_EVERY = 0, 0.05, 0.05
-"""
+EAGER = {
+    "config": "run = { evaluation_interval = 0.05, save_interval = 0.05 }",
+    "planted": [limits(pages, SETTLE=0)],
+}
 
 
 class NumberedJob(FakeJob):
@@ -69,7 +70,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, FakeReceiver() as receiver:
         folder = Path(scratch)
         flags = "--logs", folder / "logs/*.log", "--alertmanager", receiver.url
-        with NumberedJob(folder / "logs", RANKS) as job, Daemon(folder, *flags, prelude=EAGER) as daemon:
+        with NumberedJob(folder / "logs", RANKS) as job, Daemon(folder, *flags, **EAGER) as daemon:
             for number in range(arguments.kills):
                 # On a busy machine, a life of fixed length could always end before the first save.
                 if chance.random() < 0.7:

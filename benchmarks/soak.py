@@ -14,24 +14,29 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from fabricwatch import engine
+from fabricwatch.breakdown import metrics
+from fabricwatch.sources.logs import tail
 from support.daemon_process import Daemon
 from support.fake_job import FakeJob
+from support.planted import limits
 
 AT_ONCE = 50
 LEAST = 6 * AT_ONCE  # two rounds in each third
 GROWTH = {"memory (MiB)": 1.05, "series": 1.05, "descriptors": 1.5, "state (KiB)": 1.25}
 EXPECTED = {"series_dropped", "state_not_saved"}  # the cap on series at work; a save skipped at this pace
-# Jobs come a thousand times faster than on a real node, so what is over must be let go faster too.
-QUICK = """
-from fabricwatch import engine
-from fabricwatch.breakdown import metrics
-from fabricwatch.daemon import logs, service
-from fabricwatch.sources.logs import tail
-logs.READ_INTERVAL, service.TICK, service.SAVE_EVERY, tail.GRACE = 0.05, 0.1, 0.1, 0.1
-metrics.WINDOW = 0.5, 0.5
-# The first third must get past the ended jobs that the daemon keeps on purpose.
-engine.MAX_ENDED = min(engine.MAX_ENDED, {jobs} // 6)
-"""
+
+
+def hurried_daemon(folder, logs, jobs):
+    """Jobs come a thousand times faster than on a real node, so what is over must be let go faster too."""
+    planted = [
+        limits(tail, GRACE=0.1),
+        limits(metrics, WINDOW=(0.5, 0.5)),
+        # The first third must get past the ended jobs that the daemon keeps on purpose.
+        limits(engine, MAX_ENDED=min(engine.MAX_ENDED, jobs // 6)),
+    ]
+    config = "run = { evaluation_interval = 0.1, save_interval = 0.1 }"
+    return Daemon(folder, "--logs", logs / "*.log", config=config, planted=planted)
 
 
 def measure(daemon):
@@ -73,7 +78,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         logs = Path(scratch, "logs")
         logs.mkdir()
-        with Daemon(Path(scratch), "--logs", logs / "*.log", prelude=QUICK.format(jobs=jobs)) as daemon:
+        with hurried_daemon(Path(scratch), logs, jobs) as daemon:
             for first in range(0, jobs, AT_ONCE):
                 calls, measured = run_together(daemon, logs, range(first, min(first + AT_ONCE, jobs)), calls)
                 history.append(measured)

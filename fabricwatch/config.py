@@ -269,6 +269,9 @@ class RunConfig(_Section):
     host: str | None = None
     namespace: str | None = None  # of the jobs, for a sidecar in their pod
     counter_interval: Annotated[Period, Field(ge=0.1)] = 1
+    # Between two runs of the rules. Logs are read twice as often, and RAS is asked at most half as often.
+    evaluation_interval: Annotated[Period, Field(ge=0.05, le=1)] = 0.5
+    save_interval: Annotated[Period, Field(ge=0.05)] = 10  # between two saves of the state
 
 
 class Config(_Section):

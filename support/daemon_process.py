@@ -5,6 +5,7 @@ with Daemon(tmp_path, "--logs", f"{tmp_path}/*.log", config="[stall]\\nfloor = 1
 """
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -14,7 +15,8 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.services import wait_for
+from support.planted import command_line
+from support.services import DEADLINE, wait_for
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -22,7 +24,7 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def fetch(url):
     """The status and body of a GET, never through a proxy."""
     try:
-        with _OPENER.open(url, timeout=30) as response:
+        with _OPENER.open(url, timeout=DEADLINE) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
@@ -31,17 +33,18 @@ def fetch(url):
 class Daemon:
     """Keeps its state, log and an empty sysfs under ``folder/daemon``. Later flags win over those.
 
-    ``config`` is TOML. ``prelude`` is Python that runs in the child first, to plant a fault.
+    ``config`` is TOML. ``env`` is added to the environment. ``planted`` is as in ``support.planted``.
     """
 
-    def __init__(self, folder, *flags, config="", prelude="", defaults=True):
+    def __init__(self, folder, *flags, config="", env=None, planted=(), defaults=True):
         self.folder = folder / "daemon"
         self.state = self.folder / "state"
         (self.folder / "sys").mkdir(parents=True, exist_ok=True)
         (self.folder / "config.toml").write_text(config)
         own = ["--listen", "127.0.0.1:0", "--state-dir", self.state, "--sysfs-root", self.folder / "sys"]
         own += ["--config", self.folder / "config.toml"]
-        self.flags, self.prelude = [*(own if defaults else []), *flags], prelude
+        self.flags = [*(own if defaults else []), *flags]
+        self.env, self.planted = env or {}, list(planted)
         self.process = self.url = None
 
     def __enter__(self):
@@ -51,28 +54,30 @@ class Daemon:
         self.kill()
 
     def launch(self):
-        program = f"{self.prelude}\nfrom fabricwatch.cli import main\nmain()"
+        command = command_line("run", *self.flags, planted=self.planted)
         with (self.folder / "stderr").open("wb") as stderr:
-            command = [sys.executable, "-c", program, "run", *map(str, self.flags)]
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=stderr)
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stderr=stderr, env=os.environ | self.env
+            )
         return self
 
     def start(self):
         """Returns once it serves. Also after a stop or a kill."""
-        self.launch()
+        return self.launch().wait_until_serving()
+
+    def wait_until_serving(self):
         try:
-            self.url = self.wait_until(lambda: re.search(r"serving .* on (\S+)\n", self.log()), "the daemon")[
-                1
-            ]
+            found = self.wait_until(lambda: re.search(r"serving .* on (\S+)\n", self.log()), "the daemon")
         except BaseException:
             self.kill()
             raise
+        self.url = found[1]
         return self
 
     def stop(self):
         """SIGTERM. Returns the exit status."""
         self.process.send_signal(signal.SIGTERM)
-        return self.process.wait(30)
+        return self.process.wait(DEADLINE)
 
     def kill(self):
         if self.process:
@@ -115,12 +120,16 @@ class Daemon:
     def blind_spots(self):
         return "\n".join(self.status()["blind_spots"])
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics")[1])
+    def samples(self, part=""):
+        """Those whose line holds that text. Parsing is slow, and tests ask again and again."""
+        lines = [line for line in self.get("/metrics")[1].split("\n") if part in line]
+        families = text_string_to_metric_families("\n".join(lines))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum of the series with these labels, or None without any. The prefix may be left out."""
         names = name, f"fabricwatch_{name}"
-        values = [s.value for s in self.samples() if s.name in names and labels.items() <= s.labels.items()]
+        values = [
+            s.value for s in self.samples(name) if s.name in names and labels.items() <= s.labels.items()
+        ]
         return sum(values) if values else None

@@ -13,6 +13,7 @@ from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.tables import Tables
+from support.services import DEADLINE
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "fabricwatch"]
@@ -89,5 +90,5 @@ def environment(**more):
 
 
 def command(*arguments, data=b"", **options):
-    options = {"env": environment(), "timeout": 60} | options
+    options = {"env": environment(), "timeout": DEADLINE} | options
     return subprocess.run([*COMMAND, *map(str, arguments)], input=data, capture_output=True, **options)

@@ -6,6 +6,9 @@ import time
 
 import pytest
 
+# Seconds that a test waits for anything. It only bounds a failure, so it is long enough for a loaded machine.
+DEADLINE = 300
+
 
 def program(name):
     """The path of an installed program. Skips the test without it."""
@@ -18,14 +21,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_for(check, what, seconds=60):
-    """Polls until check() is true and returns its value. The deadline only bounds a failure."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+def wait_for(check, what, seconds=DEADLINE):
+    """Polls until check() is true and returns its value."""
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < seconds:
         try:
             if value := check():
                 return value
         except OSError:
             pass
-        time.sleep(0.05)
+        time.sleep(min(0.02 + waited / 10, 0.2))
     pytest.fail(f"gave up waiting for {what}")

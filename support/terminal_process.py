@@ -7,27 +7,26 @@ import re
 import select
 import struct
 import subprocess
-import sys
 import termios
 
+from support.planted import command_line
 from support.services import wait_for
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class InTerminal:
-    """``prelude`` is Python that runs in the child first. ``streams`` replace stdin, stdout or stderr."""
+    """``planted`` is as in ``support.planted``. ``streams`` replace stdin, stdout or stderr."""
 
-    def __init__(self, *arguments, prelude="", size=(80, 24), **streams):
+    def __init__(self, *arguments, planted=(), size=(80, 24), **streams):
         self.master, self.slave = pty.openpty()
         self.resize(*size)
         self._data = b""
         environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")} | {
             "TERM": "xterm"
         }
-        program = f"{prelude}\nfrom fabricwatch.cli import main\nmain()"
         self.process = subprocess.Popen(
-            [sys.executable, "-c", program, *map(str, arguments)], env=environment, start_new_session=True,
+            command_line(*arguments, planted=planted), env=environment, start_new_session=True,
             **dict.fromkeys(("stdin", "stdout", "stderr"), self.slave) | streams,
         )  # fmt: skip
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,11 @@ pytest.register_assert_rewrite("support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keeps the tests themselves out of garbage collections, whose pauses would look like a fake job's stall."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

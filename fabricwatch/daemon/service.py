@@ -31,8 +31,6 @@ from fabricwatch.serving.server import Server
 from fabricwatch.sinks.alertmanager import AlertmanagerSender
 from fabricwatch.sinks.jsonl import EventFile
 
-TICK = 0.5
-SAVE_EVERY = 10
 MANY_JOBS = 64
 CLOCK_JUMP = 2
 SUSPENDED = 3  # seconds between two ticks
@@ -44,6 +42,7 @@ class Service:
         self.host = short_host(run.host or socket.gethostname())
         self.problems, self.lock = Problems(), threading.Lock()
         self._shared = Shared(queue.SimpleQueue(), threading.Event(), self.problems, PodPids())
+        self._tick_every, self._save_every = run.evaluation_interval, run.save_interval
         self._notes = list(kernel.blind_spots(run))
         self._processes, self._placer = (
             liveness.Processes(config.stall, self._shared.pods, run.sysfs_root),
@@ -104,16 +103,17 @@ class Service:
             self._close()
 
     def _turn(self) -> None:
+        due = self._ticked + self._tick_every
         with contextlib.suppress(queue.Empty):
-            batch = self._shared.inbox.get(timeout=max(0, self._ticked + TICK - time.monotonic()))
+            batch = self._shared.inbox.get(timeout=max(0, due - time.monotonic()))
             with self._guarded():
                 self._take(batch)
             batch.taken.set()
-        if time.monotonic() >= self._ticked + TICK:
+        if time.monotonic() >= due:
             with self._guarded():
                 self._tick()
             self.problems.tell(self.blind_spots())
-            if time.monotonic() >= self._saved + SAVE_EVERY:
+            if time.monotonic() >= self._saved + self._save_every:
                 self._save()
 
     def _close(self) -> None:
@@ -184,7 +184,7 @@ class Service:
         self._emit([*processes, *changes])
         if alerts := [event for event in changes if isinstance(event, Alert)]:
             log_alerts(alerts)
-            self._saved = min(self._saved, self._ticked - SAVE_EVERY + 1)
+            self._saved = min(self._saved, self._ticked - self._save_every + 1)
         if engine.config.run.alertmanager:
             self._sender.publish(to_send(engine.state.alerts, now))
         self._evaluated, self.evaluated_at = self._ticked, now

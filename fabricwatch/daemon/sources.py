@@ -22,15 +22,16 @@ class Sources:
         self, config: Config, host: str, tables: Tables, saved: Snapshot, own: Sequence[Path], shared: Shared
     ) -> None:
         self.logs = list(log_workers(config, tables, saved.positions, own, shared))
-        self._ras = ras = RasWorker(config.run.ras, shared) if config.run.ras else None
+        run = config.run
+        self._ras = ras = RasWorker(run.ras, 2 * run.evaluation_interval, shared) if run.ras else None
         if ras:
             # The job may have ended while the daemon was down.
             ras.answering = any(
                 ras.source in job.sources and not job.end for job in saved.state.jobs.values()
             )
-        self._workers: list[Worker[Any]] = [*self.logs, *counter_workers(config.run, host, tables, shared)]
+        self._workers: list[Worker[Any]] = [*self.logs, *counter_workers(run, host, tables, shared)]
         stored = forget_conditions(saved.state.jobs.values())
-        self._probe = ProbeWorker(config.run.probe, stored, shared) if config.run.probe else None
+        self._probe = ProbeWorker(run.probe, stored, shared) if run.probe else None
         self._workers += filter(None, (ras, self._probe))
 
     def start(self) -> None:

@@ -151,9 +151,9 @@ class Poller(Worker[list[Event]]):
 
 
 class RasWorker(Poller):
-    def __init__(self, address: str, shared: Shared) -> None:
+    def __init__(self, address: str, interval: float, shared: Shared) -> None:
         self._client = RasClient(address)
-        super().__init__("ras", address, self._ask, 1, shared)
+        super().__init__("ras", address, self._ask, interval, shared)
         self.source = self._client.target
         self.answering = False
 
@@ -166,7 +166,7 @@ class RasWorker(Poller):
 
     def pause(self, took: float) -> float:
         # A query touches every process of the job, so a large one is asked less often.
-        return min(max(1, 4 * took), 10)
+        return min(max(self._interval, 4 * took), 10)
 
     def blind_spots(self) -> Iterator[str]:
         yield from super().blind_spots()

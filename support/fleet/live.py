@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -74,9 +73,7 @@ class Cluster(contextlib.ExitStack):
             self.sidecars.append(daemon)
             self.callback(daemon.launch().kill)
         for daemon in self.sidecars:
-            daemon.url = daemon.wait_until(
-                lambda d=daemon: re.search(r"serving .* on (\S+)\n", d.log()), "it"
-            )[1]
+            daemon.wait_until_serving()
         url, self.notifications = self.enter_context(receiver())
         alertmanager = self.enter_context(stores.alertmanager(folder, example_routing(url, self._wait)))
         self.config = load_config(self.sidecars[0].folder / "config.toml")

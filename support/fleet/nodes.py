@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fabricwatch.alerting.links import RETRANSMISSIONS
 from fabricwatch.config import Config
+from fabricwatch.daemon.placement import Placer
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.engine import Engine
 from fabricwatch.events import Timing
@@ -79,12 +80,14 @@ class Node:
     def __init__(self, host, lines, ahead=0):
         config = Config(timezone="UTC", run={"host": host})
         self.host, self.ahead, self.engine = host, ahead, Engine(config, TABLES)
-        self.unread, self._parsers = deque(lines), {}
+        self.unread, self._parsers, self._placer = deque(lines), {}, Placer(config.run)
 
     def advance(self, second):
         for quarter in (0.75, 0.5, 0.25, 0):
             self._read(second - quarter)
-        self.engine.tick(second + self.ahead)
+        now = second + self.ahead
+        self.engine.feed(list(self._placer.changes(self.engine.watched_jobs(), now)))
+        self.engine.tick(now)
 
     def _read(self, time):
         now, fresh, events = time + self.ahead, {}, []

@@ -4,7 +4,7 @@ import struct
 import urllib.request
 
 from support.daemon_process import fetch
-from support.services import wait_for
+from support.services import DEADLINE, wait_for
 
 STALE = struct.pack("<Q", 0x7FF0000000000002)
 # One block for all time, so that any past moment can be written.
@@ -41,7 +41,7 @@ def write(url, series):
     # Snappy allows a block that is one literal.
     body = _varint(len(data)) + b"\xfc" + struct.pack("<I", len(data) - 1) + data
     headers = {"Content-Encoding": "snappy", "Content-Type": "application/x-protobuf"}
-    _OPENER.open(urllib.request.Request(f"{url}/api/v1/write", body, headers), timeout=120).close()
+    _OPENER.open(urllib.request.Request(f"{url}/api/v1/write", body, headers), timeout=DEADLINE).close()
 
 
 def columns(scrapes):

@@ -12,7 +12,7 @@ import pytest
 from fabricwatch.accept.launching import Launcher
 from fabricwatch.accept.rounds import planned
 from fabricwatch.errors import FabricwatchError
-from support.services import wait_for
+from support.services import DEADLINE, wait_for
 from tests.accept.clusters import LINE_RATE, failed, judged, sweep
 
 HOSTS = [f"n{number}" for number in range(1, 8)]
@@ -36,7 +36,7 @@ def cluster(folder, special=""):
     return ["sh", "-c", f"{show}; case $a,$b in {special} *) show good;; esac", "sh", "{first}", "{second}"]
 
 
-def launched(folder, command, hosts=HOSTS, rounds=1, timeout=60):
+def launched(folder, command, hosts=HOSTS, rounds=1, timeout=DEADLINE):
     launcher = Launcher(command, folder / "logs", 3, timeout, lambda message: None)
     return launcher.test(hosts, rounds, lambda: judged(folder / "logs", {}, **LINE_RATE))
 

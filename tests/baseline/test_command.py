@@ -11,7 +11,7 @@ from fabricwatch.archive.file import Archive, save_archive
 from fabricwatch.baseline.launch import launched
 from fabricwatch.baseline.show import as_metrics
 from fabricwatch.errors import FabricwatchError
-from support.services import free_port, program, wait_for
+from support.services import DEADLINE, free_port, program, wait_for
 from support.sweeps import command, compared, series, table, times
 
 DEPLOY = Path(__file__).parents[2] / "deploy/baseline"
@@ -113,7 +113,8 @@ def test_node_exporter_serves_the_result(tmp_path):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         page = wait_for(
-            lambda: opener.open(f"http://{address}/metrics", timeout=5).read().decode(), "node_exporter"
+            lambda: opener.open(f"http://{address}/metrics", timeout=DEADLINE).read().decode(),
+            "node_exporter",
         )
     finally:
         exporter.kill()

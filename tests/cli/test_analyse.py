@@ -14,12 +14,13 @@ from subprocess import PIPE
 import pytest
 
 from support.logs import COMMAND, OOM, T, coll, command, environment, job
+from support.services import DEADLINE
 
 
 def shell(script, **options):
     script = script.replace("fabricwatch", shlex.join(COMMAND))
     return subprocess.run(
-        ["bash", "-c", script], capture_output=True, env=environment(), timeout=60, **options
+        ["bash", "-c", script], capture_output=True, env=environment(), timeout=DEADLINE, **options
     )
 
 
@@ -62,14 +63,15 @@ def test_a_closed_output_ends_it_quietly():
 def test_a_stall_is_told_while_the_input_is_silent(start):
     env = environment(FABRICWATCH_STALL__FLOOR="0.5", FABRICWATCH_STALL__STARTUP_STEPS="3")
     with subprocess.Popen([*COMMAND, "parse"], stdin=PIPE, stdout=PIPE, env=env, bufsize=0) as process:
-        killer = subprocess.Popen(["sleep", "30"], stdout=process.stdin)  # holds the input open, not for ever
+        killer = subprocess.Popen(["sleep", str(DEADLINE)], stdout=process.stdin)  # holds the input open
+        events = map(json.loads, process.stdout)
         for step in range(1, 9):
             stamp = "" if start is None else f"[{start + step * 0.15 if start else time.time():.3f}] "
             process.stdin.write(f"{stamp}step {step} | loss 2.0\n".encode())
-            process.stdout.readline()
+            next(event for event in events if event["kind"] == "step")  # a slow machine has stalls between
             time.sleep(0.15)
         process.stdin.close()
-        alert = json.loads(process.stdout.readline())
+        alert = next(event for event in events if event.get("state") == "firing")
         still_open = killer.poll() is None
         killer.kill()
         killer.wait()

@@ -15,12 +15,8 @@ pause.keep_firing_for = 0.2
 buffer.for = 0
 run.host = "node-a"
 run.counter_interval = 0.1
-"""
-QUICK = """
-from fabricwatch import engine
-from fabricwatch.alerting import pages
-from fabricwatch.daemon import logs, service
-pages.SETTLE, logs.READ_INTERVAL, service.TICK, service.SAVE_EVERY = 0.3, 0.05, 0.1, 0.5
+run.evaluation_interval = 0.1
+run.save_interval = 0.5
 """
 
 
@@ -40,11 +36,9 @@ def logs(tmp_path):
 def run(tmp_path, logs, stack):
     """Starts the real daemon on ``logs``, with short timers. It must meet no internal error, unless one is planted."""
 
-    def start(*flags, config="", prelude="", follow=True, bugs=False):
+    def start(*flags, config="", follow=True, bugs=False, **options):
         flags = [*(["--logs", logs / "*.log"] if follow else []), *flags]
-        daemon = stack.enter_context(
-            Daemon(tmp_path, *flags, config=CONFIG + config, prelude=QUICK + prelude)
-        )
+        daemon = stack.enter_context(Daemon(tmp_path, *flags, config=CONFIG + config, **options))
 
         def has_no_traceback():
             assert bugs or "Traceback" not in daemon.log(), daemon.log()

@@ -6,47 +6,16 @@ import socket
 import threading
 
 from fabricwatch.config import RunConfig
+from fabricwatch.daemon import workers
 from fabricwatch.daemon.channels import counter_workers
+from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.daemon.problems import Problems
 from fabricwatch.daemon.workers import LONGEST_BACK_OFF, Poller, Shared
 from fabricwatch.parsing.tables import Tables
 from support.fake_gnmi import FakeSwitch, response
+from support.planted import limits
+from tests.daemon import faults
 
-FAKES = """
-import time
-from fabricwatch.daemon import channels, workers
-from fabricwatch.errors import FabricwatchError
-from fabricwatch.events import Buffer, Gpu
-workers.STUCK_AFTER, channels.DRAIN_INTERVAL = 0.5, 0.1
-
-class Channel:
-    blind_spots = ["switch leaf does not give /lldp"]
-    def __init__(self, switch, tables, problem):
-        self.target = switch.name
-    def poll(self, now):
-        if self.target == "mute":
-            time.sleep(600)
-        if self.target == "down":
-            raise FabricwatchError("refused")
-        peak = lambda n: 9 << 20 if n < 100 else 1
-        return [Buffer(now, None, "s", 0, "queue_peak_bytes", peak(n), "leaf", f"E{n}", "3") for n in range(3000)]
-    def close(self):
-        pass
-
-class Receiver(Channel):
-    def __init__(self, *_):
-        pass
-    def poll(self, now):
-        return []
-    def last_heard(self):
-        return {"talks": time.time(), "gone": time.time() - 1000}
-
-class Gpus(Receiver):
-    def poll(self, now):
-        return [Gpu(now, "node-a", "nvml", 0, 0, utilisation=1)]
-
-channels._source = lambda module, name: {"switch.otlp": Receiver, "node.nvml": Gpus}.get(module, Channel)
-"""
 CONFIG = """
 run.nvml = true
 run.otlp.listen = "127.0.0.1:0"
@@ -59,18 +28,18 @@ run.switches = [
 
 
 def test_each_channel_has_its_own_health_and_a_dead_one_delays_nothing(run):
-    daemon = run(config=CONFIG, prelude=FAKES)
+    daemon = run(config=CONFIG, planted=[faults.fake_devices, limits(workers, STUCK_AFTER=0.5)])
     daemon.wait_until(lambda: len(daemon.firing("SwitchBufferHigh")) == 100, "the live switch's alerts")
     daemon.wait_until(lambda: "mute: no answer" in daemon.blind_spots(), "the mute switch")
-    up = {
-        (s.labels["source"], s.labels.get("target")): s.value
-        for s in daemon.samples()
-        if "source" in s.labels
-    }
-    assert up == {
+    expected = {
         ("logs", None): 1, ("snmp", "mute"): 0, ("sonic", "down"): 0, ("gnmi", "leaf"): 1, ("nvml", None): 1,
         ("otlp", "127.0.0.1:0"): 1, ("otlp_sender", "talks"): 1, ("otlp_sender", "gone"): 0,
     }  # fmt: skip
+
+    def health():
+        return {(s.labels["source"], s.labels.get("target")): s.value for s in daemon.samples('source="')}
+
+    daemon.wait_until(lambda: health() == expected, "each source's health")
     assert "sonic down: refused" in daemon.blind_spots()
     assert "leaf does not give /lldp" in daemon.blind_spots()
     assert "gone has gone silent" in daemon.blind_spots()
@@ -121,10 +90,10 @@ def test_a_path_that_a_switch_refuses_is_a_blind_spot_and_a_bad_message_is_count
 
 
 def test_switches_start_spread_over_their_interval(tmp_path):
-    shared = Shared(queue.SimpleQueue(), threading.Event(), Problems())
+    shared = Shared(queue.SimpleQueue(), threading.Event(), Problems(), PodPids())
     switches = [{"channel": "sonic", "address": f"127.0.0.1:{port}", "interval": 1} for port in range(1, 5)]
-    _, *workers = counter_workers(RunConfig(switches=switches, sysfs_root=tmp_path), "node", Tables(), shared)
-    assert [worker.delay for worker in workers] == [0, 0.25, 0.5, 0.75]
+    _, *pollers = counter_workers(RunConfig(switches=switches, sysfs_root=tmp_path), "node", Tables(), shared)
+    assert [poller.delay for poller in pollers] == [0, 0.25, 0.5, 0.75]
     polled = []
     late = Poller("snmp", "leaf", polled.append, 10, shared)
     late.delay = 600
@@ -136,7 +105,7 @@ def test_switches_start_spread_over_their_interval(tmp_path):
 
 
 def test_a_failing_switch_is_asked_less_and_less_often_and_not_in_step_with_others():
-    shared = Shared(queue.SimpleQueue(), threading.Event(), Problems())
+    shared = Shared(queue.SimpleQueue(), threading.Event(), Problems(), PodPids())
     poller = Poller("snmp", "leaf", lambda now: [], 10, shared, back_off=True)
     assert poller.pause(1) == 9
     for poller.failures, least, most in ((1, 10, 20), (3, 40, 80), (10_000, 60, LONGEST_BACK_OFF)):

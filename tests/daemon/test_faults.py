@@ -4,46 +4,21 @@ import json
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 
+from fabricwatch import engine
+from fabricwatch.alerting.pages import SETTLE
+from fabricwatch.daemon import service
+from fabricwatch.metrics import ports
+from fabricwatch.sources.logs.tail import Tailer
+from fabricwatch.sources.node.sysfs import NicReader
 from support.fake_job import FakeJob
 from support.fake_sysfs import FakeSysfs
-
-# While the flag exists, any call that names the folder blocks, like one to a hard mount without a server.
-HUNG_MOUNT = """
-import os, pathlib, threading, time
-from fabricwatch.daemon import logs, mounts
-folder, flag, real_stat = {folder!r}, {flag!r}, os.stat
-def wait(path):
-    while str(path).startswith(folder) and os.access(flag, os.F_OK):
-        time.sleep(0.02)
-def blocking(call):
-    return lambda path, *a, **k: wait(path) or call(path, *a, **k)
-os.stat, os.open, os.scandir = map(blocking, (os.stat, os.open, os.scandir))
-mounts.device_of = lambda path: wait(path) or int(str(path).startswith(folder))
-logs.SLOW_AFTER = mounts.PATIENCE = 0.5
-"""
-STALE_HANDLES = """
-import errno, os
-real_pread = os.pread
-def pread(*arguments):
-    if os.access({flag!r}, os.F_OK):
-        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-    return real_pread(*arguments)
-os.pread = pread
-"""
-NO_INOTIFY = """
-import errno, watchdog.observers.api
-def refuse(*_, **__):
-    raise OSError(errno.ENOSPC, "inotify watch limit reached")
-watchdog.observers.api.BaseObserver.schedule = refuse
-"""
-STEPPED_CLOCK = """
-import os, time
-real_time = time.time
-time.time = lambda: real_time() + ({delta} if os.access({flag!r}, os.F_OK) else 0)
-"""
+from support.planted import limits
+from support.services import DEADLINE
+from tests.daemon import faults
 
 
 def threads(daemon):
@@ -52,14 +27,14 @@ def threads(daemon):
 
 def test_a_hung_mount_fakes_no_stall_and_holds_up_nothing_else(run, train, tmp_path):
     shared, flag = tmp_path / "nfs", tmp_path / "hung"
-    daemon = run("--logs", shared / "*.log", prelude=HUNG_MOUNT.format(folder=str(shared), flag=str(flag)))
+    daemon = run("--logs", shared / "*.log", planted=[partial(faults.hung_mount, shared, flag)])
     remote, local = train(daemon, shared, number=1), train(daemon, number=2)
     before = threads(daemon)
     flag.touch()
     local.hang(missing=1)
     daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "the other job's page")
+    daemon.wait_until(lambda: f"{shared}/*.log: no answer" in daemon.blind_spots(), "the blind spot")
     assert {alert["labels"]["job_id"] for alert in daemon.alerts()} == {local.id}
-    assert f"{shared}/*.log: no answer" in daemon.blind_spots()
     assert daemon.metric("source_up", source="logs") == 0
     assert threads(daemon) <= before
     assert daemon.stop() == 0
@@ -78,7 +53,7 @@ def test_a_hung_mount_fakes_no_stall_and_holds_up_nothing_else(run, train, tmp_p
 
 def test_files_that_cannot_be_read_for_a_while_fake_no_stall_and_lose_no_line(run, train, tmp_path):
     flag = tmp_path / "stale"
-    daemon = run(prelude=STALE_HANDLES.format(flag=str(flag)) + NO_INOTIFY)
+    daemon = run(planted=[partial(faults.stale_handles, flag), faults.no_inotify])
     job = train(daemon)
     flag.touch()
     daemon.wait_until(lambda: daemon.metric("source_up", source="logs") == 0, "the errors")
@@ -95,8 +70,7 @@ def test_files_that_cannot_be_read_for_a_while_fake_no_stall_and_lose_no_line(ru
 def test_a_counter_that_stops_reading_is_counted_and_absent_while_its_port_goes_on(run, tmp_path):
     sysfs = FakeSysfs(tmp_path / "sys")
     sysfs.add("mlx5_0")
-    prelude = "from fabricwatch.metrics import ports; ports.LEAST_FRESH = 0"
-    daemon = run("--sysfs-root", sysfs.root, prelude=prelude)
+    daemon = run("--sysfs-root", sysfs.root, planted=[limits(ports, LEAST_FRESH=0)])
     names = "rdma_transmitted_bytes_total", "ecn_marked_packets_total"
     daemon.wait_until(lambda: all(daemon.metric(name) == 0 for name in names), "the counters")
     daemon.let_pass(0.3)
@@ -112,7 +86,7 @@ def test_a_counter_that_stops_reading_is_counted_and_absent_while_its_port_goes_
 
 def test_a_hung_state_folder_holds_up_neither_alerts_nor_the_exit(run, train, tmp_path):
     flag = tmp_path / "hung"
-    daemon = run(prelude=HUNG_MOUNT.format(folder=str(tmp_path / "daemon/state"), flag=str(flag)))
+    daemon = run(planted=[partial(faults.hung_mount, tmp_path / "daemon/state", flag)])
     flag.touch()
     train(daemon).time_out(missing=1)
     daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "a page")
@@ -146,7 +120,7 @@ def test_state_from_a_newer_version_is_refused_and_left_alone(run):
     daemon = run()
     daemon.stop()
     (path := daemon.state / "state.json").write_text(newer := '{"version": 999, "positions": {}}')
-    assert daemon.launch().process.wait(60) == 2
+    assert daemon.launch().process.wait(DEADLINE) == 2
     assert "newer fabricwatch" in daemon.log()
     assert path.read_text() == newer
 
@@ -170,7 +144,7 @@ def test_old_failures_are_shown_and_page_nobody_but_a_fresh_one_pages(run, logs,
         path.rename(logs / path.name)
     daemon.wait_until(lambda: len(daemon.status()["incidents"]) == 3, "three incidents")
     daemon.wait_until(lambda: receiver.alerts("TrainingIncident"), "a page")
-    daemon.let_pass(2)
+    daemon.let_pass(SETTLE + 2)
     assert {alert["labels"]["job_id"] for alert in receiver.alerts()} == {fresh.id}
     assert {s.labels["job_id"] for s in daemon.samples() if "job_id" in s.labels} == {fresh.id}
 
@@ -194,7 +168,7 @@ def test_a_full_disk_costs_events_but_neither_alerts_nor_the_last_snapshot(run, 
     job = train(daemon)
     daemon.stop()
     good = (daemon.state / "state.json").read_bytes()
-    daemon.prelude += "\nimport resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    daemon.planted.append(faults.full_disk)
     daemon.flags += ["--events", "/dev/full"]
     daemon.start()
     job.time_out(missing=1)
@@ -210,7 +184,7 @@ def test_a_full_disk_costs_events_but_neither_alerts_nor_the_last_snapshot(run, 
 @pytest.mark.parametrize("delta", [3600, -3600])
 def test_a_jump_of_the_clock_neither_fakes_nor_hides_a_hang(run, train, processes, tmp_path, delta):
     flag = tmp_path / "jumped"
-    daemon = run(prelude=STEPPED_CLOCK.format(delta=delta, flag=str(flag)))
+    daemon = run(planted=[partial(faults.stepped_clock, delta, flag)])
     job = train(daemon, processes=processes)
     flag.touch()
     daemon.wait_until(lambda: "the clock jumped" in daemon.log(), "the jump")
@@ -223,7 +197,7 @@ def test_a_jump_of_the_clock_neither_fakes_nor_hides_a_hang(run, train, processe
     assert daemon.firing("SilentStall")[0]["value"] < 100
     flag.unlink()
     daemon.wait_until(lambda: daemon.log().count("the clock jumped") == 2, "the jump back")
-    daemon.let_pass(0.5)
+    daemon.let_pass(SETTLE + 0.5)
     assert len(daemon.alerts("TrainingIncident")) == len(daemon.firing("TrainingIncident")) == 1
 
 
@@ -255,7 +229,7 @@ def test_resets_wraps_and_huge_counters_fake_no_increase_and_missing_samples_res
 
 
 def test_short_jobs_leave_no_series_and_no_label_names_a_pid_or_path(run, logs):
-    daemon = run(prelude="engine.MAX_ENDED = 5")
+    daemon = run(planted=[limits(engine, MAX_ENDED=5)])
     jobs = [FakeJob(logs, number=number, inspector=True).begin() for number in range(40)]
     for job in jobs:
         job.step()
@@ -278,27 +252,22 @@ def test_a_thousand_ranks_that_fail_at_once_are_one_page(run, logs, receiver):
     job.time_out(missing=777)
     daemon.wait_until(lambda: daemon.metric("events_total", kind="timeout") == 999, "every timeout")
     daemon.wait_until(lambda: receiver.alerts("TrainingIncident"), "a page")
-    daemon.let_pass(0.5)
+    daemon.let_pass(SETTLE + 0.5)
     assert {a["labels"]["culprit"] for a in receiver.alerts("TrainingIncident")} == {"rank 777 on node-97"}
     assert len(daemon.alerts()) == 2
 
 
 @pytest.mark.parametrize(
-    ("prelude", "message"),
+    ("bug", "message"),
     [
-        (
-            "from fabricwatch.sources.logs.tail import Tailer; Tailer.poll = lambda *_: exit()",
-            "stopped: logs",
-        ),
-        (
-            "from fabricwatch.sources.node.sysfs import NicReader; NicReader.poll = lambda *_: 1 / 0",
-            "stopped: sysfs",
-        ),
-        ("service.STUCK_AFTER = 0.3; engine.Engine.tick = lambda *_: 1 / 0", "stuck"),
-        ("import time; service.STUCK_AFTER = 0.3; engine.Engine.tick = lambda *_: time.sleep(600)", "stuck"),
+        (partial(faults.bug, Tailer, "poll", faults.exits), "stopped: logs"),
+        (partial(faults.bug, NicReader, "poll", faults.raises), "stopped: sysfs"),
+        (partial(faults.bug, engine.Engine, "tick", faults.raises), "stuck"),
+        (partial(faults.bug, engine.Engine, "tick", faults.hangs), "stuck"),
     ],
 )
-def test_a_dead_worker_or_a_wedged_loop_fails_health(run, prelude, message):
-    daemon = run(prelude=prelude, bugs=True)
+def test_a_dead_worker_or_a_wedged_loop_fails_health(run, bug, message):
+    impatience = [limits(service, STUCK_AFTER=0.3)] if message == "stuck" else []
+    daemon = run(planted=[bug, *impatience], bugs=True)
     daemon.wait_until(lambda: daemon.get("/healthz")[0] == 503, "health to fail")
     assert message in daemon.get("/healthz")[1]

@@ -8,33 +8,21 @@ from pathlib import Path
 
 import pytest
 
+from fabricwatch.breakdown import ledger
 from fabricwatch.breakdown import metrics as breakdown
 from fabricwatch.daemon.problems import REASONS
+from fabricwatch.metrics import jobs, ports
 from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.metrics.jobs import LEAST_BREAKDOWN
 from support.fake_job import FakeJob
 from support.fake_sysfs import FakeSysfs
+from support.planted import limits
 from support.services import program
+from tests.daemon import faults
 
 ROOT = Path(__file__).parents[2]
-SHORT_WINDOWS = "from fabricwatch.breakdown import metrics; metrics.WINDOW = 0.5, 0.5\n"
+SHORT_WINDOWS = limits(breakdown, WINDOW=(0.5, 0.5))
 OPERATIONS = "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AlltoAll"
-FULL_NODE = """
-from fabricwatch.daemon import channels
-from fabricwatch.events import Gpu
-from fabricwatch.sources.node import sysfs
-sysfs.Ethtool = lambda root, names: lambda netdev: dict.fromkeys(names, 10**9)
-
-class Gpus:
-    def __init__(self, host):
-        self.host = host
-    def poll(self, now):
-        return [Gpu(now, self.host, "nvml", 0, n, utilisation=1, throttled=["power_cap"]) for n in range(8)]
-    def close(self):
-        pass
-
-channels._source = lambda *_: Gpus
-"""
 
 
 class VariedJob(FakeJob):
@@ -71,7 +59,7 @@ def test_every_reason_in_the_source_is_served_from_zero(run):
 
 
 def test_the_breakdown_follows_the_latest_window_and_goes_with_its_job(run, train):
-    daemon = run(prelude=SHORT_WINDOWS)
+    daemon = run(planted=[SHORT_WINDOWS])
     job = train(daemon, inspector=True)
 
     def longest():
@@ -86,7 +74,7 @@ def test_the_breakdown_follows_the_latest_window_and_goes_with_its_job(run, trai
 
 
 def test_a_breakdown_without_room_keeps_its_shares_and_counts_the_rest(run, logs, stack):
-    daemon = run(prelude=SHORT_WINDOWS + "from fabricwatch.metrics import jobs; jobs.MOST_SERIES = 0")
+    daemon = run(planted=[SHORT_WINDOWS, limits(jobs, MOST_SERIES=0)])
     stack.enter_context(VariedJob(logs, inspector=True))
 
     def served():
@@ -98,7 +86,7 @@ def test_a_breakdown_without_room_keeps_its_shares_and_counts_the_rest(run, logs
 
 
 def test_records_that_no_window_has_room_for_are_counted(run, logs):
-    daemon = run(prelude="from fabricwatch.breakdown import ledger; ledger.MAX_STREAMS = 1")
+    daemon = run(planted=[limits(ledger, MAX_STREAMS=1)])
     job = FakeJob(logs, inspector=True).begin()
     job.step()
     daemon.wait_until(lambda: daemon.metric("problems_total", reason="sample_dropped") == 1, "the loss")
@@ -110,7 +98,7 @@ def test_a_full_node_stays_under_a_thousand_series_that_promtool_accepts(run, lo
     for number in range(8):
         sysfs.add(f"mlx5_{number}", f"fake{number}")
     config = "run.nvml = true"
-    daemon = run("--sysfs-root", sysfs.root, config=config, prelude=SHORT_WINDOWS + FULL_NODE)
+    daemon = run("--sysfs-root", sysfs.root, config=config, planted=[SHORT_WINDOWS, faults.fake_devices])
     stack.enter_context(VariedJob(logs, ranks=8, inspector=True))
 
     def scrape():
@@ -128,7 +116,7 @@ def test_a_full_node_stays_under_a_thousand_series_that_promtool_accepts(run, lo
 
 
 def test_queues_beyond_the_limit_of_histograms_are_counted(run, logs):
-    daemon = run(prelude="from fabricwatch.metrics import ports; ports.MAX_HISTOGRAMS = 2")
+    daemon = run(planted=[limits(ports, MAX_HISTOGRAMS=2)])
     daemon.let_pass(0.1)
     about = {"kind": "buffer", "time": time.time(), "host": None, "source": "s", "line": 0, "switch": "leaf"}
     samples = [about | {"name": "queue_peak_bytes", "value": 9000, "port": port} for port in "123"]

@@ -35,8 +35,8 @@ def nic(tmp_path):
 def pod(tmp_path, run, nic, stack):
     """Starts a sidecar on node-a, and a job that has one pod there and one on a node that it cannot see."""
     events = tmp_path / "events.jsonl"
-    patient = "import os\nos.environ['FABRICWATCH_STALL__CRITICAL_AFTER'] = '60'"
-    daemon = run("--logs", tmp_path / pod_log("*"), "--events", events, follow=False, prelude=patient)
+    patient = {"FABRICWATCH_STALL__CRITICAL_AFTER": "600"}
+    daemon = run("--logs", tmp_path / pod_log("*"), "--events", events, follow=False, env=patient)
     job = FakeJob(tmp_path / "elsewhere", hosts=["bert-worker-0", "bert-worker-1"])
     job.paths[0] = tmp_path / pod_log("bert-worker-0")
     job.paths[0].parent.mkdir(parents=True)

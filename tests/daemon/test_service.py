@@ -7,11 +7,13 @@ import sys
 
 import pytest
 
+from fabricwatch.alerting.pages import SETTLE
 from support.daemon_process import Daemon
 from support.fake_job import NO_PID, FakeJob
 from support.fake_ras import FakeRas, communicator, json_report
 from support.fake_sysfs import FakeSysfs
-from support.services import free_port
+from support.services import DEADLINE, free_port
+from tests.daemon import faults
 
 MARKED, RECEIVED = "hw_counters/np_ecn_marked_roce_packets", "counters/port_rcv_packets"
 
@@ -26,17 +28,7 @@ def read_all(daemon, calls):
 def test_it_needs_no_arguments_no_root_and_no_home_and_stops_cleanly(tmp_path, monkeypatch):
     monkeypatch.setenv("FABRICWATCH_RUN__LISTEN", "127.0.0.1:0")
     monkeypatch.setenv("XDG_STATE_HOME", "/dev/null/state")
-    # The interpreter may lie where only root can read, so it gives up root once everything is imported.
-    as_nobody = """
-import os
-from fabricwatch.daemon.service import Service
-run = Service.run
-def unprivileged(*arguments):
-    os.geteuid() or os.setuid(65534)
-    run(*arguments)
-Service.run = unprivileged
-"""
-    with Daemon(tmp_path, defaults=False, prelude=as_nobody) as daemon:
+    with Daemon(tmp_path, defaults=False, planted=[faults.as_nobody]) as daemon:
         daemon.let_pass(0.1)
         assert daemon.get("/healthz") == (200, "ok\n")
         assert daemon.get("/other")[0] == 404
@@ -57,7 +49,7 @@ Service.run = unprivileged
 )
 def test_a_start_that_cannot_work_is_one_line_and_exit_2(run, tmp_path, flags, message):
     second = Daemon(tmp_path / "second", *flags(run())).launch()
-    assert second.process.wait(60) == 2
+    assert second.process.wait(DEADLINE) == 2
     assert message in second.log()
     assert second.log().count("\n") == 1
 
@@ -159,7 +151,7 @@ def test_a_hang_of_live_processes_pages_once_even_across_restarts(run, train, pr
     (page,) = daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "a page")
     assert daemon.stop() == 0
     for _ in range(2):
-        daemon.start().let_pass(0.3)
+        daemon.start().let_pass(SETTLE + 0.3)
         assert [alert["fired_at"] for alert in daemon.alerts("TrainingIncident")] == [page["fired_at"]]
         assert "TrainingIncident" not in daemon.log()
         daemon.kill()
@@ -206,12 +198,9 @@ def advance(ras, daemon):
     daemon.wait_until(lambda: (daemon.metric("job_stall_limit_seconds") or 600) < 6, "RAS counts")
 
 
-QUICK_RAS = "from fabricwatch.daemon.workers import RasWorker; RasWorker.pause = lambda *_: 0.1"
-
-
 def test_ras_names_the_lagging_rank_with_no_logs_at_all(run):
     with FakeRas(json_report()) as ras:
-        daemon = run("--ras", ras.address, follow=False, prelude=QUICK_RAS)
+        daemon = run("--ras", ras.address, follow=False)
         advance(ras, daemon)
         ras.report = json_report(communicator([10**6, 10**6, 10**6 - 1, 10**6]))
         daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "a page")
@@ -221,7 +210,7 @@ def test_ras_names_the_lagging_rank_with_no_logs_at_all(run):
 
 def test_ras_that_fails_is_a_blind_spot_and_a_job_that_ended_unseen_is_no_stall(run):
     with FakeRas(json_report()) as ras:
-        daemon = run("--ras", ras.address, follow=False, prelude=QUICK_RAS)
+        daemon = run("--ras", ras.address, follow=False)
         advance(ras, daemon)
         ras.report = b"junk"
         daemon.wait_until(lambda: daemon.metric("source_up", source="ras") == 0, "the failure")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.services import program
+from support.services import DEADLINE, program
 
 CHART = Path(__file__).parents[2] / "deploy/helm/fabricwatch"
 
@@ -18,7 +18,9 @@ def helm(tmp_path):
             yaml.safe_dump({"image": {"repository": "image"}} | values)
         )
         arguments = [program("helm"), command, chart, "--values", file, *flags]
-        return subprocess.run(arguments, env={"HOME": tmp_path}, capture_output=True, text=True, timeout=60)
+        return subprocess.run(
+            arguments, env={"HOME": tmp_path}, capture_output=True, text=True, timeout=DEADLINE
+        )
 
     return run
 

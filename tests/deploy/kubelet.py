@@ -8,6 +8,10 @@ from support.daemon_process import Daemon
 FIELDS = {"status.podIP": "127.0.0.1", "spec.nodeName": "node-a", "metadata.namespace": "ml"}
 
 
+def alone_in_a_container():
+    os.getpid = lambda: 1
+
+
 class Pod:
     """``files`` holds each ConfigMap's and Secret's data, by its name. A path that is not mounted is absent."""
 
@@ -40,13 +44,11 @@ class Pod:
     def _moved(self, text):
         return re.sub(r'(?<=["=])/(?=(etc|var|host)/)', f"{self.root}/", text)
 
-    def daemon(self, *flags, prelude=""):
+    def daemon(self, *flags):
         """On a free port, after checking that the pod would have listened on the one that it declares."""
         assert self.args[0] == "run"
         assert f"--listen=127.0.0.1:{self.container['ports'][0]['containerPort']}" in self.args
-        prelude = f"import os\nos.environ.update({self.env!r})\n{prelude}"
-        if not (self.spec.get("hostPID") or self.spec.get("shareProcessNamespace")):
-            prelude += "\nos.getpid = lambda: 1"
-        return Daemon(
-            self.root, *self.args[1:], "--listen=127.0.0.1:0", *flags, prelude=prelude, defaults=False
-        )
+        shares_pids = self.spec.get("hostPID") or self.spec.get("shareProcessNamespace")
+        planted = [] if shares_pids else [alone_in_a_container]
+        flags = *self.args[1:], "--listen=127.0.0.1:0", *flags
+        return Daemon(self.root, *flags, env=self.env, planted=planted, defaults=False)

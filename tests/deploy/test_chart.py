@@ -17,7 +17,7 @@ from fabricwatch.config import Config, load_config
 from fabricwatch.promql.rules import render_rules
 from support.fake_job import FakeJob
 from support.fake_sysfs import FakeSysfs
-from support.services import free_port, program
+from support.services import DEADLINE, free_port, program
 from tests.deploy.kubelet import Pod
 
 pytestmark = pytest.mark.real_service
@@ -223,7 +223,7 @@ def test_the_pod_monitor_and_the_probes_get_past_the_token_and_tls(render, tmp_p
         assert how["port"] == pod.container["ports"][0]["name"]
         url = f"{how['scheme'].lower()}://{daemon.url.partition('://')[2]}{path}"
         try:
-            with opener.open(urllib.request.Request(url, headers=headers), timeout=30) as response:
+            with opener.open(urllib.request.Request(url, headers=headers), timeout=DEADLINE) as response:
                 return response.status
         except urllib.error.HTTPError as error:
             return error.code

@@ -22,7 +22,7 @@ stall = { floor = 1.5, startup_steps = 3 }
 latency = { baseline_steps = 3, persist_steps = 3 }
 run.host = "node-a"
 """
-QUICK_WATCHER = "import os; os.environ['FABRICWATCH_FLEET__INTERVAL'] = '0.5'"
+QUICK_WATCHER = {"FABRICWATCH_FLEET__INTERVAL": "0.5"}
 NIC = {"kind": "counter", "host": "node-a", "device": "mlx5_0", "port": "1"}
 SWITCH = {"kind": "counter", "host": None, "switch": "leaf1", "port": "Ethernet1"}
 SAMPLES = [
@@ -81,7 +81,7 @@ def test_every_query_finds_data_in_a_real_prometheus(tmp_path):
         job = FakeJob(tmp_path / "logs", hosts=["node-a", "node-b", "node-c"], inspector=True)
         daemons = [stack.enter_context(Daemon(tmp_path, "--logs", tmp_path / "logs", config=CONFIG))]
         flags = "--prometheus", f"http://{address}", "--listen", "127.0.0.1:0"
-        watcher = Daemon(tmp_path / "watcher", *flags, defaults=False, prelude=QUICK_WATCHER)
+        watcher = Daemon(tmp_path / "watcher", *flags, defaults=False, env=QUICK_WATCHER)
         daemons.append(stack.enter_context(watcher))
         targets = [{"targets": [daemon.url.removeprefix("http://") for daemon in daemons]}]
         scrape = {"job_name": "fabricwatch", "scrape_interval": "500ms", "static_configs": targets}

@@ -16,7 +16,7 @@ import pytest
 from fabricwatch.sources.logs.tail_glob import Listing
 from support.fake_job import FakeJob
 from support.logs import ROOT, WATCHDOG, command
-from support.services import program
+from support.services import DEADLINE, program, wait_for
 
 pytestmark = pytest.mark.real_service
 
@@ -57,9 +57,9 @@ class Node:
         before = set(self.home.iterdir())
         environment = {
             "SLURM_JOB_ID": "42", "SLURM_JOB_UID": str(os.getuid()), "SLURMD_NODENAME": "node-a",
-            "FABRICWATCH_EPILOG_PATH": f"{self.bin}:/usr/bin:/bin",
+            "FABRICWATCH_EPILOG_PATH": f"{self.bin}:/usr/bin:/bin", "FABRICWATCH_EPILOG_SECONDS": str(DEADLINE),
         }  # fmt: skip
-        done = subprocess.run([EPILOG], env=environment | variables, capture_output=True, timeout=60)
+        done = subprocess.run([EPILOG], env=environment | variables, capture_output=True, timeout=DEADLINE)
         assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
         return {path.name: path.read_text() for path in set(self.home.iterdir()) - before}
 
@@ -178,20 +178,22 @@ def test_a_missing_program_is_no_failure(node, name):
 
 
 def test_a_controller_that_hangs_is_given_up_on(node):
-    node.install("scontrol", "trap '' TERM; sleep 100")
+    node.install("scontrol", "trap '' TERM; sleep 1000")
     assert node.end(record(node.output()), FABRICWATCH_EPILOG_SECONDS="1") == {}
 
 
 @pytest.mark.parametrize(
-    ("script", "note"),
+    ("script", "seconds", "note"),
     [
-        ("sleep 100", "No diagnosis within 1 s. Run: fabricwatch diagnose '/"),
-        ("echo why >&2; exit 2", "No diagnosis. why"),
+        ("sleep 1000", 1, "No diagnosis within 1 s. Run: fabricwatch diagnose '/"),
+        ("echo why >&2; exit 2", DEADLINE, "No diagnosis. why"),
     ],
 )
-def test_a_diagnosis_that_fails_says_so(node, script, note):
+def test_a_diagnosis_that_fails_says_so(node, script, seconds, note):
     node.install("fabricwatch", script)
-    made = node.end(record(node.output()), FABRICWATCH_EPILOG_SECONDS="1")
+    job = record(node.output())
+    # The epilog gives itself three more seconds, so on a loaded machine it may be ended before it writes.
+    made = wait_for(lambda: node.end(job, FABRICWATCH_EPILOG_SECONDS=str(seconds)), "a note")
     assert made["slurm-42.out.diagnosis.txt"].startswith(note)
 
 

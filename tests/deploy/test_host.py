@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon_process import Daemon
-from support.services import program
+from support.services import DEADLINE, program
 
 ROOT = Path(__file__).parents[2]
 UNIT = ROOT / "deploy/systemd/fabricwatch.service"
@@ -18,7 +18,7 @@ SETTINGS = dict(re.findall(r"^(\w+)=(.*)$", UNIT.read_text(), re.MULTILINE))
 
 def analyze(*arguments):
     done = subprocess.run(
-        [program("systemd-analyze"), *arguments, UNIT], capture_output=True, text=True, timeout=60
+        [program("systemd-analyze"), *arguments, UNIT], capture_output=True, text=True, timeout=DEADLINE
     )
     return done.returncode, done.stdout + done.stderr
 

@@ -18,7 +18,7 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.sources.logs import inflate, unpack
 from support.logs import COMMAND, ROOT, analyse, command, environment, job, verdict
-from support.services import wait_for
+from support.services import DEADLINE, wait_for
 from tests.parsing.test_content import BINARIES
 
 if sys.version_info >= (3, 14):
@@ -143,7 +143,7 @@ def test_the_scratch_folder_is_removed(ending, scratch):
         wait_for(lambda: list(scratch.glob("*/0")), "the first member")
         if ending != "exit":
             process.send_signal(ending)
-            process.wait(30)
+            process.wait(DEADLINE)
     assert list(scratch.iterdir()) == []
 
 

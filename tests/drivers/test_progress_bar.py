@@ -4,11 +4,13 @@ import subprocess
 
 import pytest
 
+from fabricwatch.drivers import progress_bar
 from support.fake_job import FakeJob
+from support.planted import limits
 from support.terminal_process import InTerminal
 
-AT_ONCE = "import fabricwatch.drivers.progress_bar as bar; bar.DELAY = bar.INTERVAL = 0"
-NEVER = "import fabricwatch.drivers.progress_bar as bar; bar.DELAY = 3600"
+AT_ONCE = [limits(progress_bar, DELAY=0, INTERVAL=0)]
+NEVER = [limits(progress_bar, DELAY=3600)]
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +36,8 @@ def shares(output):
 
 @pytest.mark.parametrize("command", ["parse", "diagnose"])
 def test_the_bar_runs_to_the_end_and_leaves_the_screen_as_without_it(log, command):
-    output, left = seen(command, log, prelude=AT_ONCE)
-    quick, expected = seen(command, log, prelude=NEVER)
+    output, left = seen(command, log, planted=AT_ONCE)
+    quick, expected = seen(command, log, planted=NEVER)
     assert shares(output) == sorted(shares(output))
     assert shares(output)[0] < shares(output)[-1] == 100
     assert "Reading" not in quick
@@ -46,7 +48,7 @@ def test_a_packed_file_on_stdin_is_measured_in_packed_bytes_and_fits_a_narrow_te
     (packed := tmp_path / "log.gz").write_bytes(gzip.compress(log.read_bytes()))
     with packed.open("rb") as stdin:
         output, left = seen(
-            "baseline", "record", "-o", tmp_path / "b", prelude=AT_ONCE, stdin=stdin, size=(40, 24)
+            "baseline", "record", "-o", tmp_path / "b", planted=AT_ONCE, stdin=stdin, size=(40, 24)
         )
     assert shares(output)[-1] == 100
     assert all(len(re.sub(r"\x1b\[[\d;]*\w", "", bar)) < 40 for bar in re.findall(r"Reading[^\r]*", output))
@@ -55,15 +57,15 @@ def test_a_packed_file_on_stdin_is_measured_in_packed_bytes_and_fits_a_narrow_te
 
 def test_a_redirected_stderr_gets_no_bar(log, tmp_path):
     with (tmp_path / "stderr").open("wb") as stderr:
-        output, _ = seen("diagnose", log, prelude=AT_ONCE, stderr=stderr)
+        output, _ = seen("diagnose", log, planted=AT_ONCE, stderr=stderr)
     assert "No incident" in output
     assert "Reading" not in output + (tmp_path / "stderr").read_text()
 
 
 def test_events_for_a_file_keep_the_bar_and_those_for_a_pipe_end_it(log, tmp_path):
     with (tmp_path / "events").open("wb") as stdout:
-        assert shares(seen("parse", log, prelude=AT_ONCE, stdout=stdout)[0])[-1] == 100
-    with InTerminal("parse", log, prelude=AT_ONCE, stdout=subprocess.PIPE) as terminal:
+        assert shares(seen("parse", log, planted=AT_ONCE, stdout=stdout)[0])[-1] == 100
+    with InTerminal("parse", log, planted=AT_ONCE, stdout=subprocess.PIPE) as terminal:
         assert terminal.process.communicate()[0] == (tmp_path / "events").read_bytes()
         assert 100 not in shares(terminal.output())
         assert not terminal.scrollback()

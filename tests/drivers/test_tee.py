@@ -7,34 +7,31 @@ import re
 import resource
 import signal
 import subprocess
-import sys
-import time
 from pathlib import Path
 from random import Random
 from subprocess import DEVNULL, PIPE
 
 import pytest
 
+from fabricwatch.drivers import tee
 from support.logs import analyse, command, environment, job
-from support.services import wait_for
+from support.planted import command_line, limits
+from support.services import DEADLINE, wait_for
 
 DATA = Random(1).randbytes(100_000) + b"\r\n\x1b[0m\0\n" + job().encode() + b"no newline"
-IMPATIENT = (
-    "from fabricwatch.drivers import tee; tee.PATIENCE = 0.5; from fabricwatch.cli import main; main()"
-)
+IMPATIENT = [limits(tee, PATIENCE=0.5)]
 
 
 @contextlib.contextmanager
-def running(output, **options):
+def running(output, planted=(), **options):
     """The process, once it passes bytes on, and its analysis's pid."""
-    arguments = [sys.executable, "-c", IMPATIENT, "parse", "--tee"]
+    arguments = command_line("parse", "--tee", planted=planted)
     with output.open("wb") as file:
         process = subprocess.Popen(arguments, stdin=PIPE, stdout=file, env=environment(), **options)
     with process:
         process.stdin.write(b"\n")
         process.stdin.flush()
-        while not output.stat().st_size and process.poll() is None:
-            time.sleep(0.01)
+        wait_for(lambda: output.stat().st_size or process.poll() is not None, "the first byte")
         yield process, int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
 
 
@@ -54,9 +51,9 @@ def test_a_wrong_setting_is_told_and_the_bytes_still_pass(wrong):
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_stopped_or_killed_analysis_holds_nothing_up(number, tmp_path):
-    with running(tmp_path / "out", stderr=PIPE) as (process, analysis):
+    with running(tmp_path / "out", IMPATIENT, stderr=PIPE) as (process, analysis):
         os.kill(analysis, number)
-        told = process.communicate(DATA * 400, timeout=60)[1]
+        told = process.communicate(DATA * 400, timeout=DEADLINE)[1]
     assert (process.returncode, (tmp_path / "out").read_bytes() == b"\n" + DATA * 400) == (0, True)
     assert b"the analysis was" in told
 
@@ -66,8 +63,8 @@ def test_a_stalled_standard_error_holds_nothing_up(tmp_path):
     os.set_blocking(writer, False)
     os.write(writer, bytes(1 << 20))
     os.set_blocking(writer, True)
-    with running(tmp_path / "out", stderr=writer) as (process, _):
-        process.communicate(DATA, timeout=60)
+    with running(tmp_path / "out", IMPATIENT, stderr=writer) as (process, _):
+        process.communicate(DATA, timeout=DEADLINE)
     os.close(reader)
     os.close(writer)
     assert (process.returncode, (tmp_path / "out").read_bytes()) == (0, b"\n" + DATA)
@@ -77,12 +74,12 @@ def test_a_stalled_standard_error_holds_nothing_up(tmp_path):
 def test_signals_meant_for_the_job_do_not_break_its_pipe(number, tmp_path):
     with running(tmp_path / "out", stderr=PIPE) as (process, _):
         process.send_signal(number)
-        process.communicate(DATA * 3, timeout=60)
+        process.communicate(DATA * 3, timeout=DEADLINE)
     assert (tmp_path / "out").read_bytes() == b"\n" + DATA * 3
 
 
 def test_the_input_is_drained_after_the_output_has_closed():
-    arguments = [sys.executable, "-c", IMPATIENT, "parse", "--tee"]
+    arguments = command_line("parse", "--tee")
     with subprocess.Popen(arguments, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment()) as process:
         process.stdout.close()
         assert process.stdin.write(bytes(8 << 20)) == 8 << 20
@@ -105,7 +102,7 @@ def test_writing_resumes_when_a_full_disk_has_room_again(tmp_path):
             assert process.poll() is None
         make_room()
         wait_for(lambda: output.stat().st_size > len(DATA), "what had waited, with no more input")
-        process.communicate(b"the rest", timeout=60)
+        process.communicate(b"the rest", timeout=DEADLINE)
     assert (process.returncode, output.read_bytes()) == (0, b"\n" + DATA + b"the rest")
 
 
@@ -116,7 +113,7 @@ def test_what_a_full_disk_costs_is_told_and_the_gap_accuses_no_rank(tmp_path):
         process.stdin.write(filler)
         process.stdin.flush()
         make_room()
-        told = process.communicate(job().encode(), timeout=60)[1]
+        told = process.communicate(job().encode(), timeout=DEADLINE)[1]
     before, note, after = re.split(rb'\n(\{"kind":"loss".*)\n', output.read_bytes())
     lost = int(re.search(rb"([\d,]+) bytes of the input were lost", told)[1].replace(b",", b""))
     assert (process.returncode, len(before + after) + lost) == (2, 1 + len(filler) + len(job().encode()))

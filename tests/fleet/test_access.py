@@ -13,7 +13,7 @@ from fabricwatch.fleet.client import Prometheus
 from fabricwatch.serving.access import WITHHELD, Access, servable
 from fabricwatch.verdict import Evidence, Incident, Report
 from support.daemon_process import Daemon
-from support.services import program
+from support.services import DEADLINE, program
 from tests.fleet.front import Front
 
 pytestmark = pytest.mark.real_service
@@ -78,7 +78,7 @@ def test_the_watchers_endpoint_takes_a_token_and_tls(past, tls, tmp_path):
     def status(path, token):
         request = urllib.request.Request(watcher.url + path, headers={"Authorization": f"Bearer {token}"})
         try:
-            with opener.open(request, timeout=30) as response:
+            with opener.open(request, timeout=DEADLINE) as response:
                 return response.status
         except urllib.error.HTTPError as error:
             return error.code

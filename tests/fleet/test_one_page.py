@@ -55,29 +55,45 @@ def jobs(start):
     }
 
 
+def script(cluster, start):
+    """Returns the jobs, their lines and their start."""
+    recordings, lines = jobs(start), []
+    for number, (name, recording) in enumerate(recordings.items(), 1):
+        # Each has NICs of its own, so that one's dead link is not another's. A storm would reach them all.
+        own = [
+            (at, path, text.replace("mlx5_", f"mlx5_{number}"))
+            for at, path, text in cluster.lines(name, recording, in_pods=name != "pfc_storm")
+        ]
+        if name == "cancelled":
+            # Ranks are killed wherever they are, and only one node has the line that says why.
+            trainer = next(path for _, path, _ in own if path.name.endswith("train.log"))
+            own = [
+                line
+                for line in own
+                if line[0] < start + 18 + 0.3 * int(line[1].relative_to(cluster.folder).parts[0][-1])
+            ]
+            own.append((start + 20.5, trainer, CANCELLED))
+        lines += own
+    return recordings, lines, start
+
+
+def in_time(write):
+    """Has the script written before its own start. A late one would reach the sidecars in one burst."""
+    lead = 4
+    while True:
+        began = time.time()
+        written = write(began + lead)
+        if (took := time.time() - began) < lead:
+            return written
+        lead = 1.5 * took
+
+
 @pytest.mark.real_service
 def test_each_fault_is_one_page_that_names_the_culprit_and_other_jobs_are_none(tmp_path):
     program("prometheus"), program("prometheus-alertmanager")
     with Cluster(tmp_path, SETTINGS, scrape=1, group_wait="1s") as cluster:
         cluster.start()
-        recordings = jobs(start := time.time() + 1)
-        lines = []
-        for number, (name, recording) in enumerate(recordings.items(), 1):
-            # Each has NICs of its own, so that one's dead link is not another's. A storm would reach them all.
-            own = [
-                (at, path, text.replace("mlx5_", f"mlx5_{number}"))
-                for at, path, text in cluster.lines(name, recording, in_pods=name != "pfc_storm")
-            ]
-            if name == "cancelled":
-                # Ranks are killed wherever they are, and only one node has the line that says why.
-                trainer = next(path for _, path, _ in own if path.name.endswith("train.log"))
-                own = [
-                    line
-                    for line in own
-                    if line[0] < start + 18 + 0.3 * int(line[1].relative_to(tmp_path).parts[0][-1])
-                ]
-                own.append((start + 20.5, trainer, CANCELLED))
-            lines += own
+        recordings, lines, start = in_time(lambda start: script(cluster, start))
         play(lines, until=lambda: time.time() > start + SECONDS and len(cluster.pages()) >= len(FAULTS))
         played = time.time() - 2  # the healthy jobs fall silent now
         pages, status = cluster.pages(), cluster.watcher.status()

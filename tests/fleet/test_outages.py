@@ -14,6 +14,7 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.verdict import Fleet
 from support.daemon_process import Daemon
 from support.fleet.nodes import nodes_of, scrapes
+from support.services import DEADLINE
 from tests.fleet.command import diagnose
 from tests.fleet.front import Front
 
@@ -59,7 +60,7 @@ def test_any_one_spoilt_answer_is_an_error(past, hang, problem):
 def test_a_slow_prometheus_is_given_up_on(past):
     with Front(past.url) as front:
         released = threading.Event()
-        front.change = lambda *answer: released.wait(60) and answer
+        front.change = lambda *answer: released.wait(DEADLINE) and answer
         with pytest.raises(FabricwatchError, match=r"no complete answer within 0.2 s \(fleet.timeout\)"):
             Fleet(front.url, Config(fleet={"timeout": 0.2})).judge()
         released.set()

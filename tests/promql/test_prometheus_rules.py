@@ -15,7 +15,7 @@ from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.promql.rules import render_rules, runbook
 from fabricwatch.resources import shipped
-from support.services import program
+from support.services import DEADLINE, program
 
 ALERTS = shipped("alerts")
 GROUPS = yaml.safe_load(render_rules(Config()))["groups"]
@@ -29,7 +29,7 @@ each_rule = pytest.mark.parametrize(
 
 
 def run(name, *arguments):
-    done = subprocess.run([program(name), *arguments], capture_output=True, text=True, timeout=120)
+    done = subprocess.run([program(name), *arguments], capture_output=True, text=True, timeout=DEADLINE)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -118,7 +118,8 @@ def test_the_command_line_accepts_every_command_in_a_runbook(name):
         command, words = typer.main.get_command(app), shlex.split(line)
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
-        assert command.make_context(command.name, words).params, line
+        given = command.make_context(command.name, words).params  # raises for a wrong flag or argument
+        assert given or not command.params, line
 
 
 @pytest.mark.parametrize("name", ["Nope", "", "../runbooks/SilentStall", "two\nlines"])

@@ -14,7 +14,7 @@ import pytest
 from fabricwatch.review.reading import review
 from support.logs import COMMAND, OOM, command, environment
 from support.scenes import steps
-from support.services import free_port, wait_for
+from support.services import DEADLINE, free_port, wait_for
 from tests.review.trees import UTC_CONFIG, raised, started, write
 
 distributed = pytest.importorskip("distributed")
@@ -49,8 +49,8 @@ def test_a_cluster_that_loses_a_worker_gives_what_one_process_gives(tmp_path, mo
             launch(stack, *dask, "worker", address, "--name", name, *flags, *LOOPBACK, **options)
             for name in "ab"
         )
-        client = stack.enter_context(distributed.Client(address, timeout=60, set_as_default=False))
-        client.wait_for_workers(2, 60)
+        client = stack.enter_context(distributed.Client(address, timeout=DEADLINE, set_as_default=False))
+        client.wait_for_workers(2, DEADLINE)
         (its,) = (at for at, worker in client.scheduler_info()["workers"].items() if worker["name"] == "a")
         # A stopped worker keeps the tasks that it is given, so it surely dies with some.
         os.kill(doomed.pid, signal.SIGSTOP)
@@ -58,7 +58,7 @@ def test_a_cluster_that_loses_a_worker_gives_what_one_process_gives(tmp_path, mo
         running = launch(stack, *COMMAND, *words, "--timezone", "UTC", stdout=subprocess.PIPE)
         wait_for(lambda: client.processing([its])[its], "tasks on the stopped worker")
         doomed.kill()
-        document = json.loads(running.communicate(timeout=120)[0])
+        document = json.loads(running.communicate(timeout=DEADLINE)[0])
         refused = command(*words)
     assert len(document["jobs"]) == 13
     assert document == msgspec.to_builtins(review([tree.relative_to(tmp_path)], [], UTC_CONFIG))

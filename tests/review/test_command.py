@@ -8,12 +8,14 @@ from functools import partial
 
 import pytest
 
+from fabricwatch.drivers import progress_bar
 from fabricwatch.review.attempts import Judge
 from fabricwatch.review.cores import KILLED, on_cores
 from fabricwatch.review.page import as_html
 from fabricwatch.review.reading import review
 from fabricwatch.review.tables import as_text
 from support.logs import OOM, ROOT, command
+from support.planted import limits
 from support.scenes import steps
 from support.services import program
 from support.terminal_process import InTerminal
@@ -53,8 +55,8 @@ def test_a_tree_with_no_job_exits_3(tmp_path):
 
 
 def test_a_terminal_shows_a_progress_bar(tmp_path):
-    at_once = "import fabricwatch.drivers.progress_bar as bar; bar.DELAY = bar.INTERVAL = 0"
-    with InTerminal("review", write(tmp_path, LOGS), prelude=at_once) as terminal:
+    at_once = limits(progress_bar, DELAY=0, INTERVAL=0)
+    with InTerminal("review", write(tmp_path, LOGS), planted=[at_once]) as terminal:
         terminal.finish()
         assert "100%" in terminal.output().partition("6 jobs")[0]
 

@@ -11,7 +11,7 @@ import pytest
 
 from fabricwatch.serving.client import Endpoint, RequestFailed, TooLarge, TooSlow
 from support.scripted_server import ScriptedServer, answer
-from support.services import wait_for
+from support.services import DEADLINE, wait_for
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def look_ups(server, monkeypatch):
     return names
 
 
-def get(endpoint, deadline=30, **options):
+def get(endpoint, deadline=DEADLINE, **options):
     return endpoint.request("GET", "/x", deadline=deadline, max_bytes=5, **options)
 
 
@@ -63,7 +63,7 @@ def test_a_redirect_is_not_followed(server):
 
 def test_a_hung_look_up_holds_one_thread_and_sends_nothing_late(server, monkeypatch):
     released, real = threading.Event(), socket.getaddrinfo
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *asked: released.wait(60) and real(*asked))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *asked: released.wait(DEADLINE) and real(*asked))
     endpoint = Endpoint(f"http://{server.target}")
     with pytest.raises(TooSlow):
         get(endpoint, 0.05)

@@ -12,7 +12,7 @@ import pytest
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Alert
 from fabricwatch.sinks.alertmanager import AlertmanagerSender, Outbox, Pace
-from support.services import free_port, program, wait_for
+from support.services import DEADLINE, free_port, program, wait_for
 
 # No periodic resend within a test, unless it asks for one.
 QUICK = Pace(resend=600, first_retry=0.01, longest_retry=0.05)
@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.path, self.server.headers = self.path, self.headers
         self.server.bodies.append(body)
         if status == "slow":
-            self.server.released.wait(60)
+            self.server.released.wait(2 * DEADLINE)
         elif status == "garbage":
             self.wfile.write(b"not HTTP\r\n\r\n")
         else:

@@ -12,20 +12,22 @@ from fabricwatch.config import RunConfig
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.serving.server import Server, text
 from fabricwatch.top import client
+from fabricwatch.top import screen as live_view
 from fabricwatch.top.access import client_for
 from support.daemon_process import Daemon
 from support.fake_job import FakeJob
 from support.fake_sysfs import FakeSysfs
-from support.services import free_port, program
+from support.planted import limits
+from support.services import DEADLINE, free_port, program
 from support.terminal_process import InTerminal
 
-QUICK = "import fabricwatch.top.screen as s; s.POLL = s.REDRAW = 0.1"
+QUICK = limits(live_view, POLL=0.1, REDRAW=0.1)
 BUILD = 'fabricwatch_build_info{version="9"} 1'
 
 
 def top(*arguments):
     command = [sys.executable, "-m", "fabricwatch", "top", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
 
 
 def test_the_live_view_shows_a_hang_and_outlives_the_daemon(tmp_path):
@@ -33,7 +35,7 @@ def test_the_live_view_shows_a_hang_and_outlives_the_daemon(tmp_path):
     FakeSysfs(tmp_path / "sys").add("mlx5_0")
     flags = "--listen", address, "--logs", f"{tmp_path}/logs/*", "--sysfs-root", tmp_path / "sys"
     daemon = Daemon(tmp_path, *flags, config="[stall]\nfloor = 1\nstartup_steps = 3")
-    with InTerminal("top", address, prelude=QUICK) as terminal:
+    with InTerminal("top", address, planted=[QUICK]) as terminal:
         mode = termios.tcgetattr(terminal.slave)
         terminal.shows("NO DAEMON: Connection refused")
         with daemon, FakeJob(tmp_path / "logs", 4) as job:
@@ -114,7 +116,7 @@ def test_a_wrong_url_is_refused_without_being_quoted(url):
 )
 def test_what_is_no_daemon_gets_a_clear_error(monkeypatch, metrics, status, message):
     monkeypatch.setattr(client, "MAX_BYTES", 4096)
-    monkeypatch.setattr(client, "DEADLINE", 30 if metrics else 0.1)
+    monkeypatch.setattr(client, "DEADLINE", DEADLINE if metrics else 0.1)
     routes = {"/metrics": lambda _: metrics, "/api/v1/status": lambda _: status}
     with Server("127.0.0.1:0", routes, lambda: None) as server:
         if metrics:

@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Buffer, Counter, Histogram, Link, Neighbour
 from fabricwatch.parsing.switch.tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
+from support.planted import command_line
 
 CORPUS = Path(__file__).parents[4] / "shared/corpus/fabric/snmp"
 TABLES = Tables()
@@ -18,7 +18,7 @@ NOW = 1_700_000_000
 
 
 def parse(path):
-    command = [sys.executable, "-c", "from fabricwatch.cli import main; main()", "parse", str(path)]
+    command = command_line("parse", path)
     return [json.loads(line) for line in subprocess.check_output(command).splitlines()]
 
 

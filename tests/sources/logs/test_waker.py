@@ -6,13 +6,14 @@ import pytest
 
 from fabricwatch.sources.logs import waker
 from fabricwatch.sources.logs.waker import Waker
+from support.services import DEADLINE
 
 
 @contextmanager
 def watching(*globs, wake=None):
     woken = threading.Semaphore(0)
     with closing(Waker([str(glob) for glob in globs], wake or woken.release)) as started:
-        assert started.watching.wait(60)
+        assert started.watching.wait(DEADLINE)
         yield woken
 
 
@@ -23,7 +24,7 @@ def test_a_new_file_wakes_even_if_another_root_is_missing(tmp_path, glob, name):
     (tmp_path / "sub").mkdir()
     with watching(tmp_path / "missing/*.log", tmp_path / glob) as woken:
         (tmp_path / name).touch()
-        assert woken.acquire(timeout=60)
+        assert woken.acquire(timeout=DEADLINE)
 
 
 def test_a_rename_wakes_but_writes_and_files_further_down_do_not(tmp_path):
@@ -34,7 +35,7 @@ def test_a_rename_wakes_but_writes_and_files_further_down_do_not(tmp_path):
         (tmp_path / "a.log").read_text()
         (tmp_path / "sub/b.log").touch()
         (tmp_path / "a.log").rename(tmp_path / "a.log.1")
-        assert woken.acquire(timeout=60)
+        assert woken.acquire(timeout=DEADLINE)
     assert not woken.acquire(blocking=False)
 
 
@@ -48,7 +49,7 @@ def test_a_failing_callback_does_not_end_the_watch(tmp_path):
     with watching(tmp_path, wake=wake):
         for name in "ab":
             (tmp_path / name).touch()
-            assert calls.acquire(timeout=60)
+            assert calls.acquire(timeout=DEADLINE)
 
 
 @pytest.mark.filterwarnings("error")

@@ -2,20 +2,21 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from fabricwatch.sources.node.saved_sysfs import saved_trees
 from support.fake_sysfs import FakeSysfs
+from support.planted import command_line
+from support.services import DEADLINE
 
 CORPUS = Path(__file__).parents[4] / "shared/corpus/fabric"
 
 
 def parse(*paths):
-    command = [sys.executable, "-c", "from fabricwatch.cli import main; main()", "parse", *map(str, paths)]
-    output = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
+    command = command_line("parse", *paths)
+    output = subprocess.run(command, capture_output=True, check=True, timeout=DEADLINE).stdout
     return [json.loads(line) for line in output.splitlines()]
 
 
@@ -79,7 +80,7 @@ def matching(events, source, **fields):
         ("ibnetdiscover", {"switch": "ib-i1l1s01", "port": "10", "remote_host": "o0001"}),
         ("e2e", {"device": "mlx4_0", "port": "1", "name": "transmit_wait", "value": 4294967295}),
         ("h100.prom", {"device": "mlx5_1", "name": "tx_bytes", "value": 921770677727356}),
-        ("h100.prom", {"device": "mlx5_1", "name": "node_infiniband_rate_bytes_per_second", "value": 5e10}),
+        ("h100.prom", {"device": "mlx5_1", "kind": "link", "speed": 5e10}),
         ("ufm", {"switch": "0x0c42a103007ab890", "name": "tx_packets", "value": 14190}),
         ("ufm", {"switch": "0x0c42a103007ab890", "name": "transmit_wait", "value": 0}),
     ],

@@ -17,7 +17,7 @@ def until_seen(channel, *wanted):
             return False
         return set(wanted) <= set(brief(events))
 
-    wait_for(seen, wanted, 30)
+    wait_for(seen, wanted)
     return events
 
 
@@ -29,4 +29,4 @@ def until_error(channel, words=""):
             return words in str(error) and str(error)
         return None
 
-    return wait_for(error, f"an error that says {words!r}", 30)
+    return wait_for(error, f"an error that says {words!r}")

@@ -15,7 +15,7 @@ from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import gnmi, gnmi_stream, gnmi_wire
 from support.fake_gnmi import FakeSwitch, response
-from support.services import wait_for
+from support.services import DEADLINE, wait_for
 from tests.parsing.switch.switch_text import brief
 from tests.sources.switch.polling import until_error, until_seen
 
@@ -228,7 +228,7 @@ def test_samples_that_nobody_collects_are_dropped_and_counted(serve, connect, pr
     monkeypatch.setattr(gnmi, "MAX_BUFFERED", 20)
     many = [response(QUEUE.replace("Et1/1", f"Et{n}"), {"ecn-marked-pkts": 1}) for n in range(21)]
     go = threading.Event()
-    channel = connect(serve(lambda path: many if path == QUEUES and go.wait(60) else []), interval=600)
+    channel = connect(serve(lambda path: many if path == QUEUES and go.wait(DEADLINE) else []), interval=600)
     channel.poll(time.time())
     go.set()
     wait_for(lambda: problems, "the buffer to fill")

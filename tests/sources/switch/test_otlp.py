@@ -18,7 +18,7 @@ from fabricwatch.config import Otlp
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import otlp
-from support.services import wait_for
+from support.services import DEADLINE, wait_for
 
 TABLES = Tables()
 METHOD = f"/{otlp.SERVICE}/Export"
@@ -98,7 +98,7 @@ def send(receiver, data, credentials=None, **options):
     ):
         try:
             return messages.ExportMetricsServiceResponse.FromString(
-                channel.unary_unary(METHOD)(data, timeout=30, **options)
+                channel.unary_unary(METHOD)(data, timeout=DEADLINE, **options)
             )
         except grpc.RpcError as error:
             return error.code()

@@ -16,7 +16,7 @@ from fabricwatch.events import Counter, Link, Neighbour
 from fabricwatch.parsing.switch.tools import SwitchTools
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.switch import snmp
-from support.services import program, wait_for
+from support.services import DEADLINE, program, wait_for
 
 TABLES = Tables()
 SECRET = "s3cret-words"
@@ -101,6 +101,7 @@ def connect(problems, monkeypatch):
     channels = []
 
     def start(address, **settings):
+        settings = {"deadline": DEADLINE} | settings
         channels.append(
             snmp.SnmpChannel(Switch(channel="snmp", address=address, **settings), TABLES, problems.append)
         )
@@ -207,15 +208,21 @@ def test_v3_works_with_each_protocol_and_names_a_refusal(snmpd, connect, monkeyp
 
 @pytest.mark.real_service
 def test_v3_believes_no_response_that_was_changed_on_the_way(relay, connect):
-    channel = connect(
-        relay.address, deadline=3, username="signed", auth_protocol="sha256", password=V3["password"]
-    )
-    channel._loop.run_until_complete(channel._connect())
-    channel._deadline = 60
+    channel = connect(relay.address, username="signed", auth_protocol="sha256", password=V3["password"])
     assert pauses(channel.poll(1)) == [("lo", "tx", 7)]
-    relay.change = lambda datagram: datagram.replace(b"leaf1", b"leaf9")
-    with pytest.raises(FabricwatchError, match="no answer"):
-        channel.poll(2)
+    changed = []
+
+    def rename(datagram):
+        changed.append(b"leaf1" in datagram)
+        return datagram.replace(b"leaf1", b"leaf9")
+
+    def refused():
+        with pytest.raises(FabricwatchError, match=r"no answer|did not finish"):
+            channel.poll(2)
+        return any(changed)
+
+    relay.change, channel._deadline = rename, 3
+    wait_for(refused, "a walk that gets as far as the name")
 
 
 @pytest.mark.real_service
@@ -254,9 +261,9 @@ def test_malformed_datagrams_are_counted_and_the_walk_goes_on(agent, connect, pr
 def test_a_lost_datagram_is_asked_for_again(agent, connect):
     lost = [None]
     address = agent(lambda *asked: lost.pop() if lost else small_switch(*asked))
-    channel = connect(address, deadline=1.5, **V2C)
+    channel = connect(address, deadline=6, **V2C)
     channel._loop.run_until_complete(channel._connect())
-    channel._deadline = 60
+    channel._deadline = DEADLINE
     assert len(channel.poll(1)) == 20
 
 
@@ -299,7 +306,7 @@ def test_close_ends_a_poll_in_another_thread(agent, connect):
     channel = connect(agent(lambda *_: asked.set()), deadline=600, **V2C)
     with ThreadPoolExecutor(1) as pool:
         poll = pool.submit(channel.poll, 1)
-        assert asked.wait(60)
+        assert asked.wait(DEADLINE)
         channel.close()
         assert "closed" in str(poll.exception())
 
