@@ -65,7 +65,9 @@ def run_together(daemon, folder, numbers, calls_before):
     daemon.wait_until(lambda: daemon.metric("job_ranks") is None, "the jobs' series to go")
     for path in folder.iterdir():
         path.unlink()
-    daemon.let_pass(0.2)
+    files = sum(len(job.paths) for job in jobs)
+    most = measured["descriptors"] - files / 2
+    daemon.wait_until(lambda: daemon.metric("process_open_fds") < most, "the deleted files to be closed")
     return calls, measured
 
 
