@@ -19,6 +19,7 @@ from fabricwatch.diagnosis.evidence.timings import Latest, Samples, Steps, Team,
 from fabricwatch.fleet.case import FleetCase
 from fabricwatch.fleet.client import Line, Prometheus, Row, any_of, selector
 from fabricwatch.fleet.overview import HEARTBEAT
+from fabricwatch.state.jobs import SHORT_ID
 from fabricwatch.state.latency import SYMMETRIC
 from fabricwatch.state.progress import LATEST_STEPS
 from fabricwatch.verdict import Evidence
@@ -128,6 +129,7 @@ class Speeds:
         self._points = 3 * self._config.persist_steps + int(self._config.critical_after / self._step) + 1
         self._start = time - (self._points - 1) * self._step
         self._processes = {process.who: key for key, process in case.roster.processes.items()}
+        self._whole_ids = {name[:SHORT_ID]: name for name in case.communicators}
         wanted = any_of("job_id", view.ids)
 
         def fetch(query: str) -> list[Line]:
@@ -144,12 +146,20 @@ class Speeds:
                 shares = server.instant(_share(config, scrape, wanted), time)
                 shares = [row for row in shares if row.get("instance") in view.parts]
                 matchers.append(any_of("instance", chosen := _sample(shares)))
-                self._unfetched.update(row.get("comm") for row in shares if row.get("instance") not in chosen)
+                self._unfetched.update(
+                    self._comm(row.get("comm")) for row in shares if row.get("instance") not in chosen
+                )
             self._read(fetch(selector((_SECONDS, _CALLS, _TOTAL), *matchers)))
             for line in fetch(f"min by (comm, op) (fabricwatch_{_RATIO}{{{wanted}}})"):
-                self._ratios[line.labels.get("comm", ""), line.labels.get("op", "")] = self._column(line)
+                comm, op = self._comm(line.labels.get("comm")), line.labels.get("op", "")
+                self._ratios[comm, op] = self._column(line)
         for line in fetch(f"max(fabricwatch_job_step_seconds{{{wanted}}})"):
             self._steps = self._column(line)
+
+    def _comm(self, label: str | None) -> str:
+        """Returns the name of the communicator that a timing is of. Inspector prints only the start of its id."""
+        name = label or ""
+        return name if name in self._case.communicators else self._whole_ids.get(name, name)
 
     def _column(self, line: Line) -> Column:
         column: Column = [None] * self._points
@@ -162,7 +172,7 @@ class Speeds:
     def _read(self, lines: list[Line]) -> None:
         columns: dict[tuple[str, str, str], dict[int, Column]] = {}
         for line in lines:
-            comm, rank = line.labels.get("comm", ""), line.labels.get("rank", "")
+            comm, rank = self._comm(line.labels.get("comm")), line.labels.get("rank", "")
             group = self._case.communicators.get(comm)
             if line.labels.get("instance", "") not in self._view.parts or not group or not rank.isdecimal():
                 continue
