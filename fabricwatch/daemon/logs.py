@@ -17,7 +17,6 @@ from fabricwatch.parsing.lines.stamps import Calendar
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.sources.logs.tail import Chunk, Claims, Lost, Position, Tailer
 
-READ_INTERVAL = 0.25
 SLOW_AFTER = 5  # seconds in one poll
 MAX_NAMED = 10  # files in the blind spots, for each kind of trouble
 KEPT_READERS = 64  # of files that no running job writes; the others are read on as after a restart
@@ -47,7 +46,12 @@ class LogWorker(Worker[Lines]):
     """``events`` and the attributes that it sets belong to the main loop."""
 
     def __init__(
-        self, mount: Mount, tailer: Tailer, reader: Callable[[str, float], EventReader], shared: Shared
+        self,
+        mount: Mount,
+        tailer: Tailer,
+        reader: Callable[[str, float], EventReader],
+        interval: float,
+        shared: Shared,
     ):
         super().__init__("logs", "", shared)
         self.name = f"logs {', '.join(mount.globs)}"
@@ -57,7 +61,7 @@ class LogWorker(Worker[Lines]):
         self.lagging: frozenset[str] = frozenset()
         self.backlog: frozenset[str] = frozenset()
         self.has_unopened = True
-        self._globs, self._tailer, self._reader = mount.globs, tailer, reader
+        self._globs, self._tailer, self._reader, self._interval = mount.globs, tailer, reader, interval
         self._streams: dict[int, _Stream] = {}
         self._latest: dict[str, EventReader] = {}
         self._unusable: dict[str, str] = {}  # why a dump is of no use, until it is written again
@@ -95,7 +99,7 @@ class LogWorker(Worker[Lines]):
         self._tailer.wanted = sources
 
     def pause(self, took: float) -> float:
-        return 0 if self._tailer.behind and not self.error else max(READ_INTERVAL, min(took, 1))
+        return 0 if self._tailer.behind and not self.error else max(self._interval, min(took, 1))
 
     def events(self, found: Lines, now: float) -> list[Event]:
         """A new line counts from when it is read, whatever its stamp says. An old one can only go by its stamp."""
@@ -207,4 +211,4 @@ def log_workers(
         tailer = Tailer(
             mount.globs, mount.positions, exclude=exclude, problem=shared.problems.problem, claims=claims
         )
-        yield LogWorker(mount, tailer, reader, shared)
+        yield LogWorker(mount, tailer, reader, config.run.evaluation_interval / 2, shared)

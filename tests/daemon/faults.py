@@ -58,6 +58,15 @@ def no_inotify():
     _replace(BaseObserver, "schedule", refuse)
 
 
+def slow_reader():
+    """Has each log read at 80 KB a second at most."""
+    from fabricwatch.daemon.logs import LogWorker
+    from fabricwatch.sources.logs import tail
+
+    _replace(tail, "FILE_BUDGET", 4096)
+    _replace(LogWorker, "pause", lambda *_: 0.05)
+
+
 def stepped_clock(delta, flag):
     real = time.time
     _replace(time, "time", lambda: real() + (delta if _exists(flag) else 0))

@@ -8,11 +8,15 @@ import time
 
 import pytest
 
+from fabricwatch.alerting.pages import SETTLE
 from fabricwatch.config import StallConfig
 from fabricwatch.daemon.liveness import Processes
 from fabricwatch.daemon.pod_pids import PodPids
+from fabricwatch.sources.logs import follow, tail
 from fabricwatch.state.job import Job, Process
 from support.fake_job import FakeJob
+from support.planted import limits
+from tests.daemon import faults
 
 SAVER = """
 import os, sys, time
@@ -56,7 +60,7 @@ def test_a_rank_that_writes_fast_is_said_to_be_saving_and_pages_once_it_stops(
     daemon.wait_until(checkpoint.exists, "the save")
     job.hang(missing=0)
     daemon.wait_until(lambda: "probably saving" in quiet(daemon), "the explanation")
-    daemon.let_pass(1.5)
+    daemon.let_pass(SETTLE + 1.2)
     assert quiet(daemon).startswith("rank 0 ")
     assert daemon.metric("job_watched_timestamp_seconds", phase="checkpoint")
     assert daemon.alerts("TrainingIncident") == []
@@ -137,9 +141,7 @@ def rotated(daemon, job, path):
     "lose", [copytruncate, while_down, rotated_twice_while_down, nul_bytes, long_line, rotated]
 )
 def test_a_rank_whose_log_may_have_lost_lines_is_not_blamed_for_a_hang(run, logs, lose):
-    daemon = run(
-        prelude="from fabricwatch.sources.logs import follow, tail; follow.NUL_WAIT = tail.GRACE = 0.2"
-    )
+    daemon = run(planted=[limits(follow, NUL_WAIT=0.2), limits(tail, GRACE=0.2)])
     job = FakeJob(logs, ranks=3).begin()
     for _ in range(4):
         job.step()
@@ -148,6 +150,7 @@ def test_a_rank_whose_log_may_have_lost_lines_is_not_blamed_for_a_hang(run, logs
     job.step()
     daemon.let_pass(0.5)
     job.hang(missing=1)
+    daemon.let_pass(1)  # on a slow machine, the stall may be older than the last call
     (incident,) = daemon.wait_until(lambda: daemon.status()["incidents"], "the stall")
     assert incident["culprit"]["ranks"] == ([1] if lose is rotated else [])
     assert (f"{job.paths[1]} m" in daemon.blind_spots()) == (lose is not rotated)
@@ -164,13 +167,6 @@ def test_a_log_that_is_cut_after_the_hang_leaves_its_culprit(run, train):
     assert daemon.status()["incidents"][0]["culprit"]["ranks"] == [1]
 
 
-SLOW_READER = """
-from fabricwatch.sources.logs import tail
-tail.FILE_BUDGET = 4096
-logs.LogWorker.pause = lambda *_: 0.05
-"""
-
-
 def test_a_backlog_blinds_only_its_own_job_and_says_so(run, train, logs):
     behind = FakeJob(logs, number=2).begin()
     for _ in range(4):
@@ -178,7 +174,7 @@ def test_a_backlog_blinds_only_its_own_job_and_says_so(run, train, logs):
     for path in (behind.paths[0], logs / "samples.log"):
         with path.open("a") as file:
             file.write("a sample of generated text\n" * 400_000)
-    daemon = run(prelude=SLOW_READER)
+    daemon = run(planted=[faults.slow_reader])
     job = train(daemon)
     job.hang(missing=1)
     daemon.wait_until(lambda: daemon.firing("TrainingIncident"), "a page")
