@@ -85,6 +85,18 @@ def test_a_server_that_seems_idle_pages_if_a_rank_on_another_node_is_behind(past
     assert (incident.severity, incident.culprit.ranks) == ("critical", job.label["culprit_ranks"])
 
 
+def test_a_node_that_sees_only_traffic_holds_no_page_back(past):
+    job = past.job("rank_missing", hosts=2, gpus=1)
+    times = range(job.label["options"]["start"], int(end := job.label["last_progress_at"] + 620), 2)
+    lines = nodes.by_host(job)
+    for host, own in lines.items():
+        own += [line for line in nodes.every_counter(host, times, nics=1) if '"rx_packets"' in line[2]]
+    sidecars = [nodes.Node(host, sorted(own)) for host, own in lines.items()]
+    add(sidecars[-1], times[5], "process", pid=pid_of(sidecars[-1]), alive=True)
+    past.load(nodes.scrapes(sidecars, end, end - 15))
+    assert all(pages(past, end))
+
+
 def test_the_fleets_page_ends_with_the_jobs_cancellation(past):
     job = past.job("rank_missing", variant="one", silence=90, **SMALL)
     sidecars, stop = nodes.nodes_of(job), job.label["last_progress_at"]
