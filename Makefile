@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 REAL := .venv-real
 OLDER_NCCL := nvidia-nccl-cu12==2.27.5
 
-.PHONY: help demo demo-page test golden lint bench bench-fleet faults real-jobs clean
+.PHONY: help demo demo-page test golden reference lint bench bench-fleet faults real-jobs clean
 
 help:
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -32,6 +32,9 @@ test: $(VENV)/.developing ## Run the tests; those for a program that is not inst
 
 golden: $(VENV)/.developing ## Rewrite the golden scrapes, routes and verdicts; read the diff before you commit it
 	REWRITE_GOLDEN=1 $(BIN)/pytest -q tests/test_golden.py tests/test_promises.py
+
+reference: $(VENV)/.developing ## Rewrite the generated parts of docs/reference/
+	$(BIN)/python docs/generate.py
 
 lint: $(VENV)/.developing ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -96,90 +96,112 @@ class _Section(BaseModel):
 
 
 class PauseConfig(_Section):
-    storm_share: Share = 0.5
-    storm_after: Period = 10
+    """Pause frames and storms."""
+
+    storm_share: Share = 0.5  # The share of the time that a port must be paused for PfcStorm.
+    storm_after: Period = 10  # How long a NIC must send that much pause to be named as a storm's origin.
+    # How long an alert goes on after its condition ends, so that repeated bursts are one alert.
     keep_firing_for: Seconds = 30
 
 
 class EcnConfig(_Section):
-    ratio: Share = 0.001
-    min_packets: Whole = 10_000
-    keep_firing_for: Seconds = 30
+    """ECN marks."""
+
+    ratio: Share = 0.001  # The share of packets that must be marked for EcnMarkingHigh.
+    min_packets: Whole = 10_000  # The fewest packets over which that share is taken.
+    keep_firing_for: Seconds = 30  # How long the alert goes on after its condition ends.
 
 
 class LinkConfig(_Section):
-    flaps: Annotated[Whole, Field(ge=2, le=16)] = 2
-    flap_window: Period = 600
-    retransmit_ratio: Share = 0.0001
-    wait_multiple: Multiple = 10
-    keep_firing_for: Seconds = 60
+    """The health of links."""
+
+    flaps: Annotated[Whole, Field(ge=2, le=16)] = 2  # How often a port must go down for LinkFlapping.
+    flap_window: Period = 600  # The time within which it must do so.
+    retransmit_ratio: Share = 0.0001  # The share of packets sent again for RdmaRetransmissions.
+    wait_multiple: Multiple = 10  # The multiple of the usual transmit wait for TransmitWaitHigh.
+    keep_firing_for: Seconds = 60  # How long an alert goes on after its condition ends.
 
 
 class StallConfig(_Section):
-    floor: Period = 5
-    gap_multiple: Multiple = 3
-    startup_steps: Steps = 10
-    allowance: Period = 600
-    critical_after: Period = 60
+    """When a job's silence is a stall."""
+
+    floor: Period = 5  # The shortest silence that is a stall.
+    gap_multiple: Multiple = 3  # The limit, as a multiple of the job's normal gap or step time.
+    startup_steps: Steps = 10  # The steps that count as start-up.
+    allowance: Period = 600  # The silence that is allowed in start-up, a checkpoint or an evaluation.
+    critical_after: Period = 60  # The silence after which a job that is still there pages.
 
 
 class LatencyConfig(_Section):
-    node_departure: Share = 0.15
+    """When a job is slow."""
+
+    node_departure: Share = 0.15  # How far a rank's time must be below its peers' for NodeLatencyVariance.
+    # Lateness that costs this share of the step always counts. Less must be ``node_departure`` of the
+    # communication time.
     min_wait_share: Share = 0.02
-    incident_share: Share = 0.05
-    critical_share: Share = 0.25
-    critical_after: Period = 60
+    incident_share: Share = 0.05  # The share of the step that a slowdown must cost to be an incident.
+    critical_share: Share = 0.25  # The share of the step that slowdowns must cost to page.
+    critical_after: Period = 60  # How long they must cost that much before they page.
+    # Transfer time as a multiple of its baseline, for CollectiveLatencyHigh.
     baseline_multiple: Multiple = 1.5
-    tail_rise: Share = 0.15
-    baseline_steps: Steps = 12
-    persist_steps: Steps = 10
-    spike_share: Share = 0.1
+    tail_rise: Share = 0.15  # The rise of the p99.9 for TailLatencyShift.
+    baseline_steps: Steps = 12  # The steps from which a baseline is learned.
+    persist_steps: Steps = 10  # The steps over which a departure must hold.
+    spike_share: Share = 0.1  # The share of the time that recurring slow steps must cost.
 
 
 class BufferConfig(_Section):
-    share: Share = 0.8
-    bytes: Whole = 4 << 20
-    capacity_bytes: Whole | None = None
-    for_: Seconds = Field(default=10, alias="for")
-    keep_firing_for: Seconds = 30
+    """Switch queues."""
+
+    share: Share = 0.8  # The share of a queue's capacity for SwitchBufferHigh.
+    bytes: Whole = 4 << 20  # The limit where no capacity is known.
+    capacity_bytes: Whole | None = None  # The capacity of queues that report none.
+    for_: Seconds = Field(default=10, alias="for")  # How long a queue must stay above its limit.
+    keep_firing_for: Seconds = 30  # How long the alert goes on after its condition ends.
 
 
 class BaselineConfig(_Section):
-    archive: Path | None = None
+    """The archive of healthy times."""
+
+    archive: Path | None = None  # An archive to judge transfer times against, in place of learning them.
+    # The rise in time at which ``baseline compare``, or the ``alike`` check of ``accept``, fails.
     tolerance: Annotated[Number, Field(gt=0, le=10)] = 0.15
 
 
 class AcceptanceConfig(_Section):
     """The specification that sweeps are judged against. What is left out is not asked for."""
 
-    nics: Whole | None = None
-    line_rate: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # Gb/s of one NIC
-    min_bus_bandwidth: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # GB/s
-    pass_share: Share = 0.9
-    fail_share: Share = 0.8
-    collectives: tuple[str, ...] = ()
-    ring: bool = False
-    nodes: Whole | None = None
-    gpus_per_node: Whole | None = None
-    hosts: str | None = None
-    transport: str | None = None
-    gpudirect: bool | None = None
+    nics: Whole | None = None  # The NICs that a sweep uses on each node.
+    line_rate: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # The speed of one NIC, in Gb/s.
+    # The least bus bandwidth at a sweep's largest size, in GB/s.
+    min_bus_bandwidth: Annotated[Number, Field(gt=0, le=100_000)] | None = None
+    pass_share: Share = 0.9  # The share of a node's line rate below which a sweep gets a warning.
+    fail_share: Share = 0.8  # The share below which it fails.
+    collectives: tuple[str, ...] = ()  # Judge only the bandwidth of these, such as all_reduce.
+    ring: bool = False  # The sweeps ran with NCCL_ALGO=Ring.
+    nodes: Whole | None = None  # The nodes that each sweep must span.
+    gpus_per_node: Whole | None = None  # The ranks that each node must have.
+    hosts: str | None = None  # The nodes that must be tested, such as ``gpu[01-32]``.
+    transport: str | None = None  # The network that the log must show, such as IB, RoCE, efa or TCP.
+    gpudirect: bool | None = None  # True needs the log to show GPUDirect RDMA, and false allows it off.
 
 
 class PrometheusConfig(_Section):
     """What only the generated rules need."""
 
+    # A regular expression (RE2) for the name of the sidecars' scrape job.
     job: Annotated[str, AfterValidator(_pattern)] = ".*fabricwatch.*"
+    # The length of every range. It should hold four scrapes, one evaluation and about ten training steps.
     window: Annotated[Whole, Field(le=86400)] = 60
-    down_for: Seconds = 120
-    blind_for: Seconds = 600
+    down_for: Seconds = 120  # The wait before FabricwatchDown and FabricwatchStuck fire.
+    blind_for: Seconds = 600  # The wait before FabricwatchBlind fires.
 
 
 class Secret(_Section):
-    """Kept out of the settings, so that they can be shown and shared."""
+    """Where a password or a token is. It is kept out of the settings, so that they can be shown and shared."""
 
-    file: Path | None = None
-    env: str | None = None
+    file: Path | None = None  # The file that holds it.
+    env: str | None = None  # The variable that holds it. Give one of the two.
 
     def read(self) -> str:
         if self.file:
@@ -200,84 +222,112 @@ class Secret(_Section):
 
 
 class Tls(_Section):
+    """Certificates, in PEM. Verification cannot be turned off."""
+
+    # The authority that a client checks its server against, in place of the public ones. For a self-signed
+    # server, give its own certificate. A server that has this setting demands a client certificate.
     ca_file: Path | None = None
-    cert_file: Path | None = None
-    key_file: Path | None = None
-    server_name: str | None = None
+    cert_file: Path | None = None  # This side's certificate. A server that has one speaks TLS.
+    key_file: Path | None = None  # Its unencrypted key.
+    server_name: str | None = None  # The name in the server's certificate, if it is not the address's host.
 
 
 class Switch(_Section):
-    channel: Literal["gnmi", "snmp", "sonic"]
-    address: str  # HOST:PORT; for sonic also the path of a Unix socket
-    name: str | None = None  # the address's host by default
+    """One switch to read from."""
+
+    channel: Literal["gnmi", "snmp", "sonic"]  # How it is read.
+    address: str  # ``HOST:PORT`` or ``[V6]:PORT``. For sonic it can be the absolute path of a Unix socket.
+    # Its name in alerts and verdicts. By default the address's host, or this host for a socket.
+    name: str | None = None
+    # The time between samples. Over gNMI, Cumulus and SONiC accept no less than 1.
     interval: Annotated[Period, Field(ge=0.1)] = 10
-    deadline: Period = 10
-    platform: Literal["openconfig", "arista", "cumulus", "sonic"] = "openconfig"  # gnmi
-    tls: Tls = Tls.model_construct()
-    plaintext: bool = False  # gnmi without TLS
+    deadline: Period = 10  # For gnmi, how late a sample may be. Otherwise, how long a whole poll may take.
+    # For gnmi, which paths are asked for.
+    platform: Literal["openconfig", "arista", "cumulus", "sonic"] = "openconfig"
+    tls: Tls = Tls.model_construct()  # For gnmi. The files are read again for each connection.
+    plaintext: bool = False  # Use gnmi without TLS. The password then travels in the clear.
+    # For snmp this selects v3, where the passwords given decide the security level.
     username: str | None = None
-    password: Secret | None = None  # also SNMP v3's for authentication
-    community: Secret | None = None  # SNMP v2c
-    privacy_password: Secret | None = None  # SNMP v3
-    auth_protocol: Literal["sha", "sha256", "sha512", "md5"] = "sha"
+    # For SNMP v3, the one for authentication. Redis takes it without a username too.
+    password: Secret | None = None
+    # Selects SNMP v2c. A wrong one looks like a dead agent, since agents do not answer it.
+    community: Secret | None = None
+    privacy_password: Secret | None = None  # For encryption in SNMP v3.
+    auth_protocol: Literal["sha", "sha256", "sha512", "md5"] = "sha"  # For SNMP v3.
+    # For SNMP v3. aes256 is Net-SNMP's variant, not Cisco's.
     privacy_protocol: Literal["aes", "aes256"] = "aes"
 
 
 class Otlp(_Section):
-    listen: Annotated[str, AfterValidator(_address)]
-    tls: Tls = Tls.model_construct()  # with a certificate, TLS; with a CA too, clients must show one
+    """The receiver for switches that push OpenTelemetry metrics over gRPC."""
+
+    listen: Annotated[str, AfterValidator(_address)]  # ``HOST:PORT`` to listen on.
+    tls: Tls = Tls.model_construct()  # Without a ``ca_file``, anyone who reaches the port can send counters.
 
 
 class FleetConfig(_Section):
     """How the sidecars' summaries are read back from Prometheus."""
 
+    # A bearer token, read for each query. Without one, a user and password in the URL are sent.
     token: Secret | None = None
-    tls: Tls = Tls.model_construct()
+    tls: Tls = Tls.model_construct()  # For Prometheus. Redirects and proxy variables are not followed.
+    # The time between the watcher's verdicts. After a slower one it rests for a quarter of that time.
     interval: Annotated[Period, Field(ge=0.5)] = 5
-    timeout: Period = 30
-    stale_after: Period = 90
+    timeout: Period = 30  # The time allowed for one query.
+    stale_after: Period = 90  # The time without a sample after which a sidecar is out of view.
 
 
 class Exporter(_Section):
-    """One to scrape at a pace of its own."""
+    """An exporter to scrape at a pace of its own."""
 
-    url: Url
-    interval: Annotated[Period, Field(ge=0.1)] = 60
-    deadline: Period = 60
+    url: Url  # Its metrics page.
+    interval: Annotated[Period, Field(ge=0.1)] = 60  # The time between scrapes.
+    deadline: Period = 60  # The time allowed for one scrape.
 
 
 class RunConfig(_Section):
-    logs: tuple[str, ...] = ()
-    sysfs_root: Path = Path("/sys")
-    exclude_devices: tuple[str, ...] = ()
+    """The sidecar and the watcher. A flag of ``fabricwatch run`` wins over the setting of the same name."""
+
+    logs: tuple[str, ...] = ()  # Globs of the files to follow. A folder means all below it.
+    sysfs_root: Path = Path("/sys")  # Stands for /sys. In a container, mount the host's and name it here.
+    exclude_devices: tuple[str, ...] = ()  # RDMA devices to leave alone, as names or shell patterns.
+    # Exporters to read counters from. Credentials in a URL are sent as basic authentication.
     scrape: tuple[Url, ...] = ()
-    exporters: tuple[Exporter, ...] = ()
-    kernel_log: Path | None = None
+    exporters: tuple[Exporter, ...] = ()  # Exporters that need a slower pace.
+    kernel_log: Path | None = None  # ``/dev/kmsg``, a syslog file or a FIFO.
+    # NCCL's RAS port. One sidecar for each job is enough, since a query reaches every rank.
     ras: Annotated[str, AfterValidator(_address)] | None = None
-    probe: Path | None = None  # the folder of the probe's files
-    alertmanager: tuple[Url, ...] = ()
+    probe: Path | None = None  # The folder of the probe's files, usually /dev/shm.
+    alertmanager: tuple[Url, ...] = ()  # Where to send alerts. List each peer, and never a load balancer.
+    # ``:9478`` means every interface. Port 0 takes a free one and logs it.
     listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
-    token: Secret | None = None
-    tls: Tls = Tls.model_construct()  # with a certificate, TLS; with a CA too, clients must show one
-    serve_evidence: bool = False
-    prometheus: Url | None = None  # makes this daemon the fleet's watcher
+    token: Secret | None = None  # A bearer token that every path but /healthz asks for.
+    tls: Tls = Tls.model_construct()  # Serves HTTPS.
+    serve_evidence: bool = False  # Quote log lines and error messages in the status beyond loopback too.
+    prometheus: Url | None = None  # Makes this daemon the fleet's watcher, which takes no logs or counters.
+    # Prefer a local disk. By default ``$XDG_STATE_HOME/fabricwatch/HOST-HASH``, where the hash covers ``logs``,
+    # ``sysfs_root``, ``scrape``, ``ras`` and ``listen``.
     state_dir: Path | None = None
-    events: Path | None = None
-    switches: tuple[Switch, ...] = ()
-    otlp: Otlp | None = None
-    nvml: bool = False
+    events: Path | None = None  # A file to append every event to, as JSON Lines. It may be rotated.
+    switches: tuple[Switch, ...] = ()  # The switches to read from.
+    otlp: Otlp | None = None  # Turns the OTLP receiver on.
+    nvml: bool = False  # Read the GPUs through NVML, which needs the ``gpu`` extra.
+    # This node's name, and the host name by default. A pod's ranks are accused on it.
     host: str | None = None
-    namespace: str | None = None  # of the jobs, for a sidecar in their pod
+    namespace: str | None = None  # The jobs' namespace, for a sidecar in their pod.
+    # The time between polls of sysfs and of ``scrape``.
     counter_interval: Annotated[Period, Field(ge=0.1)] = 1
-    # Between two runs of the rules. Logs are read twice as often, and RAS is asked at most half as often.
+    # The time between two runs of the rules. Logs are read twice as often, and RAS is asked at most half as often.
     evaluation_interval: Annotated[Period, Field(ge=0.05, le=1)] = 0.5
-    save_interval: Annotated[Period, Field(ge=0.05)] = 10  # between two saves of the state
+    save_interval: Annotated[Period, Field(ge=0.05)] = 10  # The time between two saves of the state.
 
 
 class Config(_Section):
-    version: Literal[1] = 1
+    version: Literal[1] = 1  # The file's format.
+    # The zone of stamps that name none: local, UTC, or a name such as Europe/Paris.
     timezone: Annotated[str, AfterValidator(_zone_name)] = "local"
-    parser_dirs: tuple[Path, ...] = ()
+    parser_dirs: tuple[Path, ...] = ()  # Folders with your own messages, step lines and counter names.
+    # A CSV file, of up to 32 MiB, that says which NIC is on which switch port where LLDP does not.
     wiring: Path | None = None
     pause: PauseConfig = PauseConfig.model_construct()
     ecn: EcnConfig = EcnConfig.model_construct()

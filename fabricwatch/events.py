@@ -1,7 +1,7 @@
 """The event stream: the one type that sources, the engine and sinks share.
 
 Each event is a JSON object on the wire, told apart by ``kind``. Fields at their default are left out.
-The names are a public format (docs/events.md): add to them, never rename.
+The names are a public format (docs/reference/events.md): add to them, never rename.
 """
 
 import ipaddress

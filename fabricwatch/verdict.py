@@ -1,4 +1,4 @@
-"""The diagnosis document. Its JSON is a public format (docs/diagnosis.md): add to it, never rename."""
+"""The diagnosis document. Its JSON is a public format (docs/reference/documents.md): add to it, never rename."""
 
 from typing import Literal
 

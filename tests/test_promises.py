@@ -24,7 +24,7 @@ from fabricwatch.config import Config, load_config
 from fabricwatch.daemon import snapshot
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.engine import Engine
-from fabricwatch.metrics.exposition import FAMILIES
+from fabricwatch.metrics.families import FAMILIES
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.resources import read_toml, shipped
 from fabricwatch.review.document import Review

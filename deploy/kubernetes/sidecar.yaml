@@ -1,5 +1,6 @@
 # fabricwatch as a native sidecar (Kubernetes 1.29 or later). It shares the pod's network, so it can reach RAS.
 # Replace both images. Copy the marked parts into your own job's pod template.
+# The host's /sys needs Pod Security's privileged level. Without that mount it still sees logs, processes and RAS.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -3,6 +3,16 @@
 #
 # Slurm runs this as root, and drains the node if it fails. So root only starts a clock and becomes the job's
 # owner: it never opens, or even reads the name of, a file that the owner chose.
+#
+# It reads the job's standard output and error, but not the files of srun --output. It adds nccl.*.jobID.log and
+# nccl_trace.jobID_rank_* from the job's working folder, /var/log/nccl and the folders of run.logs. Without any, it
+# takes the nccl.HOST.*.log of the job's hosts that changed since its start.
+#
+# It replaces any file of the diagnosis's name, and uses slurm-JOBID.diagnosis.txt if that name is too long. It
+# writes nothing if nothing is recognised. A diagnosis that fails, or passes its time or 4 GiB, says so in the file.
+#
+# It needs bash 4.4, GNU coreutils, find and setpriv. A wrapper can set the three variables below. Keep the seconds
+# under Slurm's own epilog timeout. The settings are used if the job's owner can read them.
 
 # Slurm gives an epilog no PATH, and none of the job's own variables.
 export PATH=${FABRICWATCH_EPILOG_PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}

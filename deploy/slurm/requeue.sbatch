@@ -4,6 +4,13 @@
 #
 #   sbatch --nodes=16 --gpus-per-node=8 requeue.sbatch torchrun ... train.py
 #
+# It sets NCCL_DEBUG=INFO unless you set another level. Each attempt's output is copied to a folder in
+# attempts-JOBID/, or in REQUEUE_FOLDER. The command knows it as $ATTEMPT_DIR, and dumps in it are judged too.
+#
+# It stops if the job was cancelled, if the verdict needs a fix, after REQUEUE_MAX_FAILURES, or after
+# REQUEUE_MAX_WITHOUT_PROGRESS attempts in a row with no new step. Without step lines, lasting
+# REQUEUE_PROGRESS_SECONDS is progress. After any other failure it requeues, also with no diagnosis.
+#
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -uo pipefail

@@ -1,4 +1,4 @@
-"""The result of ``fabricwatch accept``. Its JSON is a public format (docs/acceptance.md): add to it, never rename."""
+"""The result of ``fabricwatch accept``. Its JSON is a public format (docs/reference/documents.md): add to it, never rename."""
 
 from typing import Literal
 

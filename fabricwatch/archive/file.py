@@ -1,4 +1,4 @@
-"""The stored baseline. Its JSON is a public format (docs/baselines.md): add to it, never rename."""
+"""The stored baseline. Its JSON is a public format (docs/reference/documents.md): add to it, never rename."""
 
 import math
 from collections.abc import Sequence

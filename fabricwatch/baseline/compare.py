@@ -1,4 +1,4 @@
-"""An input against an archive. The JSON of ``Comparison`` is a public format (docs/baselines.md)."""
+"""An input against an archive. The JSON of ``Comparison`` is a public format (docs/reference/documents.md)."""
 
 from collections.abc import Sequence
 from pathlib import Path

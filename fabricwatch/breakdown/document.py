@@ -1,4 +1,4 @@
-"""The breakdown document. Its JSON is a public format (docs/report.md): add to it, never rename.
+"""The breakdown document. Its JSON is a public format (docs/reference/documents.md): add to it, never rename.
 
 Times are seconds, bandwidths bytes per second, and shares run from 0 to 1. None is unknown.
 """
@@ -34,7 +34,7 @@ class Bubble(Struct):
 
 
 class Operation(Struct):
-    """Percentiles are within 1%, and null with fewer than four samples above them."""
+    """One kind of call. Percentiles are within 1%, and null with fewer than four samples above them."""
 
     op: str
     share: float | None  # Its share of the busiest rank's communication time.

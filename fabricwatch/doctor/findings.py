@@ -1,4 +1,4 @@
-"""The document that ``doctor --json`` prints. It is a public format (docs/doctor.md): add, never rename."""
+"""The document that ``doctor --json`` prints. It is a public format (docs/reference/documents.md): add, never rename."""
 
 from typing import Literal
 

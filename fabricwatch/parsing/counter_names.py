@@ -1,6 +1,6 @@
 """The tables that turn a driver's, exporter's or switch's name for a counter into a canonical one.
 
-The rows are a stored format (docs/counters.md). Templates are expanded once, on loading, so that
+The rows are a stored format (docs/reference/parser-tables.md). Templates are expanded once, on loading, so that
 recognising a name is one dictionary look-up.
 """
 

@@ -1,4 +1,4 @@
-"""The review's document. Its JSON is a public format (docs/review.md): add to it, never rename."""
+"""The review's document. Its JSON is a public format (docs/reference/documents.md): add to it, never rename."""
 
 import os
 

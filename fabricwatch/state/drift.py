@@ -8,7 +8,7 @@ scores the weakest of three tests, each divided by its threshold:
 - Order: the samples' ranks follow a ramp. Shuffled data and noise of any distribution fail here.
 - Shape: a ramp fits the samples better than one jump. Healthy jobs do jump to a noisier level and stay there.
 
-The measured leads, the controls and the limits are in docs/drift.md.
+The measured leads and the controls are in docs/reference/figures.md.
 
 A window has 52 samples of 1, 6 or 36 steps each. The score is 0 for the first 31, and an alarm lasts until the
 signal has set no new high for 50. It misses a drift of under about 15 samples, one that is under way in the

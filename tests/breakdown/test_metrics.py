@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from fabricwatch.breakdown.metrics import FAMILIES, Windows
+from fabricwatch.breakdown.metrics import Windows
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.sinks.breakdown import as_metrics
@@ -29,11 +29,6 @@ def test_what_is_unknown_has_no_series(tmp_path):
     text = as_metrics(breakdown_of(write(tmp_path, [record(0, n, n, 0.1) for n in range(10)])))
     assert 'statistic="p50"' in text
     assert not any(name in text for name in ('"p90"', "waiting_ratio", "overhead", "outstanding"))
-
-
-def test_every_family_is_documented(request):
-    page = (request.config.rootpath / "docs/report.md").read_text()
-    assert [name for name in FAMILIES if f"`{name}`" not in page] == []
 
 
 @pytest.mark.real_service

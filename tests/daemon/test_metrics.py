@@ -10,9 +10,7 @@ import pytest
 
 from fabricwatch.breakdown import ledger
 from fabricwatch.breakdown import metrics as breakdown
-from fabricwatch.daemon.problems import REASONS
 from fabricwatch.metrics import jobs, ports
-from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.metrics.jobs import LEAST_BREAKDOWN
 from support.fake_job import FakeJob
 from support.fake_sysfs import FakeSysfs
@@ -29,22 +27,6 @@ class VariedJob(FakeJob):
     def _timing(self, rank):
         record = super()._timing(rank)
         return "".join(record.replace("AllReduce", op) for op in OPERATIONS)
-
-
-def documented():
-    """Names in backticks, with or without the prefix and a sample's suffix."""
-    pages = [path.read_text() for name in ("metrics", "fleet") for path in ROOT.glob(f"docs/{name}.md")]
-    names = re.findall(r"`(?:fabricwatch_)?(\w+)[`{]", "".join(pages))
-    return {*names, *(re.sub(r"_(total|sum|bucket)$", "", name) for name in names)}
-
-
-def test_every_family_and_every_reason_is_documented():
-    served = {
-        *FAMILIES,
-        *REASONS,
-        *(f"breakdown_{name}" for name in breakdown.FAMILIES if "own_" not in name),
-    }
-    assert served - documented() == set()
 
 
 def test_every_reason_in_the_source_is_served_from_zero(run):

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from fabricwatch.metrics.exposition import FAMILIES
+from fabricwatch.metrics.families import FAMILIES
 from support.daemon_process import Daemon, fetch
 from support.fake_job import FakeJob
 from support.services import free_port, program, wait_for
@@ -38,7 +38,7 @@ SAMPLES = [
 
 
 def test_every_metric_that_the_dashboard_names_exists():
-    known = {f"fabricwatch_{name}{'_total' * (kind == 'counter')}" for name, (kind, _) in FAMILIES.items()}
+    known = {f"fabricwatch_{name}{'_total' * (kind == 'counter')}" for name, (kind, *_) in FAMILIES.items()}
     assert set(re.findall(r"fabricwatch_\w+", json.dumps(DASHBOARD))) <= known
 
 

@@ -1,11 +1,9 @@
 """A sidecar's summary, before it reaches any store."""
 
-import re
 from pathlib import Path
 
 import pytest
 
-from fabricwatch.metrics.exposition import FAMILIES
 from fabricwatch.simulate import Options, simulate
 from support.daemon_process import Daemon
 from support.fleet import nodes
@@ -36,11 +34,3 @@ def test_eight_gpus_and_eight_nics_take_at_most_a_thousand_series(tmp_path, scen
         assert sidecar.metric("job_blind", signal="summary") is None
     assert (names.count("rank_pid"), names.count("pause_frames_total")) == (8, 8 * 18)
     assert len(names) <= 1000
-
-
-def test_the_manual_lists_every_metric_of_the_summary_and_the_watcher():
-    code = "".join(
-        (ROOT / "fabricwatch" / name).read_text() for name in ("metrics/summaries.py", "fleet/watcher.py")
-    )
-    exported = (set(re.findall(r'"(\w+)"', code)) & FAMILIES.keys()) - {"problems", "events", "blind"}
-    assert exported <= set(re.findall(r"`fabricwatch_(\w+)`", (ROOT / "docs/fleet.md").read_text()))

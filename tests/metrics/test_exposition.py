@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.parser import text_string_to_metric_families
 
-from fabricwatch.metrics.exposition import FAMILIES, MAX_LABEL, Exposition
+from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
+from fabricwatch.metrics.families import FAMILIES
 from support.services import program
 
 PARTS = {"summary": ["_sum", "_count"], "histogram": ["_bucket", "_count"]}
@@ -15,7 +16,7 @@ PARTS = {"summary": ["_sum", "_count"], "histogram": ["_bucket", "_count"]}
 
 def every_family():
     out = Exposition()
-    for family, (kind, _) in FAMILIES.items():
+    for family, (kind, *_) in FAMILIES.items():
         for part in PARTS.get(kind, [""]):
             out.add(family, 1, {"port": "x", "host": None, "le": "+Inf" * (part == "_bucket")}, part)
     out.include(PROCESS_COLLECTOR.collect())

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fabricwatch.events import AnyEvent, Event
 from fabricwatch.parsing.job.messages import MAX_MESSAGE
 from fabricwatch.parsing.parser import Parser, Tally
-from support.logs import OOM, ROOT, T, analyse, coll, job, parser, pieces, read, record
+from support.logs import OOM, T, analyse, coll, job, parser, pieces, read, record
 from tests.parsing.general_path import by_the_general_path
 from tests.parsing.test_prefixes import LABELS, UTC_STAMP, docker
 from tests.parsing.test_progress_lines import ENDS, OTHERS, STEPS
@@ -144,12 +143,3 @@ def test_a_long_line_keeps_its_start_and_a_long_document_is_skipped():
     events = read(OOM + "x" * (3 << 20), "[", *["{}," * 100_000] * 12, coll(), tally=tally)
     assert [event.line for event in events] == [1, 15]
     assert tally.problems == {"long_line": 1, "large_document": 1}
-
-
-def test_the_manual_lists_every_kind_and_field():
-    sections = {
-        part.split("`")[1]: part for part in (ROOT / "docs/events.md").read_text().split("\n### ")[1:]
-    }
-    for kind in AnyEvent.__args__:
-        own = set(kind.__struct_fields__) - set(Event.__struct_fields__)
-        assert {name for name in own if f"`{name}`" not in sections[kind.__struct_config__.tag]} == set()

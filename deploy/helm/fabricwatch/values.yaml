@@ -12,22 +12,25 @@ access:
   hostNetwork: false
   # Whether a job's processes are still there.
   hostPID: false
-  # The namespaces whose pod logs are read, such as [training].
+  # The namespaces whose pod logs are read, such as [training]. Logs that link to outside /var/log/pods, as
+  # Docker's do, need that folder in daemonSet.extraVolumes too. A replaced pod reads the logs from their start.
   podLogs: []
   # The node's kernel log, for Xids and OOM kills. A file such as /var/log/kern.log needs no privilege.
   # /dev/kmsg is on every node, and makes the container privileged.
   kernelLog: ""
 
 probe:
-  # Places the NCCL plugin on each node and reads its files. Training pods must still load it: see docs/probe.md.
+  # Places the NCCL plugin on each node and reads its files. Training pods must still load it: see docs/guides/kubernetes.md.
   enabled: false
   # Folders of the node. The second should be in memory.
   libraryPath: /var/lib/fabricwatch-probe
   filesPath: /dev/shm/fabricwatch-probe
 
 # The settings file, as YAML. After changing a threshold, also give prometheusRule.rules.
+# Of settings.run, the watcher gets only alertmanager.
 settings: {}
 
+# Its Secrets are read at start, so restart the pods after a renewal.
 endpoint:
   port: 9478
   # An existing Secret whose key "token" every request but /healthz must carry.

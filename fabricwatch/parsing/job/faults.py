@@ -1,6 +1,6 @@
 """Makes a ``Fault`` of a line, from the signature that it matches and its place in a traceback.
 
-docs/events.md describes the details that a fault carries.
+docs/reference/events.md describes the details that a fault carries.
 """
 
 import re
