@@ -26,7 +26,7 @@ def diagnose(paths: Paths, *, timezone: str | None = None, config: StrPath | Non
     from fabricwatch.drivers.analysis import Analysis
 
     analysis = Analysis(_settings(timezone, config))
-    analysis.read(_some(paths), lambda events: None)
+    analysis.read(_some(paths))
     return analysis.report()
 
 

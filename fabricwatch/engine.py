@@ -119,7 +119,12 @@ class Engine:
         engine = Engine(self.config, self._tables)
         engine.wire(self._wiring)
         engine._recorder.timings.lookup = self._recorder.timings.lookup
+        engine._recorder.calls.completes = self._recorder.calls.completes
         return engine
+
+    def leave_events_alone(self) -> None:
+        """Says that nobody reads the events after they were fed, so that COLL records need not be completed."""
+        self._recorder.calls.completes = False
 
     def wire(self, wiring: Sequence[Link | Neighbour]) -> None:
         """Takes in which NIC is plugged into which switch port."""
@@ -135,18 +140,24 @@ class Engine:
         """Runs the rules. Returns flagged collectives, and alerts that changed."""
         state, jobs = self.state, self._recorder.jobs
         now = state.now = max(state.now, now)
-        adopt(jobs, math.inf if self._finished else now, self._own_errors)
-        conditions = list(self._port_conditions())
-        track_storm(state, CountedFabric(state.ports, state.topology), self.config.pause)
+        # A replay ticks twice for each step of a job, so whatever has nothing to do is not even called.
+        if jobs.unadopted:
+            adopt(jobs, math.inf if self._finished else now, self._own_errors)
+        conditions = list(self._port_conditions()) if state.ports.troubled else []
+        if state.ports.ports or state.storm:
+            track_storm(state, CountedFabric(state.ports, state.topology), self.config.pause)
         for job in list(jobs.active.values()):
             if job.is_at_rest and not self._finished:
                 continue
             conditions += self._job_conditions(job)
-            if self._is_over(job):
+            if (job.end or self.sight.horizon) and self._is_over(job):
                 del jobs.active[job.key]
-        conditions += page_conditions(filter(None, [state.storm]), "")
-        flagged, self._recorder.timings.flagged = self._recorder.timings.flagged, []
-        return [*flagged, *state.alerts.update(under_open_pages(conditions, state.alerts), now)]
+        if state.storm:
+            conditions += page_conditions([state.storm], "")
+        news, self._recorder.timings.flagged = self._recorder.timings.flagged, []
+        if conditions or state.alerts.firing:
+            news += state.alerts.update(under_open_pages(conditions, state.alerts), now)
+        return news
 
     def finish(self, now: float) -> list[Event]:
         """Runs the rules for the last time: no error will be outlived now, and no more evidence will come."""
@@ -351,21 +362,23 @@ class Engine:
         return (
             is_clear
             and job.progress.is_recent(self.state.now, self.config.stall)
-            and not self.is_history(job)
+            and not (self.sight.watching_since and self.is_history(job))
         )
 
-    def _job_conditions(self, job: Job) -> Iterator[Condition]:
-        now, memo = self.state.now, self._memos.setdefault(job.key, _Memo())
-        job.discovered = job.discovered or (now if self.sight.watching_since else 0.0)
+    def _job_conditions(self, job: Job) -> Iterable[Condition]:
+        now, memo = self.state.now, self._memos.get(job.key) or self._memos.setdefault(job.key, _Memo())
+        if self.sight.watching_since and not job.discovered:
+            job.discovered = now
+        if not self._is_calm(job, memo):
+            return self._judged_conditions(job, memo)
+        job.excuse, conditions = None, self._speed_conditions(job, memo, None)
+        return [*conditions, *self._pages(job)] if job.slowdowns or job.step_times.incidents else conditions
+
+    def _judged_conditions(self, job: Job, memo: _Memo) -> Iterator[Condition]:
+        now = self.state.now
         # While lines lie unread, the verdict may yet change, so it has not begun to settle.
         if self.sight.blind_until_for(job) >= now and not has_settled(job.failure_since + 1, now):
             job.failure_since = now
-        if self._is_calm(job, memo):
-            job.excuse = None
-            yield from self._speed_conditions(job, memo, None)
-            if job.slowdowns or job.step_times.incidents:
-                yield from self._pages(job)
-            return
         is_history = self.is_history(job)
         silence = self._time_silence(job, is_history)
         has_evidence = (
@@ -448,7 +461,7 @@ class Engine:
         memo.grounds, memo.timed_out = grounds, bool(case.giving_up)
         memo.clear_at = -1 if case.errors or case.timeouts else job.revision
 
-    def _speed_conditions(self, job: Job, memo: _Memo, silence: Silence | None) -> Iterator[Condition]:
+    def _speed_conditions(self, job: Job, memo: _Memo, silence: Silence | None) -> Iterable[Condition]:
         """Looks for slowdowns once a step. Without timings, only a slow step can show one."""
         is_calm = job.latency.rounds and not (job.slowdowns or any(memo.findings) or self._finished)
         rounds = job.latency.rounds or job.progress.history.count
@@ -462,4 +475,5 @@ class Engine:
         if (times := job.step_times).blocks != memo.step_blocks:
             memo.step_blocks, timed = times.blocks, (slow.incident for slow in job.slowdowns.values())
             times.incidents = step_slowdowns(times, self._case(job, silence), timed, with_past=False)
-        return latency_conditions(job, memo.findings)
+        is_unremarkable = not (job.latency.rounds or times.incidents or job.drift.is_rising)
+        return () if is_unremarkable else latency_conditions(job, memo.findings)

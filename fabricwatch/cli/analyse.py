@@ -208,7 +208,7 @@ def diagnose(
         raise FabricwatchError("--since and --until need --prometheus")
     else:
         analysis = start(loaded, paths, cores=_cores())
-        analysis.read(paths or [], lambda events: None)
+        analysis.read(paths or [])
         report = analysis.report()
     recognised = analysis.recognised if analysis else bool(report.events)
     status = 1 if report.incidents else 0 if recognised else 3

@@ -57,8 +57,11 @@ class Analysis:
         self._zone_warnings: list[str] = []
         self._judged: list[_Judged] = []  # empty if there is one bundle, which is in ``engine``
 
-    def read(self, paths: Sequence[Path], emit: Emit, stdin: int = 0) -> None:
-        """Reads files and folders. No path, or ``-``, is standard input."""
+    def read(self, paths: Sequence[Path], emit: Emit | None = None, stdin: int = 0) -> None:
+        """Reads files and folders. No path, or ``-``, is standard input. ``emit`` is shown every event."""
+        if emit is None:
+            self.engine.leave_events_alone()
+        emit = emit or (lambda events: None)
         files = [path for path in paths if str(path) != "-"]
         try:
             streamed = not files and not stat.S_ISREG(os.fstat(stdin).st_mode)

@@ -7,9 +7,9 @@ from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.state import probes, ranked, stages
-from fabricwatch.state.call_order import KEPT, MEMBER_BITS, received_from, sent_to
+from fabricwatch.state.call_recorder import CallRecorder
 from fabricwatch.state.fabric_recorder import FabricRecorder
-from fabricwatch.state.job import CLOSED, GONE, WINDOW, Job, Process, Recorded
+from fabricwatch.state.job import CLOSED, GONE, Job, Process, Recorded
 from fabricwatch.state.jobs import Jobs, Membership
 from fabricwatch.state.progress import RESOLUTION, START_UP_CALLS
 from fabricwatch.state.state import State
@@ -28,6 +28,7 @@ _KINDS = {kind: str(kind.__struct_config__.tag) for kind in get_args(e.AnyEvent)
 class Recorder:
     def __init__(self, state: State, config: Config, tables: Tables) -> None:
         self.state, self.jobs = state, Jobs(state.jobs)
+        self.calls = CallRecorder(state, self.jobs, self._moved)
         self.timings = TimingRecorder(state, self.jobs, config, self._moved)
         self._config, self._latency_config, self._signatures = config, config.latency, tables.signatures
         self._smoothed = {row.trainer for row in tables.progress.rows if row.smoothed}
@@ -41,65 +42,25 @@ class Recorder:
             e.Probe: self._probe, e.Bar: self._bar, e.Serving: self._serving, **self._fabric.handlers,
         }  # fmt: skip
 
-    def record(self, events: Iterable[e.Event]) -> None:  # noqa: C901 (a call costs more than a COLL line)
-        """Records a batch of events. Nearly all are COLL lines, so those are handled in place."""
-        memberships, now, seen = self.jobs.memberships, self.state.now, self.state.seen
-        collective, collectives, rest = e.Collective, 0, iter(events)
-        job, beat_at = None, 0.0
-        for event in rest:
-            if type(event) is not collective and isinstance(event, e.Timing):
-                if (other := self.timings.record(event, rest)) is None:
-                    break
-                event = other
-            # A line that comes out of order still shows that the job is moving now.
-            if not (time := event.observed) and (time := event.time) and time < now:
-                time = now
-            if type(event) is not collective:
-                kind = _KINDS[type(event)]
-                seen[kind] = seen.get(kind, 0) + 1
-                if handler := self._handlers.get(type(event)):
-                    handler(event, time or 0.0)
+    def record(self, events: Iterable[e.Event]) -> None:
+        """Records a batch of events. The two kinds that come by the million are recorded in runs."""
+        now, seen, rest = self.state.now, self.state.seen, iter(events)
+        event = next(rest, None)
+        while event is not None:
+            if handler := self._handlers.get(type(event)):
+                # A line that comes out of order still shows that the job is moving now.
+                if not (time := event.observed) and (time := event.time) and time < now:
+                    time = now
+                handler(event, time or 0.0)
+            elif type(event) is e.Collective:
+                event = self.calls.record(event, rest)
                 continue
-            collectives += 1
-            found = memberships.get((event.source, event.host, event.pid, event.comm)) or self.jobs.caller(
-                event
-            )
-            owner, process, group, member = found.job, found.process, found.group, found.member
-            if group.identity == "printed":
-                event.comm_id = group.key
-            if not process.several_ranks:
-                event.rank = process.rank
-            if process.copies and _is_repeat(process, event.source):
+            elif isinstance(event, e.Timing):
+                event = self.timings.record(event, rest)
                 continue
-            member.last, op, recent = event, event.op, process.recent
-            if op == "Send":
-                member.sent[event.root] = member.sent.get(event.root, 0) + 1
-                recent.append(sent_to(event.root) << MEMBER_BITS | member.number)
-            elif op == "Recv":
-                member.received[event.root] = member.received.get(event.root, 0) + 1
-                recent.append(received_from(event.root) << MEMBER_BITS | member.number)
-            else:
-                recent.append(member.number)
-                position, window = member.calls, group.window
-                member.calls, at = position + 1, position - group.base
-                if 0 <= at < len(window):
-                    first = window[at]
-                    if (
-                        first.bytes != event.bytes or first.op != op or first.root != event.root
-                    ) and member.opened:
-                        group.disagree(position, found.rank, event)
-                elif at == len(window):
-                    window.append(event)
-                    if at >= 2 * WINDOW:
-                        group.forget_before(member.calls - WINDOW)
-            if len(recent) > 2 * KEPT:
-                del recent[:-KEPT]
-            if not time:
-                owner.progress.undated += 1
-            elif owner is not job or time - beat_at >= RESOLUTION:
-                job, beat_at = owner, self._moved(owner, "collective", time, op, event.count)
-        if collectives:
-            seen["collective"] = seen.get("collective", 0) + collectives
+            kind = _KINDS[type(event)]
+            seen[kind] = seen.get(kind, 0) + 1
+            event = next(rest, None)
 
     def _heard_from(self, job: Job, time: float) -> None:
         job.out_of_sight, job.rests_at, job.first_seen = False, -1, job.first_seen or time
@@ -379,14 +340,6 @@ class Recorder:
 def _work(status: e.GroupStatus) -> int:
     """Counts a rank's collectives in a RAS report, but for the broadcasts that start-up is full of."""
     return (status.enqueued or 0) - (status.counts or {}).get("Broadcast", 0)
-
-
-def _is_repeat(process: Process, source: str) -> bool:
-    """Counts a call of a process whose log is there twice. It is new only if this copy is the one ahead."""
-    ahead = max(process.copies.values())
-    # A source with no Init line of its own continues the log, as after a rotation.
-    given = process.copies[source] = process.copies.get(source, ahead) + 1
-    return given <= ahead
 
 
 def _keep(store: dict[str, Recorded], key: str, line: Recorded) -> None:

@@ -76,15 +76,14 @@ def parse_record(text: str, source: str, line: int) -> Timing:
 
 def parse_records(text: str, source: str, first: int) -> list[Timing] | None:
     """Reads lines that are all whole records, at once. Returns None if any is something else."""
-    count = text.count("\n")
-    if not text.endswith("\n") or text.count('}\n{"header"') != count - 1:
+    if not text.endswith("\n"):
         return None
     try:
         records = _decoder.decode_lines(text)
         timings = [_timing(record, source, line) for line, record in enumerate(records, first)]
     except (ValueError, RecursionError):
         return None
-    return timings if len(timings) == count else None
+    return timings if len(timings) == text.count("\n") else None
 
 
 def _unwrapped(size: int) -> int:
