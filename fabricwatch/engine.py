@@ -126,6 +126,10 @@ class Engine:
         """Says that nobody reads the events after they were fed, so that COLL records need not be completed."""
         self._recorder.calls.completes = False
 
+    def keep_apart(self, families: dict[str, int]) -> None:
+        """Takes in which sources are known to be of different jobs' output: those of different families."""
+        self._recorder.jobs.families = families
+
     def wire(self, wiring: Sequence[Link | Neighbour]) -> None:
         """Takes in which NIC is plugged into which switch port."""
         self._wiring = wiring

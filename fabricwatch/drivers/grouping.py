@@ -4,7 +4,8 @@ Unrelated jobs then give together exactly what they give apart, and a tree costs
 
 Files are linked by a communicator, a scheduler's id, a name that differs only in its ending, or a process.
 A folder links all that it holds, unless something shows that it holds several jobs. A wrong split would hide
-evidence, so where files may belong to several jobs, those stay in one bundle and the engine sorts them.
+evidence, so where files may belong to several jobs, those stay in one bundle and the engine sorts them. It is
+told which outputs are strangers: they share only a folder, and that folder holds several jobs.
 """
 
 import os
@@ -39,6 +40,7 @@ def bundles(
         if all(file.reader.size() is not None for file in files)
         else [list(range(len(files)))]
     )
+    files = [file._replace(family=links.families.get(at)) for at, file in enumerate(files)]
     return [_oldest_first(_without_copies([(files[at], prints[at]) for at in bundle])) for bundle in found]
 
 
@@ -52,6 +54,7 @@ class _Links:
         self._paths = [os.path.abspath(file.name) for file in files]
         self._parents = list(range(len(files)))
         self._probed: set[int] = set()
+        self.families: dict[int, int] = {}  # see ``Input.family``
 
     def _root(self, at: int) -> int:
         while (parent := self._parents[at]) != at:
@@ -138,7 +141,12 @@ class _Links:
             if any(os.path.dirname(self._paths[at]) == folder for at in cluster)
         ]
         loose = (cluster for cluster in here if self._kinds(cluster) <= {"report", "timing"})
-        if not self._are_several_jobs(clusters) or any(loose) or any(map(self._is_shared, clusters)):
+        is_crowded = self._are_several_jobs(clusters)
+        shared = [self._is_shared(cluster) for cluster in clusters] if is_crowded else []
+        for cluster in clusters if is_crowded else ():
+            if "console" in self._kinds(cluster) and self.families.keys().isdisjoint(cluster):
+                self.families |= dict.fromkeys(cluster, cluster[0])
+        if not is_crowded or any(loose) or any(shared):
             self._link(cluster[0] for cluster in clusters)
             return
         # NCCL's own files, dumps and the trainers' logs beside them can only be matched by their times.

@@ -54,6 +54,7 @@ class Replay:
         ]
         self._ended: dict[str, float] = {}  # the last time in each file that has been read to its end
         self._witnesses: list[str] = []
+        engine.keep_apart({file.name: file.family for file in files if file.family is not None})
         if len(files) > 1:
             engine.sight.horizon = self._horizon
 

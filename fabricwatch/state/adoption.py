@@ -70,9 +70,8 @@ def adopt(jobs: Jobs, now: float, own_errors: Collection[str]) -> None:
         one, other = current(pair.orphan), current(pair.job)
         if one is other or (one.key, other.key) in refused:
             continue
-        if (_is_orphan(one) or _is_orphan(other)) and _could_be_one(
-            one, other, not pair.unrelated_names, own_errors
-        ):
+        may_join = (_is_orphan(one) or _is_orphan(other)) and not jobs.are_strangers(one, other)
+        if may_join and _could_be_one(one, other, not pair.unrelated_names, own_errors):
             kept = jobs.merge(one, other)
             merged_into[other.key if kept is one else one.key] = kept.key
         else:
@@ -136,6 +135,7 @@ def _could_be_one(one: Job, other: Job, has_related_name: bool, own_errors: Coll
         return False
     differences: list[Callable[[Job, Job], bool]] = [
         _have_other_shapes,
+        _have_other_hosts,
         _have_other_steps,
         _report_one_rank_twice,
         _time_one_rank_twice,
@@ -164,6 +164,16 @@ def _have_other_shapes(one: Job, other: Job) -> bool:
     folders = [{os.path.dirname(source) for source in job.sources} for job in (one, other)]
     sizes = [{group.nranks for group in job.groups.values()} for job in (one, other)]
     return folders[0].isdisjoint(folders[1]) and sizes[0].isdisjoint(sizes[1])
+
+
+def _have_other_hosts(one: Job, other: Job) -> bool:
+    """Says whether each has a stream that gathers several hosts' lines, as a launcher's does, and they share no host."""
+    if not one.hosts.isdisjoint(other.hosts):
+        return False
+    writers = (
+        {(p.source, p.host) for p in job.processes.values() if p.pid and p.host} for job in (one, other)
+    )
+    return all(len(pairs) > len({source for source, _ in pairs}) for pairs in writers)
 
 
 def _have_other_steps(one: Job, other: Job) -> bool:

@@ -53,6 +53,7 @@ class Jobs:
         self.memberships: dict[tuple[str, str | None, int | None, str], Membership] = {}
         self.destinations: dict[tuple[object, ...], tuple[Job, Process, Destination]] = {}
         self.unadopted = True
+        self.families: dict[str, int] = {}  # by source; see ``are_strangers``
         self._devices: dict[tuple[int, str], tuple[int, set[str]]] = {}
         self._by_source: dict[str, Job] = {}
         self._by_process: dict[str, Job] = {}
@@ -71,6 +72,16 @@ class Jobs:
         self.memberships.clear()
         self.destinations.clear()
         self._devices.clear()
+
+    def are_strangers(self, one: Job, other: Job) -> bool:
+        """Says whether both have output of their own in a folder of many jobs, with names that do not match."""
+        mine, theirs = (
+            {self.families[source]: source for source in job.sources if source in self.families}
+            for job in (one, other)
+        )
+        if not (mine and theirs and mine.keys().isdisjoint(theirs)):
+            return False
+        return not naming.are_parts(min(mine.values()), min(theirs.values()))
 
     def devices(self, job: Job, host: str) -> set[str]:
         """Returns the RDMA devices that the job chose on a host. Cached, since every sample of traffic asks."""
@@ -324,7 +335,7 @@ class Jobs:
         is_related = owner is job or (
             owner and name not in owner.processes and not _are_other_workloads(owner, job)
         )
-        if owner and free and is_related:
+        if owner and free and is_related and not (identity == "guessed" and self.are_strangers(owner, job)):
             job = self.merge(job, owner)
         elif key not in job.groups:
             job.add_group(Group(key, nranks, identity))

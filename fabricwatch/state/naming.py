@@ -66,15 +66,17 @@ def is_distinctive(number: str) -> bool:
     return len(number) >= DISTINCTIVE_DIGITS
 
 
+def _without_part(name: str) -> str:
+    """Returns a name less its numbers, and less all from a role on, since a pod's name can end in random letters."""
+    return re.sub(r"\d+", "", _ROLES.split(name, maxsplit=1)[0])
+
+
 def are_parts(path: str, other: str) -> bool:
     """Says whether two paths differ only in the number of a rank or a node, or are a master's and a worker's."""
     if path.count("/") != other.count("/"):
         return False
     differing = [pair for pair in zip(path.split("/"), other.split("/"), strict=True) if pair[0] != pair[1]]
-    if any(
-        re.sub(r"\d+", "", one) != re.sub(r"\d+", "", two) and not _ROLES.search(one + two)
-        for one, two in differing
-    ):
+    if any(_without_part(one) != _without_part(two) for one, two in differing):
         return False
     return all(names_a_part(name) or _ROLES.search(name) for pair in differing for name in pair)
 

@@ -132,3 +132,26 @@ def test_a_dump_that_the_next_job_rewrites_is_that_jobs():
         read(start + 110, e.JobEnd(None, None, log, 2, "failed", "exit"))
     found = [[line.event.enqueued for line in job.statuses.values()] for job in watched.state.jobs.values()]
     assert found == [[7], [8]]
+
+
+KERNEL = ["Mar  2 14:07:11 other kernel: mlx5_core 0000:1a:00.0: firmware version: 28.39.1002"]
+
+
+@pytest.mark.parametrize("names", [("alpha.log", "beta.log"), ("load_worker.log", "serve_worker.log")])
+def test_telemetry_in_a_folder_of_many_jobs_does_not_make_one_of_them(tmp_path, names):
+    logs = [[timeout(0), timeout(1)], traceback(2, "KeyError: 'a'")]
+    others = {"gamma.log": traceback(2, "IndexError: b"), "kern.log": KERNEL}
+    report = verdict(tmp_path, dict(zip(names, logs, strict=True)), others)
+    assert sources(tmp_path, report) == sorted([name] for name in (*names, "gamma.log"))
+    assert len(report.incidents) == 3
+
+
+def test_two_launchers_streams_on_other_hosts_are_two_jobs(tmp_path):
+    def stream(hosts, version):
+        return [f"{host}:7:7 [0] NCCL INFO NCCL version {version}" for host in hosts for _ in range(2)]
+
+    report = verdict(
+        tmp_path, {"old.log": stream(["a1", "a2"], "2.4.8"), "new.log": stream(["b1", "b2"], "2.5.6")}
+    )
+    assert sources(tmp_path, report) == [["new.log"], ["old.log"]]
+    assert not report.incidents

@@ -38,6 +38,7 @@ class Input(NamedTuple):
     reader: FileReader
     name: str
     named: bool  # whether the user gave this very file
+    family: int | None = None  # in a folder of many jobs, the same for the files that are known to be of one
 
 
 def unpack(files: Iterable[Input], zone: tzinfo | None) -> list[Input]:
