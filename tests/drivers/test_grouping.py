@@ -4,8 +4,8 @@ import gzip
 
 import pytest
 
-from fabricwatch import engine
 from fabricwatch import events as e
+from fabricwatch import watch
 from fabricwatch.config import Config
 from fabricwatch.drivers.assembly import build_engine
 from fabricwatch.parsing.tables import Tables
@@ -101,15 +101,13 @@ def test_rotated_parts_with_no_times_are_read_oldest_first(tmp_path):
 def test_an_ended_job_is_not_judged_again_for_each_that_follows(tmp_path, monkeypatch, one_stream):
     def count(jobs):
         calls = []
-        monkeypatch.setattr(
-            engine.Engine, "_job_conditions", lambda *given: calls.append(1) or judged(*given)
-        )
+        monkeypatch.setattr(watch.JobWatch, "conditions", lambda *given: calls.append(1) or judged(*given))
         logs = {f"slurm-{n}.out": [*steps(12, start=1000 * n), timeout(0), DONE] for n in range(jobs)}
         logs = {"log": [line for lines in logs.values() for line in lines]} if one_stream else logs
         assert len(verdict(tmp_path / str(jobs), logs).incidents) == jobs
         return len(calls)
 
-    judged = engine.Engine._job_conditions
+    judged = watch.JobWatch.conditions
     assert count(40) <= 12 * count(4)
 
 
