@@ -92,7 +92,7 @@ class Summary:
         self._slots = {key: str(slot) for slot, key in enumerate(job.processes)}
         self._streams = {source: str(number) for number, source in enumerate(job.sources)}
         self._id = {"job_id": job.id}
-        self._timed = {series.first.comm_id for series in job.latency.series.values()}
+        self._timed = set(job.timed_groups.values())
         self._counted = False
 
     def _node(self, host: str | None) -> str | None:

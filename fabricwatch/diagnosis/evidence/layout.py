@@ -78,13 +78,20 @@ class Layout:
     @cached_property
     def same_experts(self) -> dict[str, set[str]]:
         """In a job with experts, the processes on other hosts with which each reduces its experts' gradients."""
+        if not self.has_experts:
+            return {}
+        # Of a rank's groups, it is the one that moves most. The fleet knows who is in them, but not their calls.
+        sizes = {
+            s.comm: s.bytes
+            for s in sorted(self._timings.series, key=lambda series: series.bytes)
+            if s.op in OF_GRADIENTS
+        }
         found: dict[str, set[str]] = {}
-        for series in sorted(
-            self._timings.series if self.has_experts else (), key=lambda series: series.bytes
-        ):
-            team = set(series.members.values())
-            if series.op in OF_GRADIENTS and series.nnodes > 1 and series.comm not in self._comms:
-                nested = [name for name in team if team < self.replicas.get(name, set())]
+        for team in sorted(self._timings.teams, key=lambda team: (sizes.get(team.comm, 0), -team.nranks)):
+            members = self._teams[team.comm]
+            is_local = len(members) == team.nranks and len(set(map(host_in, members))) == 1
+            if team.recurs and not is_local and team.comm not in self._comms:
+                nested = [name for name in members if members < self.replicas.get(name, set())]
                 found |= {
                     name: {other for other in nested if host_in(other) != host_in(name)} for name in nested
                 }
