@@ -1,5 +1,6 @@
 """Slow jobs: one rank, the workload, or the network and where in it."""
 
+import json
 import random
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from support.scenes import Job, event, fired, only, stamp, step, steps, time_passes, verdict
+from support.scenes import T0, Job, event, fired, only, stamp, step, steps, time_passes, verdict
 
 
 def slow_rank(culprit, by=0.3, since=0):
@@ -304,3 +305,30 @@ def test_rising_jitter_is_flagged_before_anything_stops(tmp_path):
     assert [(a.name, a.severity) for a in verdict(tmp_path, train=lines).alerts] == [
         ("DeviationRising", "info")
     ]
+
+
+@pytest.mark.parametrize(("delay", "named"), [(0.4, [[3]]), (0.05, [])])
+def test_groups_within_the_replicas_hide_only_a_delay_that_experts_could_cause(tmp_path, delay, named):
+    def record(rank, comm, own, size, op, number, end, seconds):
+        header = {"id": comm, "rank": own, "n_ranks": size, "nnodes": 2}
+        metadata = {"hostname": f"n{rank // 2}", "pid": 100 + rank, "dump_timestamp_us": round(end * 1e6)}
+        call = {
+            "coll": op,
+            "coll_sn": number,
+            "coll_msg_size_bytes": 1 << 20,
+            "coll_exec_time_us": round(seconds * 1e6),
+        }
+        return json.dumps({"header": header, "metadata": metadata, "coll_perf": call}, separators=",:")
+
+    files, now = {f"rank{rank}": [] for rank in range(4)}, T0
+    for number in range(120):
+        late = delay * (number >= 60)
+        now += 0.6 + late
+        # Rank 1 waits for rank 3 in their own group, and so reaches the others as late as rank 3 does.
+        for rank, lines in enumerate(files.values()):
+            gather, reduce = 0.01 + late * (rank == 1), 0.03 + late * (rank % 2 == 0)
+            lines.append(
+                record(rank, f"0xa{rank % 2}", rank // 2, 2, "AllGather", number, now - 0.03, gather)
+            )
+            lines.append(record(rank, "0xb0", rank, 4, "AllReduce", number, now, reduce))
+    assert [incident.culprit.ranks for incident in verdict(tmp_path, files).incidents] == named

@@ -18,6 +18,7 @@ from fabricwatch.state.series import TAIL
 
 NOTICEABLE = 1.1  # times the baseline. So little counts only beside a sign on a port that began with it.
 RISING, RISING_SAMPLES = 1.3, 3
+LEAST_TRANSFER = 5e-6  # seconds; nothing crosses a network in less, so such a time is no standard for others
 
 
 class Slow(NamedTuple):
@@ -99,7 +100,7 @@ def _judged(
         return own, True, False
     if series.nnodes == 1:
         return None
-    others = [(usual, other) for usual, other in siblings if other is not series and usual > 0]
+    others = [(usual, other) for usual, other in siblings if other is not series and usual > LEAST_TRANSFER]
     # Rails between the same hosts should be alike. Other hosts may be further apart, or another stage's.
     hosts = series.hosts
     rail = min(

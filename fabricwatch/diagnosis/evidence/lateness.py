@@ -8,7 +8,8 @@ late, every rank's time is then set against its replicas', and the suspects are 
 2. Replicas leave one collective together, and step the optimizer before the next. Lateness in that next one is a
    rank's own, whatever it waited for before. It is small, and where it stands out it decides.
 3. Waiting that is not timed looks like work, and so does a popular expert. A job that has either needs such
-   direct evidence to name anybody.
+   direct evidence to name anybody. Groups within the replicas are also how hybrid sharding looks, so where only
+   those hint at experts, a large new delay on one host counts too.
 """
 
 import math
@@ -33,6 +34,7 @@ SLIGHT, OPTIMIZER = 1 / 4, 1 / 60
 # The rest are shares of wall time.
 MOST_SHARE = 0.99
 LEAST_WAIT, TELLING_WAIT, CLEAR_WAIT = 0.015, 0.035, 0.06  # healthy partners differ by less than the second
+BEYOND_ROUTING = 0.3  # more own work than the routing of tokens gives one rank
 BEYOND_SAMPLING = 0.15  # more lateness than any sampling of a healthy job's calls shows
 # Lateness after the optimizer: what GPUs of one model never differ by, and what counts if it is new.
 CLEARLY_OWN, NEWLY_OWN = 0.002, 0.0012
@@ -125,7 +127,7 @@ class _Sifting:
         known: Mapping[str, Onset],
     ) -> None:
         self._layout, self._config, self._known = layout, config, known
-        self._is_timed_pipeline = timings.pipelined
+        self._is_timed_pipeline, self._has_all_to_all = timings.pipelined, timings.all_to_all
         self._pattern = max(suspects, key=lambda suspect: suspect.share).pattern
         self._ranks = ranks = compare(timings, layout, self._pattern.periods)
         # Partners reach their replicas together, so one's lateness may be seen in the other's records.
@@ -143,8 +145,10 @@ class _Sifting:
         slow, share = self._slow_in_optimizer()
         if slow:
             return self._named(slow, in_optimizer=share)
-        if layout.has_experts or not self._late:
+        if not self._late:
             return []
+        if layout.has_experts:
+            return self._named(self._beyond_routing())
         if waited_for := self._waited_for():
             return self._named(self._leading(waited_for))
         free = self._leading(
@@ -154,6 +158,14 @@ class _Sifting:
             return self._named(free)
         # While only one stage is late, the slow rank may be in another, and yet to pass the tests.
         return [] if layout.is_one_stage(free) else self._named(free, proved=False)
+
+    def _beyond_routing(self) -> set[str]:
+        """Returns the ranks of one host that have become later than a popular expert would make them."""
+        if self._has_all_to_all or not self._pattern.onset.is_known or self._layout.hides_waits:
+            return set()
+        free = {name for name, share in self._late.items() if self._is_free(name, share)}
+        is_gross = all(self._ranks[name].own_work >= BEYOND_ROUTING for name in free)
+        return free if is_gross and len({host_in(name) for name in free}) == 1 else set()
 
     def _is_free(self, name: str, share: float) -> bool:
         """Says whether so much lateness is more than the rank's waiting elsewhere explains."""
