@@ -81,7 +81,7 @@ class Standing(Struct):
 class Evidence(Struct):
     source: str
     line: int
-    text: str  # The line. From a pipe or a sidecar, COLL, timing and counter lines are put into words.
+    text: str  # The line. A JSON record, and a COLL or counter line that was read live, is put into words.
     note: str = ""  # what it shows, where the text doesn't say
 
     def __post_init__(self) -> None:
