@@ -59,6 +59,7 @@ def test_a_congested_job_has_every_part(congested):
     assert port in drawn_text(section(html, "buffers"))
     assert "ReduceScatter" in section(html, "breakdown")
     assert ">Fail<" in section(html, "acceptance").partition("</h2>")[0]
+    assert "Fail" not in html.partition("</nav>")[0].rpartition("<nav>")[2]  # nobody ran a sweep
 
 
 def test_redaction_reaches_text_paths_and_pictures(congested):
