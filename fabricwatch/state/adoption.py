@@ -167,13 +167,26 @@ def _have_other_shapes(one: Job, other: Job) -> bool:
 
 
 def _have_other_hosts(one: Job, other: Job) -> bool:
-    """Says whether each has a stream that gathers several hosts' lines, as a launcher's does, and they share no host."""
+    """Says whether they share no host, although a stream that gathers several hosts' lines is a launcher's.
+
+    Two such streams are two jobs. One is enough where the NCCL versions differ too, since joining them by a
+    guess would accuse a sound host of running the wrong version.
+    """
     if not one.hosts.isdisjoint(other.hosts):
         return False
     writers = (
         {(p.source, p.host) for p in job.processes.values() if p.pid and p.host} for job in (one, other)
     )
-    return all(len(pairs) > len({source for source, _ in pairs}) for pairs in writers)
+    gathers = [len(pairs) > len({source for source, _ in pairs}) for pairs in writers]
+    return all(gathers) or (any(gathers) and _have_other_versions(one, other))
+
+
+def _have_other_versions(one: Job, other: Job) -> bool:
+    mine, theirs = (
+        {p.facts["version"].value for p in job.processes.values() if "version" in p.facts}
+        for job in (one, other)
+    )
+    return bool(mine and theirs) and mine.isdisjoint(theirs)
 
 
 def _have_other_steps(one: Job, other: Job) -> bool:

@@ -153,3 +153,12 @@ def test_two_launchers_streams_on_other_hosts_are_two_jobs(tmp_path):
     )
     assert sources(tmp_path, report) == [["new.log"], ["old.log"]]
     assert not report.incidents
+
+
+@pytest.mark.parametrize(("version", "jobs"), [("2.4.8", 1), ("2.5.6", 2)])
+def test_a_log_of_another_host_and_version_does_not_join_a_launchers_stream(tmp_path, version, jobs):
+    launcher = [f"{host}:7:7 [0] NCCL INFO NCCL version 2.4.8" for host in ("a1", "a2", "a3")]
+    report = verdict(
+        tmp_path, {"old.log": launcher, "new.log": [f"b1:7:7 [0] NCCL INFO NCCL version {version}"]}
+    )
+    assert (len(report.jobs), report.incidents) == (jobs, [])
