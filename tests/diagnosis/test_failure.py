@@ -260,6 +260,18 @@ def test_dumps_name_the_rank_that_holds_the_others_up(tmp_path, odd):
     assert named(only(dumped(tmp_path, dump(5, 4), dump(5, 4), odd, dump(5, 4)))) == ("rank_missing", [2], [])
 
 
+def test_a_dump_of_open_calls_only_gives_no_count_for_a_rank_that_has_none(tmp_path):
+    def only_open(data):
+        whole = pickle.loads(data)
+        return pickle.dumps(
+            whole | {"entries": [each for each in whole["entries"] if not each["retired"]]}, 2
+        )
+
+    incident = only(dumped(tmp_path, *map(only_open, [dump(5, 4), dump(5, 4), dump(4, 4), dump(5, 4)])))
+    assert incident.summary == "rank 2 has no call open in group 0, while its peers wait in collective 5"
+    assert incident.evidence[0].note == "rank 2"
+
+
 def test_dumps_of_a_finished_job_are_no_incident(tmp_path):
     assert not dumped(tmp_path, *[dump(5, 5)] * 4).incidents
 

@@ -39,6 +39,7 @@ class Position:
     started: int | None = (
         None  # on its GPU. Where this is known, ``waiting`` says that the GPU is in some call
     )
+    is_counted: bool = True  # false where the source shows no call here, and ``queued`` is 0 only for that
 
     @property
     def at(self) -> int | None:

@@ -45,6 +45,8 @@ def describe_lag(lag: Lag) -> str:
         return f"has queued {call}, but its GPU never started it, and its peers are waiting"
     if position.waiting:
         return f"is still on collective {position.at:,} of {lockstep.name}, which its peers have finished"
+    if not position.is_counted:
+        return f"has no call open in {lockstep.name}, while its peers wait in collective {peer.at:,}"
     missed = f"{lockstep.unit} {(position.queued or 0) + 1:,} of {lockstep.name}"
     return f"never called {missed}: it has queued {position.queued:,}, and its peers {peer.queued:,}"
 
@@ -53,7 +55,7 @@ def quote_lag(lag: Lag) -> list[Evidence]:
     """Quotes the rank's position, and that of a peer which got further."""
     evidence = []
     for position in filter(None, (lag.position, lag.peer)):
-        unit = lag.lockstep.unit if position.queued is not None else None
+        unit = lag.lockstep.unit if position.queued is not None and position.is_counted else None
         count = f": {position.queued:,} {unit}s queued" if unit else ""
         if position.shown_by:
             evidence.append(quote(position.shown_by, f"{position.who}{count}"))
@@ -65,6 +67,8 @@ def _where(lockstep: Lockstep, position: Position) -> str | None:
         return position.place or "no answer to RAS"
     if position.place or lockstep.unit != "collective" or position.at is None:
         return position.place
+    if not position.is_counted:
+        return f"has no call open in {lockstep.name}"
     call = position.calls.get(position.at)
     what = f"collective {position.at:,}{f' ({call.what})' if call else ''} of {lockstep.name}"
     if position.finished is None or _has_not_started(position):

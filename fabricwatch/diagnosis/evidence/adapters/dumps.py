@@ -35,8 +35,9 @@ def _position(status: GroupStatus, context: Context) -> Position:
         finished -= 1
     waiting = bool(status.unfinished)
     return Position(
-        who, status, status.enqueued or 0, finished, waiting, whole=True, still=waiting, calls=calls
-    )
+        who, status, status.enqueued or 0, finished, waiting, whole=True, still=waiting, calls=calls,
+        is_counted=status.enqueued is not None,
+    )  # fmt: skip
 
 
 def _pair(name: str, positions: list[Position]) -> Lockstep:
