@@ -12,6 +12,7 @@ from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.course import OUTCOMES
 from fabricwatch.errors import plain
 from fabricwatch.masking import mask
+from fabricwatch.state.job import CLOSED, GONE
 from fabricwatch.verdict import Incident, JobSummary, Lead, Report, Suspects, listed
 
 MAX_NOTABLE = 30
@@ -111,7 +112,7 @@ class Terminal:
         ]
         self._section("Repeat offenders", repeated)
         self._section("Alerts", list(_alert_lines(report.alerts)))
-        self._section("Jobs", [_job_line(job) for job in report.jobs])
+        self._section("Jobs", [_job_line(job, len(report.jobs) > 1) for job in report.jobs])
         late = [str(each) for job in report.jobs for each in job.laggards if each.kind == "late"]
         self._section("Leads (not proved)", [] if report.incidents else late)
         self._section("Read", [", ".join(f"{n:,} {kind}" for kind, n in report.events.items())] * recognised)
@@ -179,7 +180,17 @@ def _alert_lines(alerts: list[e.Alert]) -> Iterator[str]:
         yield f"{name} ({', '.join(counts)})" + ("" if name == "TrainingIncident" else f": {worst.summary}")
 
 
-def _job_line(job: JobSummary) -> str:
+def _ending(job: JobSummary) -> str:
+    if not job.end_reason or job.end_reason == OUTCOMES.get(job.state):
+        return ""
+    return job.end_reason if job.end_reason in (CLOSED, GONE) else f"ended by {job.end_reason}"
+
+
+def _files(sources: list[str]) -> str:
+    return f"in {sources[0]}" + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
+
+
+def _job_line(job: JobSummary, is_among_several: bool) -> str:
     ranks = f"{job.ranks_seen} of {job.ranks_expected}" if job.ranks_expected else str(job.ranks_seen)
     parts = [
         f"{ranks} rank{'s' * (ranks != '1')}" if job.ranks_seen else "",
@@ -189,6 +200,8 @@ def _job_line(job: JobSummary) -> str:
         f"step {job.step:,}" if job.step is not None else "",
         f"{job.step_seconds:.3g} s a step" if job.step_seconds else "",
         "no end seen" if job.state == "running" else job.state,
-        f"ended by {job.end_reason}" if job.end_reason and job.end_reason != OUTCOMES.get(job.state) else "",
+        _ending(job),
+        # An id that the scheduler did not give tells nobody which job this is.
+        _files(job.sources) if is_among_several and job.sources and not job.workload else "",
     ]
     return f"{job.name}: {'; '.join(filter(None, parts))}"

@@ -30,6 +30,17 @@ def test_diagnose_exits_by_its_verdict(text, status):
     assert (done.returncode, bool(json.loads(done.stdout)["incidents"])) == (status, status == 1)
 
 
+def test_each_of_several_jobs_is_listed_with_its_file_and_its_end(tmp_path):
+    for number, name in enumerate(("small.log", "large.log"), 1):
+        head = f"n{number}:7:7 [0] NCCL INFO comm 0x55d0 rank 0 nranks 1 cudaDev 0 busId 1b000"
+        (tmp_path / name).write_text(
+            f"{head} commId 0xa{number} - Init COMPLETE\n{head} - Destroy COMPLETE\n"
+        )
+    text = command("diagnose", tmp_path).stdout.decode()
+    assert f"(n1); exited; every rank closed its communicator; in {tmp_path}/small.log\n" in text
+    assert f"(n2); exited; every rank closed its communicator; in {tmp_path}/large.log\n" in text
+
+
 def test_parse_says_when_it_recognised_nothing():
     done = command("parse", data=b"hello\nworld")
     assert (done.returncode, done.stdout) == (0, b"")
