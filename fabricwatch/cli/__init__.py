@@ -57,7 +57,8 @@ def _dispatch() -> int:
         # Typer has changed where its usage errors live, but not what they offer.
         if not hasattr(error, "format_message"):
             raise
-        complain(f"{error.format_message()} (see --help)")
+        # Its validator puts the name of an exception before the reason.
+        complain(f"{error.format_message().replace(': Value error, ', ': ')} (see --help)")
         return 2
 
 

@@ -52,7 +52,7 @@ def test_parse_says_when_it_recognised_nothing():
     [
         ("fabricwatch parse $'no\\nfile'", "cannot read no\\nfile: No such file"),
         ("fabricwatch diagnose --timezone Mars", "--timezone: unknown time zone"),
-        ("fabricwatch parse --format xml", "xml"),
+        ("fabricwatch parse --format xml", "'--format': 'xml' is not one of"),
         ("fabricwatch parse <&-", "standard input is closed"),
         ("fabricwatch parse --tee <&-", "standard input is closed"),
         ("echo 'step 1' | fabricwatch parse >/dev/full", "No space left"),
