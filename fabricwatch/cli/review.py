@@ -37,11 +37,11 @@ def _runner(stack: ExitStack, workers: int | None, dask: str | None) -> "Runner"
 
 def review(
     paths: Annotated[
-        list[Path],
+        list[Path] | None,
         typer.Argument(
-            metavar="PATH...", readable=False, help="Folders, files or archives with jobs' output."
+            metavar="[PATH...]", readable=False, help="Folders, files or archives with jobs' output."
         ),
-    ],
+    ] = None,
     sacct: Annotated[
         list[Path] | None,
         typer.Option(
@@ -77,15 +77,18 @@ def review(
     from fabricwatch.review import reading
     from fabricwatch.sinks.atomic import check_output, write_atomically
 
+    paths, sacct = paths or [], sacct or []
+    if not paths and not sacct:
+        raise FabricwatchError("give a folder with jobs' output, or --sacct")
     if workers and dask is not None:
         raise FabricwatchError("give --workers or --dask, not both")
     loaded = settings(config, timezone)
     if output:
-        check_output(output, [*paths, *(sacct or []), config])
+        check_output(output, [*paths, *sacct, config])
     # Events hold no cycles, so frequent collections would find nothing.
     gc.set_threshold(100_000, 50, 100)
     with ExitStack() as stack:
-        found = reading.review(paths, sacct or [], loaded, _runner(stack, workers, dask))
+        found = reading.review(paths, sacct, loaded, _runner(stack, workers, dask))
     if not found.jobs:
         for why in found.skipped[:1]:
             complain(f"skipped {why}")

@@ -25,6 +25,8 @@ _NO_VALUE = frozenset({"", "unknown", "none", "none assigned", "(null)"})
 _NEVER_RAN = frozenset({"PENDING", "REVOKED"})
 _GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]*)?=(\d{1,9})")
 _ELAPSED, _UNITS = re.compile(r"(?:(\d{1,4})-)?(\d\d):(\d\d):(\d\d)"), (86400, 3600, 60, 1)
+# A spreadsheet names its separator, and a copy from a terminal begins with the prompt and the command.
+_ABOVE_HEADER = re.compile(r'\A\s*(?:(?:"?sep=|(?:[^\n]{0,100}[$#%>] ?)?sacct -)[^\n]*\s*)?')
 _ID = re.compile(r"\d{1,12}(?:[_+]\d{1,12})?")
 
 
@@ -55,7 +57,7 @@ class Export(NamedTuple):
 
 def is_export(head: str) -> bool:
     """Says whether a text begins with the header of a parsable export. A job's log may quote one further down."""
-    return _is_header(head.lstrip().partition("\n")[0])
+    return _is_header(_ABOVE_HEADER.sub("", head).partition("\n")[0])
 
 
 def _is_header(line: str) -> bool:

@@ -32,6 +32,13 @@ LOGS = {
 }
 
 
+def test_an_export_needs_no_logs_beside_it(tmp_path):
+    export = write(tmp_path, {}, [row(1, "FAILED", 900, 960)]) / "sacct.txt"
+    done = command("review", "--sacct", export, "--json")
+    assert [job["state"] for job in json.loads(done.stdout)["jobs"]] == ["failed"]
+    assert command("review").returncode == 2
+
+
 def test_the_json_holds_the_contract_and_the_page_is_written(tmp_path):
     tree = write(tmp_path / "tree", LOGS)
     export = write(tmp_path / "elsewhere", {}, [row(1, "FAILED", 900, 960)]) / "sacct.txt"

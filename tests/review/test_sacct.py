@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from fabricwatch.errors import FabricwatchError
-from fabricwatch.review.sacct import read_export
+from fabricwatch.review.sacct import is_export, read_export
 from fabricwatch.text import decode
 from support.scenes import T0
 from tests.review.trees import HEADER, row
@@ -99,3 +99,11 @@ def test_a_bad_row_costs_only_itself():
 def test_what_cannot_be_read_is_refused_with_its_cause(text, why):
     with pytest.raises(FabricwatchError, match=why):
         records(text)
+
+
+@pytest.mark.parametrize(
+    ("above", "is_found"),
+    [("", True), ("sep=|\r\n", True), ("[ann@login ~]$ sacct -a -P\n", True), ("Training is over\n", False)],
+)
+def test_an_export_is_found_below_a_separators_name_or_its_command(above, is_found):
+    assert is_export(above + "\n".join(ROWS)) == is_found
