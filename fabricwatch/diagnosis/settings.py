@@ -85,7 +85,7 @@ def _hosts_without_gpudirect(case: Case) -> dict[str, Quotable]:
     networks = roster.facts("network")
     # Newer versions print no channels by default, and say it of their rings instead.
     for host, fact in roster.facts("ring_gpudirect").items():
-        uses_rdma = host in networks and networks[host].value != SOCKETS
+        uses_rdma = host in networks and not networks[host].value.endswith(SOCKETS)
         if fact.value == "0" and host not in channels and uses_rdma and len(roster.hosts) > 1:
             off[host] = fact
     return off

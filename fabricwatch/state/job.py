@@ -127,7 +127,8 @@ class Process(Struct):
     @property
     def rdma_channel(self) -> Channel | None:
         """One of its channels over RDMA: with GPUDirect, if any has it."""
-        legs = [channel for channel in self.channels.values() if channel.transport != "NET/Socket"]
+        # A plugin such as FastSocket is TCP too.
+        legs = [channel for channel in self.channels.values() if not channel.transport.endswith("Socket")]
         return max(legs, key=lambda channel: bool(channel.gpudirect), default=None)
 
 

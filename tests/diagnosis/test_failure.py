@@ -233,6 +233,22 @@ def test_a_link_that_the_switch_saw_go_down_is_traced_to_its_nic(tmp_path):
     assert (incident.cause, str(incident.culprit)) == ("link_fault", "mlx5_1 on n1, leaf2:swp3")
 
 
+@pytest.mark.parametrize(
+    ("network", "reasons"), [("IB", ["gpudirect_off"]), ("Socket", []), ("FastSocket", [])]
+)
+@pytest.mark.parametrize(
+    "said",
+    ["Channel 00/0 : 1[0] -> 0[0] [receive] via NET/{}/0", "Connected all rings, use ring PXN 0 GDR 0"],
+)
+def test_only_an_rdma_network_can_lack_gpudirect(tmp_path, network, reasons, said):
+    lines = [
+        f"{host}:7:7 [0] NCCL INFO {words}"
+        for host in ("n1", "n2")
+        for words in (f"Using network {network}", said.format(network))
+    ]
+    assert [incident.reason for incident in verdict(tmp_path, {"job.log": lines}).incidents] == reasons
+
+
 def dump(queued, finished):
     entries = [
         {"record_id": seq - 1, "process_group": ("0", "default_pg"), "collective_seq_id": seq, "is_p2p": False,
