@@ -15,6 +15,7 @@ def test_the_verdict_matches_the_label(scenario, seed):
 
 
 HARD = {
+    "timings that are written after the end are no next stage": ("healthy_finished", 30003, None),
     "a pipeline's bubble is no imbalance": ("healthy_finished", 10141, None),
     "a neighbour that is found late first is no straggler": ("drift_then_hang", 20012, None),
     "a rank that waits for a storm's victim is no straggler": ("pfc_storm", 20043, True),

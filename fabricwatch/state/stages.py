@@ -30,6 +30,11 @@ def note_progress(job: Job, signal: str, time: float, config: StallConfig) -> No
     """Records a beat of a job that has ended."""
     if not job.end or not time or not _follows_end(job, time, job.progress.signals[signal].first):
         return
+    # Inspector stamps a record when it writes it, and each rank writes its last ones at a moment of its own.
+    if signal == "timing" and time < job.end.time + max(
+        config.critical_after, job.progress.step_seconds or 0
+    ):
+        return
     job.moves_after_end += 1
     has_gone_on = job.moves_after_end >= config.startup_steps and time > job.end.time + config.floor
     if has_gone_on or (signal == "collective" and job.has_only_closed):
