@@ -143,7 +143,7 @@ class _Links:
         loose = (cluster for cluster in here if self._kinds(cluster) <= {"report", "timing"})
         is_crowded = self._are_several_jobs(clusters)
         shared = [self._is_shared(cluster) for cluster in clusters] if is_crowded else []
-        for cluster in clusters if is_crowded else ():
+        for cluster in clusters if is_crowded and not self._may_be_one_jobs_own(clusters) else ():
             if "console" in self._kinds(cluster) and self.families.keys().isdisjoint(cluster):
                 self.families |= dict.fromkeys(cluster, cluster[0])
         if not is_crowded or any(loose) or any(shared):
@@ -153,6 +153,12 @@ class _Links:
         bare = [cluster for cluster in clusters if "console" not in self._kinds(cluster)]
         consoles = [cluster for cluster in here if self._may_lack_a_part(cluster)]
         self._link(cluster[0] for cluster in (bare + consoles if bare and consoles else []))
+
+    def _may_be_one_jobs_own(self, clusters: list[list[int]]) -> bool:
+        """Says whether these hold NCCL's own files of just one job. Its ranks may then write to several streams."""
+        with_calls = [cluster for cluster in clusters if any(map(self._has_communicators, cluster))]
+        numbers = {self._prints[at].number for cluster in clusters for at in cluster} - {None}
+        return len(with_calls) == 1 and "console" not in self._kinds(with_calls[0]) and not numbers
 
     def _may_lack_a_part(self, cluster: list[int]) -> bool:
         """Says whether these are a job's output with no Init line."""
