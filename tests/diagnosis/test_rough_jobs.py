@@ -61,3 +61,7 @@ HARD = {
 def test_a_partial_view_misleads_no_verdict(scenario, variant, seed):
     label, report = diagnosed(scenario, replace(Options.random(seed), variant=variant, coll_lines=False))
     assert wrong_verdict(label, report.incidents) is None
+
+
+def test_a_slow_ranks_peer_in_an_untimed_pipeline_is_not_accused():
+    assert not innocents(*diagnosed("drift_then_hang", Options.random(40050)))

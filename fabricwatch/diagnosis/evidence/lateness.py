@@ -150,7 +150,9 @@ class _Sifting:
         if layout.has_experts:
             return self._named(self._beyond_routing())
         if waited_for := self._waited_for():
-            return self._named(self._leading(waited_for))
+            names = self._leading(waited_for)
+            # A rank that waits in an untimed Recv for the slow one keeps its own partners waiting too.
+            return self._named(names, proved=not layout.hides_waits or layout.is_one_stage(names))
         free = self._leading(
             {name for name, share in self._with_hosts().items() if self._is_free(name, share)}
         )
