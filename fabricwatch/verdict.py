@@ -105,6 +105,8 @@ class Harm(Struct):
         if self.redone_seconds:
             work = "assumed lost, as no checkpoint is logged" if self.assumed else "that no checkpoint holds"
             parts.append(f"{duration(self.redone_seconds)} of work {work}")
+        if len(parts) == 1 and not self.gpu_hours and parts[0].startswith(f"{cost} "):
+            return parts[0]
         return f"{cost}: {', and '.join(parts)}"
 
 

@@ -17,9 +17,10 @@ from fabricwatch.drivers.blocks import Block, Blocks
 from fabricwatch.drivers.workers import Workers, workers
 from fabricwatch.parsing.parser import Tally
 
-# A batch ends at either limit, and two are asked for in advance. So a file with few events is read far ahead.
-BATCH_BLOCKS, BATCH_EVENTS = 128, 2048
-EVENTS_AHEAD = 1 << 18  # in one batch of every file, however many there are
+BATCH_BLOCKS, BATCH_EVENTS = 128, 2048  # a batch ends at either limit
+# Files without times are played one after the other, so only reading far ahead keeps every worker busy.
+EVENTS_AHEAD = 1 << 18  # of all files together; twice that if there are very many
+LEAST_BATCHES, MOST_BATCHES = 2, 16  # of one file
 # Pickling these would cost as much as parsing them, and they come by the million.
 _BULK = (e.Collective, e.Timing)
 _read_bulk = msgspec.json.Decoder(list[e.Collective | e.Timing]).decode
@@ -67,13 +68,16 @@ class _Ahead:
 
     def __init__(self, file: Blocks, index: int, worker: Workers, tally: Tally) -> None:
         self._file, self._index, self._worker, self._tally = file, index, worker, tally
-        self._asked = deque([worker.start(index), worker.start(index)])
+        self._asked = deque([worker.start(index)])
         self._blocks: deque[_Packed] = deque()
+
+    def ask(self) -> None:
+        self._asked.append(self._worker.start(self._index))
 
     def next(self) -> Block:
         if not self._blocks:
             batch: _Batch = self._asked.popleft().result()
-            self._asked.append(self._worker.start(self._index))
+            self.ask()
             self._blocks += batch.blocks
             self._tally.add(batch.tally)
             self._file.reader.offset = batch.offset  # for the progress bar
@@ -88,5 +92,8 @@ def read_ahead(files: Sequence[Blocks], tally: Tally, cores: int) -> Iterator[li
         for index in sorted(range(len(files)), key=lambda index: -(files[index].reader.size() or 0)):
             least = loads.index(min(loads))
             loads[least] += files[index].reader.size() or 0
-            sources[index] = _Ahead(files[index], index, each[least], tally).next
-        yield [sources[index] for index in range(len(files))]
+            sources[index] = _Ahead(files[index], index, each[least], tally)
+        depth = min(max(EVENTS_AHEAD // (len(files) * BATCH_EVENTS), LEAST_BATCHES), MOST_BATCHES)
+        for source in [*sources.values()] * (depth - 1):
+            source.ask()
+        yield [sources[index].next for index in range(len(files))]

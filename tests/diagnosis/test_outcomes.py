@@ -93,3 +93,19 @@ def test_an_excerpt_that_ends_with_a_known_error_is_a_warning(tmp_path):
     assert found.cause == "misconfiguration"
     job.files["nccl/0.log"] += [f"{stamp(2)} loading shard {number}" for number in range(50)]
     assert not verdict(tmp_path / "went on", job.files).incidents
+
+
+def test_a_hang_until_the_time_limit_says_so(tmp_path):
+    limit = LIMIT.replace("2026-05-28T20:26:56", "2026-05-28T23:59:00")
+    incident = only(verdict(tmp_path, log=[*steps(20), limit]))
+    assert "until its time limit" in incident.summary
+
+
+def test_two_reports_of_one_kill_are_one_rank(tmp_path):
+    killed = [
+        "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM Killed.",
+        "srun: error: n1: task 9: Out Of Memory",
+    ]
+    incident = only(verdict(tmp_path, log=[*steps(20), *killed]))
+    assert incident.summary.startswith("a rank on n1 ")
+    assert str(incident.harm).startswith("20 s of work")

@@ -1,5 +1,7 @@
 """A rank that failed for a reason of its own: its error, its GPU, or its death."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -49,7 +51,11 @@ def _crash(case: Case, errors: list[Error], whom: list[Who]) -> Hypothesis:
         action=row.action, message=first.message, whom=named or whom[:1], errors=errors,
         independent=row.hardware or (row.fatal and first.is_own and not row.spreads), restate=partial(_crash, case),
     )  # fmt: skip
-    subject = _subject(culprit, sum(1 + error.copies for error in errors))
+    # A scheduler and its launcher each report the same death, in words of their own.
+    reports: Counter[str] = Counter()
+    for error in errors:
+        reports[re.sub(r"\d+", "", error.message or error.event.text)] += 1 + error.copies
+    subject = _subject(culprit, max(reports.values()))
     if len(culprit.ranks) > 1 and not row.hardware:
         subject = _place_among_ranks(case, found) or subject
     found.summary = f"{subject} {first.meaning}{_particulars(first)}"

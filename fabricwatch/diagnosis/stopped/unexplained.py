@@ -117,7 +117,12 @@ def _stalled(case: Case) -> Hypothesis | None:
         for p in lag[1:]
         if p and p.shown_by
     ]
-    return _unknown("stall", "the job has stopped making progress", evidence, _what_to_collect(case))
+    what = (
+        "the job made no progress until its time limit"
+        if case.course.hit_time_limit
+        else "the job has stopped making progress"
+    )
+    return _unknown("stall", what, evidence, _what_to_collect(case))
 
 
 def _failed(case: Case) -> Hypothesis:
