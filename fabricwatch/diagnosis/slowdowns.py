@@ -57,9 +57,9 @@ def _price(proposed: list[Hypothesis], slowdowns: Slowdowns, case: Case) -> dict
     for found in proposed:
         if found.cost:
             loss = lost[found.cause]
-            share, part = (
-                (loss.share, MEASURED) if loss.is_exact else (max(loss.share, found.cost.estimate), ESTIMATED)
-            )
+            # Without step lines the measure is rough, and counts only for a fault that has a place too.
+            rough = max(loss.share, found.cost.estimate) if found.culprit else found.cost.estimate
+            share, part = (loss.share, MEASURED) if loss.is_exact else (rough, ESTIMATED)
             least = case.config.latency.incident_share * (GOING_ON if found.cause in slowdowns else part)
             found.share = loss.share if share >= least else 0.0
     return {cause: loss.usual_step for cause, loss in lost.items()}

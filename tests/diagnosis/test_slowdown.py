@@ -332,3 +332,13 @@ def test_groups_within_the_replicas_hide_only_a_delay_that_experts_could_cause(t
             )
             lines.append(record(rank, "0xb0", rank, 4, "AllReduce", number, now, reduce))
     assert [incident.culprit.ranks for incident in verdict(tmp_path, files).incidents] == named
+
+
+def test_slightly_longer_transfers_do_not_explain_longer_steps_without_a_place(tmp_path):
+    job = Job().timed(
+        80,
+        late=lambda rank, number: 0.15 * (number >= 40),
+        transfer=lambda name, number: 0.035 if name.startswith("dp") and number >= 40 else 0.015,
+    )
+    records = {name: lines for name, lines in job.files.items() if name != "train.log"}
+    assert not verdict(tmp_path, records).incidents
