@@ -142,6 +142,7 @@ class _Links:
         ]
         loose = (cluster for cluster in here if self._kinds(cluster) <= {"report", "timing"})
         is_crowded = self._are_several_jobs(clusters)
+        # Every cluster is probed first, since one that turns out to be telemetry belongs to no family.
         shared = [self._is_shared(cluster) for cluster in clusters] if is_crowded else []
         for cluster in clusters if is_crowded and not self._may_be_one_jobs_own(clusters) else ():
             if "console" in self._kinds(cluster) and self.families.keys().isdisjoint(cluster):

@@ -82,13 +82,18 @@ class Table(Generic[Row]):
         self._patterns = _Compiled(rows)
 
     @cached_property
-    def _index(self) -> tuple[BytesAhoCorasick, list[list[int]]]:
-        """The scanner, and the rows of each of its words."""
+    def rows_by_word(self) -> dict[bytes, list[int]]:
+        """The numbers of the rows that look for each word, by the word's shape."""
         rows: dict[bytes, list[int]] = {}
         for number, row in enumerate(self.rows):
             for word in row.contains:
                 rows.setdefault(shape_of(word), []).append(number)
-        return BytesAhoCorasick(list(rows)), list(rows.values())
+        return rows
+
+    @cached_property
+    def _index(self) -> tuple[BytesAhoCorasick, list[list[int]]]:
+        """The scanner, and the rows of each of its words."""
+        return BytesAhoCorasick(list(self.rows_by_word)), list(self.rows_by_word.values())
 
     def _candidates(self, text: str) -> list[int]:
         scan, rows = self._index

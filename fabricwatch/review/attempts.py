@@ -119,6 +119,7 @@ class Judge:
     def __init__(self, config: Config) -> None:
         self.config, self.tables = config, Tables(config.parser_dirs)
         self._engine = build_engine(config, self.tables)
+        self._engine.leave_events_alone()
         rows = self.tables.signatures.rows
         self._maybe_hardware = {row.reason or row.name for row in rows if row.maybe_hardware}
         self._generic = {row.reason or row.name for row in rows if row.generic}

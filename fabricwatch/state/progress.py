@@ -18,16 +18,11 @@ from msgspec import Struct, field
 from fabricwatch.config import StallConfig
 from fabricwatch.events import Bar, Checkpoint, Evaluation, Serving, Step
 from fabricwatch.state.activity import Activity
+from fabricwatch.state.pace import Pace
 
 RESOLUTION = 0.05  # beats closer than this are one beat
-RECURRENCES = 3  # a gap is normal once it has happened this often
 FEW_MOVES = 8  # of a bar, which do not yet show how long its items can take
 MAX_TRAINERS = 16
-MAX_GAPS = 60
-GAP_LIFE, GAP_LIFE_MULTIPLE = (
-    120,
-    20,
-)  # a gap is forgotten after this many seconds, and this many times its length
 START_UP_CALLS = 100  # by RAS's count, broadcasts aside
 MAX_RECURRING = 256
 KEPT_STEPS, LEARNING_STEPS, BASELINE_STEPS, LATEST_STEPS = 40, 15, 12, 9
@@ -44,51 +39,6 @@ _CLOCKS = re.compile(r"\[[\d:]+<.*|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")
 def a_while(config: StallConfig) -> float:
     """Returns the seconds for which calls must go on to count as work, and not as setting up or shutting down."""
     return config.gap_multiple * config.floor
-
-
-class Gap(Struct, array_like=True, gc=False):
-    length: float
-    at: float
-    outdone: int = 0  # unused, and kept so that a stored state opens whole
-
-
-class Pace(Struct):
-    last: float = 0.0
-    beats: int = 0
-    gaps: list[Gap] = []  # the latest, and those that could still be among the longest once older ones expire
-    first: float = 0.0
-
-    def beat(self, time: float, learn: bool = True) -> None:
-        if self.beats and learn:
-            self.learn(time - self.last, time)
-        self.first, self.last = self.first if self.beats else time, time
-        self.beats += 1
-
-    def learn(self, length: float, time: float) -> None:
-        self.gaps.append(Gap(length, time))
-        if len(self.gaps) > 2 * MAX_GAPS:
-            self.longest()
-
-    def longest(self) -> list[float]:
-        """Returns the longest gaps that have not expired, longest first, and forgets those that no longer matter.
-
-        A gap is of no further use once three later ones are as long, since those will outlive it.
-        """
-        kept, longest = list[Gap](), list[float]()
-        for gap in reversed(self.gaps):
-            is_outdone = len(longest) == RECURRENCES and gap.length <= longest[-1]
-            if not is_outdone and self.gaps[-1].at - gap.at < max(GAP_LIFE, GAP_LIFE_MULTIPLE * gap.length):
-                kept.append(gap)
-                longest = sorted([*longest, gap.length], reverse=True)[:RECURRENCES]
-        # Past the limit, the shortest go, but for the very latest.
-        del kept[RECURRENCES : -MAX_GAPS + RECURRENCES]
-        self.gaps = kept[::-1]
-        return longest
-
-    @property
-    def normal(self) -> float | None:
-        longest = self.longest()
-        return longest[-1] if len(longest) == RECURRENCES else None
 
 
 class Traffic(Struct):

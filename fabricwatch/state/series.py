@@ -22,7 +22,7 @@ from msgspec import Struct, field
 from fabricwatch.config import LatencyConfig
 from fabricwatch.events import Timing
 from fabricwatch.quantiles import Sketch
-from fabricwatch.state.progress import Pace
+from fabricwatch.state.pace import Pace
 
 WARM_UP_ROUNDS = 3
 MAX_JOINING = 4096

@@ -12,11 +12,12 @@ import sys
 from collections.abc import Callable, Iterable
 from itertools import count, repeat
 from operator import add, itemgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from fabricwatch.events import Collective, Event
 from fabricwatch.parsing.job.nccl import BUFFERS, CallFields
 from fabricwatch.parsing.lines.stamps import Stamp, last_seconds
+from fabricwatch.parsing.lines.wrappers import WrapperStamps
 
 MAX_CACHED = 65_536
 MAX_LINE = 1024
@@ -44,13 +45,8 @@ class PlainRecord(NamedTuple):
     outranked: bool  # the time is that of a container runtime's wrapper, and not that stamp's
 
 
-class WrapperTimes(Protocol):
-    def times(self) -> list[float | None]:
-        """Returns the time of each line of the text that is being read, by its wrapper."""
-
-
 class Calls:
-    def __init__(self, source: str, seconds: Seconds, wrapper: WrapperTimes | None):
+    def __init__(self, source: str, seconds: Seconds, wrapper: WrapperStamps | None):
         self._source, self._seconds, self._wrapper = source, seconds, wrapper
         # A record's lead is all of its line before ": opCount". Its tail is all after the buffers.
         self._tails: dict[str, CallFields] = {}
@@ -101,7 +97,11 @@ class Calls:
         return calls if len(calls) == len(leads) else None
 
     def _stamps_at_once(self, leads: list[str]) -> tuple[Iterable[float | None] | None, slice, str] | None:
-        """Returns the leads' times, or None if a wrapper's outrank them; where their callers stand; and the zone."""
+        """Reads the stamps of many leads. Returns None unless all are known, and written alike.
+
+        It returns their times, the part of a lead that names its caller, and the zone's text. The times are None
+        where a container runtime's stamps count instead.
+        """
         cut = leads[0].rfind(".") - 1
         if leads[0][:cut] not in self._seconds or leads[-1][:cut] not in self._seconds:
             return None

@@ -87,9 +87,8 @@ class Routines:
         rows: dict[bytes, list[tuple[Table[Any], int]]] = {}
         table: Table[Any]
         for table in tables.signatures, tables.progress:
-            for number, row in enumerate(table.rows):
-                for word in row.contains:
-                    rows.setdefault(shape_of(word), []).append((table, number))
+            for word, numbers in table.rows_by_word.items():
+                rows.setdefault(word, []).extend((table, number) for number in numbers)
         owners = {**rows, **dict.fromkeys(map(shape_of, _WORDS))}
         self._scan, self._owners = BytesAhoCorasick(list(owners)), list(owners.values())
 

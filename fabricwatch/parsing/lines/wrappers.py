@@ -17,7 +17,7 @@ from fabricwatch.parsing.lines.stamps import Stamp, Stamps, last_seconds
 _CRI = re.compile(
     r"(\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d)) (stdout|stderr) ([FP])(?: |$)", re.ASCII
 )
-_LAST_DIGIT = len("2026-03-02T14:07:1")  # where that of a stamp's seconds stands
+_LAST_DIGIT = len("2026-03-02T14:07:1")  # the place of the last digit of a stamp's whole seconds
 _KUBECTL = re.compile(r"(?:\[pod/[^\]\s]{1,512}\] )?(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z )?", re.ASCII)
 
 
@@ -42,7 +42,9 @@ class Unwrapped(NamedTuple):
 
 
 class _OnlyDocker(_Docker, gc=False):
-    kubernetes: None = None  # a log shipper's record has labels under this key, and is not Docker's
+    """Fails to decode a log shipper's record, which looks like Docker's but has labels under ``kubernetes``."""
+
+    kubernetes: None = None
 
 
 _decode_lines = msgspec.json.Decoder(_OnlyDocker).decode_lines
