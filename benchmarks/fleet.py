@@ -33,6 +33,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Config
 from fabricwatch.fleet.verdict import Fleet
 from fabricwatch.promql.rules import render_rules
@@ -210,7 +211,7 @@ def run_rules(url, folder, window, seconds):
         found = ((s.labels["rule_group"].partition(";"), s.value) for s in own_metrics(url, name))
         return {group: value for (path, _, group), value in found if path == file}
 
-    (folder / file).write_text(render_rules(Config(prometheus={"window": window})))
+    (folder / file).write_text(render_rules(checked(Config, {"prometheus": {"window": window}})))
     config = {"global": {"evaluation_interval": f"{INTERVAL}s"}, "rule_files": [file]}
     (folder / "prometheus.yml").write_text(json.dumps(config))
     os.kill(stores.PIDS[url], signal.SIGHUP)

@@ -20,7 +20,6 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 import typer
-from pydantic import BaseModel
 
 from fabricwatch import config, events
 from fabricwatch.accept.document import Acceptance
@@ -203,23 +202,23 @@ def row_fields(**rows: type) -> Callable[[], Iterator[str]]:
     return lambda: (part for name, cls in rows.items() for part in struct_tables(f"[[{name}]]", cls, {}))
 
 
-def settings(title: str = "General", path: str = "", cls: type[BaseModel] = config.Config) -> Iterator[str]:
+def settings(title: str = "General", path: str = "", cls: type = config.Config) -> Iterator[str]:
     """Yields a section's table, and then those of the sections inside it."""
     shared, rows, inner = {config.Tls: "TLS", config.Secret: "Secrets"}, [], []
-    for name, field in cls.model_fields.items():
-        key, models = field.alias or name, nested(field.annotation, BaseModel)
-        default = "Required" if field.is_required() else ""
+    for field in msgspec.structs.fields(cls):
+        key, models = field.encode_name, nested(field.type, config.Section)
+        default = "Required" if field.required else ""
         if not models and not default and field.default not in (None, ()):
             default = code([json.dumps(field.default, default=str)])
         if models and models[0] not in shared:
-            is_list = get_origin(field.annotation) is tuple
+            is_list = get_origin(field.type) is tuple
             inner.append(
                 (f"`[[{path}{key}]]`" if is_list else f"`[{path}{key}]`", f"{path}{key}.", models[0])
             )
             if not path:
                 continue
         link = "".join(f" See [{shared[m]}](#{shared[m].lower()})." for m in models if m in shared)
-        rows.append((f"`{path}{key}`", default, meaning(cls, name, field.annotation) + link))
+        rows.append((f"`{path}{key}`", default, meaning(cls, field.name, field.type) + link))
     yield from filter(None, [f"## {title}", docstring(cls), table(("Setting", "Default", "Meaning"), rows)])
     for section in inner + [(name, "", model) for model, name in shared.items() if cls is config.Config]:
         yield from settings(*section)

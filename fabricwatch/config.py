@@ -13,16 +13,9 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from msgspec import Struct, field
 
+from fabricwatch.checking import Check, Mistake, checked, from_environment
 from fabricwatch.errors import FabricwatchError, reason
 from fabricwatch.resources import read_toml
 from fabricwatch.text import decode
@@ -80,22 +73,21 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
-Number = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
-Whole = Annotated[int, BeforeValidator(_no_boolean), Field(gt=0, lt=2**63)]
-Seconds = Annotated[Number, Field(ge=0, le=86400)]
-Period = Annotated[Number, Field(gt=0, le=86400)]
-Share = Annotated[Number, Field(gt=0, lt=1)]
-Multiple = Annotated[Number, Field(gt=1, le=1000)]
-Steps = Annotated[Whole, Field(ge=3, le=1000)]
-Url = Annotated[str, AfterValidator(_url)]
+Number = Annotated[float, Check(before=_no_boolean, allow_inf_nan=False)]
+Whole = Annotated[int, Check(before=_no_boolean, gt=0, lt=2**63)]
+Seconds = Annotated[Number, Check(ge=0, le=86400)]
+Period = Annotated[Number, Check(gt=0, le=86400)]
+Share = Annotated[Number, Check(gt=0, lt=1)]
+Multiple = Annotated[Number, Check(gt=1, le=1000)]
+Steps = Annotated[Whole, Check(ge=3, le=1000)]
+Url = Annotated[str, Check(after=_url)]
 
 
-class _Section(BaseModel):
-    # Building the validators is a fifth of a command's start-up, so the defaults are made without them.
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+class Section(Struct, frozen=True):
+    """A table of settings. Making one checks nothing: ``load_config`` does."""
 
 
-class PauseConfig(_Section):
+class PauseConfig(Section, frozen=True):
     """Pause frames and storms."""
 
     storm_share: Share = 0.5  # The share of the time that a port must be paused for PfcStorm.
@@ -104,7 +96,7 @@ class PauseConfig(_Section):
     keep_firing_for: Seconds = 30
 
 
-class EcnConfig(_Section):
+class EcnConfig(Section, frozen=True):
     """ECN marks."""
 
     ratio: Share = 0.001  # The share of packets that must be marked for EcnMarkingHigh.
@@ -112,17 +104,17 @@ class EcnConfig(_Section):
     keep_firing_for: Seconds = 30  # How long the alert goes on after its condition ends.
 
 
-class LinkConfig(_Section):
+class LinkConfig(Section, frozen=True):
     """The health of links."""
 
-    flaps: Annotated[Whole, Field(ge=2, le=16)] = 2  # How often a port must go down for LinkFlapping.
+    flaps: Annotated[Whole, Check(ge=2, le=16)] = 2  # How often a port must go down for LinkFlapping.
     flap_window: Period = 600  # The time within which it must do so.
     retransmit_ratio: Share = 0.0001  # The share of packets sent again for RdmaRetransmissions.
     wait_multiple: Multiple = 10  # The multiple of the usual transmit wait for TransmitWaitHigh.
     keep_firing_for: Seconds = 60  # How long an alert goes on after its condition ends.
 
 
-class StallConfig(_Section):
+class StallConfig(Section, frozen=True):
     """When a job's silence is a stall."""
 
     floor: Period = 5  # The shortest silence that is a stall.
@@ -132,7 +124,7 @@ class StallConfig(_Section):
     critical_after: Period = 60  # The silence after which a job that is still there pages.
 
 
-class LatencyConfig(_Section):
+class LatencyConfig(Section, frozen=True):
     """When a job is slow."""
 
     node_departure: Share = 0.15  # How far a rank's time must be below its peers' for NodeLatencyVariance.
@@ -150,31 +142,31 @@ class LatencyConfig(_Section):
     spike_share: Share = 0.1  # The share of the time that recurring slow steps must cost.
 
 
-class BufferConfig(_Section):
+class BufferConfig(Section, frozen=True):
     """Switch queues."""
 
     share: Share = 0.8  # The share of a queue's capacity for SwitchBufferHigh.
     bytes: Whole = 4 << 20  # The limit where no capacity is known.
     capacity_bytes: Whole | None = None  # The capacity of queues that report none.
-    for_: Seconds = Field(default=10, alias="for")  # How long a queue must stay above its limit.
+    for_: Seconds = field(default=10, name="for")  # How long a queue must stay above its limit.
     keep_firing_for: Seconds = 30  # How long the alert goes on after its condition ends.
 
 
-class BaselineConfig(_Section):
+class BaselineConfig(Section, frozen=True):
     """The archive of healthy times."""
 
     archive: Path | None = None  # An archive to judge transfer times against, in place of learning them.
     # The rise in time at which ``baseline compare``, or the ``alike`` check of ``accept``, fails.
-    tolerance: Annotated[Number, Field(gt=0, le=10)] = 0.15
+    tolerance: Annotated[Number, Check(gt=0, le=10)] = 0.15
 
 
-class AcceptanceConfig(_Section):
+class AcceptanceConfig(Section, frozen=True):
     """The specification that sweeps are judged against. What is left out is not asked for."""
 
     nics: Whole | None = None  # The NICs that a sweep uses on each node.
-    line_rate: Annotated[Number, Field(gt=0, le=100_000)] | None = None  # The speed of one NIC, in Gb/s.
+    line_rate: Annotated[Number, Check(gt=0, le=100_000)] | None = None  # The speed of one NIC, in Gb/s.
     # The least bus bandwidth at a sweep's largest size, in GB/s.
-    min_bus_bandwidth: Annotated[Number, Field(gt=0, le=100_000)] | None = None
+    min_bus_bandwidth: Annotated[Number, Check(gt=0, le=100_000)] | None = None
     pass_share: Share = 0.9  # The share of a node's line rate below which a sweep gets a warning.
     fail_share: Share = 0.8  # The share below which it fails.
     collectives: tuple[str, ...] = ()  # Judge only the bandwidth of these, such as all_reduce.
@@ -186,18 +178,18 @@ class AcceptanceConfig(_Section):
     gpudirect: bool | None = None  # True needs the log to show GPUDirect RDMA, and false allows it off.
 
 
-class PrometheusConfig(_Section):
+class PrometheusConfig(Section, frozen=True):
     """What only the generated rules need."""
 
     # A regular expression (RE2) for the name of the sidecars' scrape job.
-    job: Annotated[str, AfterValidator(_pattern)] = ".*fabricwatch.*"
+    job: Annotated[str, Check(after=_pattern)] = ".*fabricwatch.*"
     # The length of every range. It should hold four scrapes, one evaluation and about ten training steps.
-    window: Annotated[Whole, Field(le=86400)] = 60
+    window: Annotated[Whole, Check(le=86400)] = 60
     down_for: Seconds = 120  # The wait before FabricwatchDown and FabricwatchStuck fire.
     blind_for: Seconds = 600  # The wait before FabricwatchBlind fires.
 
 
-class Secret(_Section):
+class Secret(Section, frozen=True):
     """Where a password or a token is. It is kept out of the settings, so that they can be shown and shared."""
 
     file: Path | None = None  # The file that holds it.
@@ -213,15 +205,17 @@ class Secret(_Section):
             raise FabricwatchError(f"the variable {self.env} is not set")
         return os.environ[self.env]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _has_one_place(cls, value: object) -> object:
-        if not isinstance(value, Mapping) or len(value) != 1:
-            raise ValueError('should be { file = "PATH" } or { env = "NAME" }')
-        return value
+
+def _has_one_place(value: object) -> object:
+    if not isinstance(value, Mapping) or len(value) != 1:
+        raise ValueError('should be { file = "PATH" } or { env = "NAME" }')
+    return value
 
 
-class Tls(_Section):
+Kept = Annotated[Secret, Check(before=_has_one_place)]
+
+
+class Tls(Section, frozen=True):
     """Certificates, in PEM. Verification cannot be turned off."""
 
     # The authority that a client checks its server against, in place of the public ones. For a self-signed
@@ -232,7 +226,7 @@ class Tls(_Section):
     server_name: str | None = None  # The name in the server's certificate, if it is not the address's host.
 
 
-class Switch(_Section):
+class Switch(Section, frozen=True):
     """One switch to read from."""
 
     channel: Literal["gnmi", "snmp", "sonic"]  # How it is read.
@@ -240,52 +234,52 @@ class Switch(_Section):
     # Its name in alerts and verdicts. By default the address's host, or this host for a socket.
     name: str | None = None
     # The time between samples. Over gNMI, Cumulus and SONiC accept no less than 1.
-    interval: Annotated[Period, Field(ge=0.1)] = 10
+    interval: Annotated[Period, Check(ge=0.1)] = 10
     deadline: Period = 10  # For gnmi, how late a sample may be. Otherwise, how long a whole poll may take.
     # For gnmi, which paths are asked for.
     platform: Literal["openconfig", "arista", "cumulus", "sonic"] = "openconfig"
-    tls: Tls = Tls.model_construct()  # For gnmi. The files are read again for each connection.
+    tls: Tls = Tls()  # For gnmi. The files are read again for each connection.
     plaintext: bool = False  # Use gnmi without TLS. The password then travels in the clear.
     # For snmp this selects v3, where the passwords given decide the security level.
     username: str | None = None
     # For SNMP v3, the one for authentication. Redis takes it without a username too.
-    password: Secret | None = None
+    password: Kept | None = None
     # Selects SNMP v2c. A wrong one looks like a dead agent, since agents do not answer it.
-    community: Secret | None = None
-    privacy_password: Secret | None = None  # For encryption in SNMP v3.
+    community: Kept | None = None
+    privacy_password: Kept | None = None  # For encryption in SNMP v3.
     auth_protocol: Literal["sha", "sha256", "sha512", "md5"] = "sha"  # For SNMP v3.
     # For SNMP v3. aes256 is Net-SNMP's variant, not Cisco's.
     privacy_protocol: Literal["aes", "aes256"] = "aes"
 
 
-class Otlp(_Section):
+class Otlp(Section, frozen=True):
     """The receiver for switches that push OpenTelemetry metrics over gRPC."""
 
-    listen: Annotated[str, AfterValidator(_address)]  # ``HOST:PORT`` to listen on.
-    tls: Tls = Tls.model_construct()  # Without a ``ca_file``, anyone who reaches the port can send counters.
+    listen: Annotated[str, Check(after=_address)]  # ``HOST:PORT`` to listen on.
+    tls: Tls = Tls()  # Without a ``ca_file``, anyone who reaches the port can send counters.
 
 
-class FleetConfig(_Section):
+class FleetConfig(Section, frozen=True):
     """How the sidecars' summaries are read back from Prometheus."""
 
     # A bearer token, read for each query. Without one, a user and password in the URL are sent.
-    token: Secret | None = None
-    tls: Tls = Tls.model_construct()  # For Prometheus. Redirects and proxy variables are not followed.
+    token: Kept | None = None
+    tls: Tls = Tls()  # For Prometheus. Redirects and proxy variables are not followed.
     # The time between the watcher's verdicts. After a slower one it rests for a quarter of that time.
-    interval: Annotated[Period, Field(ge=0.5)] = 5
+    interval: Annotated[Period, Check(ge=0.5)] = 5
     timeout: Period = 30  # The time allowed for one query.
     stale_after: Period = 90  # The time without a sample after which a sidecar is out of view.
 
 
-class Exporter(_Section):
+class Exporter(Section, frozen=True):
     """An exporter to scrape at a pace of its own."""
 
     url: Url  # Its metrics page.
-    interval: Annotated[Period, Field(ge=0.1)] = 60  # The time between scrapes.
+    interval: Annotated[Period, Check(ge=0.1)] = 60  # The time between scrapes.
     deadline: Period = 60  # The time allowed for one scrape.
 
 
-class RunConfig(_Section):
+class RunConfig(Section, frozen=True):
     """The sidecar and the watcher. A flag of ``fabricwatch run`` wins over the setting of the same name."""
 
     logs: tuple[str, ...] = ()  # Globs of the files to follow. A folder means all below it.
@@ -296,13 +290,13 @@ class RunConfig(_Section):
     exporters: tuple[Exporter, ...] = ()  # Exporters that need a slower pace.
     kernel_log: Path | None = None  # ``/dev/kmsg``, a syslog file or a FIFO.
     # NCCL's RAS port. One sidecar for each job is enough, since a query reaches every rank.
-    ras: Annotated[str, AfterValidator(_address)] | None = None
+    ras: Annotated[str, Check(after=_address)] | None = None
     probe: Path | None = None  # The folder of the probe's files, usually /dev/shm.
     alertmanager: tuple[Url, ...] = ()  # Where to send alerts. List each peer, and never a load balancer.
     # ``:9478`` means every interface. Port 0 takes a free one and logs it.
-    listen: Annotated[str, AfterValidator(_address)] = "127.0.0.1:9478"
-    token: Secret | None = None  # A bearer token that every path but /healthz asks for.
-    tls: Tls = Tls.model_construct()  # Serves HTTPS.
+    listen: Annotated[str, Check(after=_address)] = "127.0.0.1:9478"
+    token: Kept | None = None  # A bearer token that every path but /healthz asks for.
+    tls: Tls = Tls()  # Serves HTTPS.
     serve_evidence: bool = False  # Quote log lines and error messages in the status beyond loopback too.
     prometheus: Url | None = None  # Makes this daemon the fleet's watcher, which takes no logs or counters.
     # Prefer a local disk. By default ``$XDG_STATE_HOME/fabricwatch/HOST-HASH``, where the hash covers ``logs``,
@@ -316,30 +310,30 @@ class RunConfig(_Section):
     host: str | None = None
     namespace: str | None = None  # The jobs' namespace, for a sidecar in their pod.
     # The time between polls of sysfs and of ``scrape``.
-    counter_interval: Annotated[Period, Field(ge=0.1)] = 1
+    counter_interval: Annotated[Period, Check(ge=0.1)] = 1
     # The time between two runs of the rules. Logs are read twice as often, and RAS is asked at most half as often.
-    evaluation_interval: Annotated[Period, Field(ge=0.05, le=1)] = 0.5
-    save_interval: Annotated[Period, Field(ge=0.05)] = 10  # The time between two saves of the state.
+    evaluation_interval: Annotated[Period, Check(ge=0.05, le=1)] = 0.5
+    save_interval: Annotated[Period, Check(ge=0.05)] = 10  # The time between two saves of the state.
 
 
-class Config(_Section):
+class Config(Section, frozen=True):
     version: Literal[1] = 1  # The file's format.
     # The zone of stamps that name none: local, UTC, or a name such as Europe/Paris.
-    timezone: Annotated[str, AfterValidator(_zone_name)] = "local"
+    timezone: Annotated[str, Check(after=_zone_name)] = "local"
     parser_dirs: tuple[Path, ...] = ()  # Folders with your own messages, step lines and counter names.
     # A CSV file, of up to 32 MiB, that says which NIC is on which switch port where LLDP does not.
     wiring: Path | None = None
-    pause: PauseConfig = PauseConfig.model_construct()
-    ecn: EcnConfig = EcnConfig.model_construct()
-    link: LinkConfig = LinkConfig.model_construct()
-    stall: StallConfig = StallConfig.model_construct()
-    latency: LatencyConfig = LatencyConfig.model_construct()
-    buffer: BufferConfig = BufferConfig.model_construct()
-    baseline: BaselineConfig = BaselineConfig.model_construct()
-    acceptance: AcceptanceConfig = AcceptanceConfig.model_construct()
-    prometheus: PrometheusConfig = PrometheusConfig.model_construct()
-    fleet: FleetConfig = FleetConfig.model_construct()
-    run: RunConfig = RunConfig.model_construct()
+    pause: PauseConfig = PauseConfig()
+    ecn: EcnConfig = EcnConfig()
+    link: LinkConfig = LinkConfig()
+    stall: StallConfig = StallConfig()
+    latency: LatencyConfig = LatencyConfig()
+    buffer: BufferConfig = BufferConfig()
+    baseline: BaselineConfig = BaselineConfig()
+    acceptance: AcceptanceConfig = AcceptanceConfig()
+    prometheus: PrometheusConfig = PrometheusConfig()
+    fleet: FleetConfig = FleetConfig()
+    run: RunConfig = RunConfig()
 
     @property
     def zone(self) -> tzinfo | None:
@@ -361,41 +355,24 @@ def _holds(layer: Mapping[str, Any], path: list[str]) -> bool:
     return _holds(value, path[1:]) if path[1:] and isinstance(value, Mapping) else path[0] in layer
 
 
-def _environment() -> dict[str, Any]:
-    # The import is a tenth of a command's start-up, and most runs set no variable.
-    if not any(name.upper().startswith("FABRICWATCH_") for name in os.environ):
-        return {}
-    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
-
-    class Variables(Config, BaseSettings):  # type: ignore[misc]  # both have a model_config
-        pass
-
-    try:
-        return EnvSettingsSource(Variables, env_prefix="FABRICWATCH_", env_nested_delimiter="__")()
-    except SettingsError as error:
-        raise FabricwatchError(f"FABRICWATCH_* variables: {error}; write lists as JSON") from None
-
-
 def load_config(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
     """Raises FabricwatchError with the first wrong setting and where it was given."""
     path = path or (Path(named) if (named := os.environ.get("FABRICWATCH_CONFIG")) else None)
     flags = flags or {}
     stored = read_toml(path) if path else {}
-    environment = _environment()
+    environment = from_environment(Config, "FABRICWATCH_")
     if not (stored or environment) and flags.keys() <= {"timezone"}:
+        # Most commands are given no more than this, and so need not wait for the validators' import.
         with suppress(ValueError):  # the validators say what is wrong
-            return Config.model_construct(timezone=_zone_name(flags.get("timezone", "local")))
+            return Config(timezone=_zone_name(flags.get("timezone", "local")))
     try:
-        return Config.model_validate(_merged(_merged(stored, environment), flags))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = [part for part in first["loc"] if isinstance(part, str)]
-        problem = "unknown setting" if first["type"] == "extra_forbidden" else first["msg"]
+        return checked(Config, _merged(_merged(stored, environment), flags))
+    except Mistake as mistake:
+        where = mistake.where
         if _holds(flags, where):
             origin = "--" + where[-1].replace("_", "-")
         elif _holds(environment, where):
             origin = "FABRICWATCH_" + "__".join(where).upper()
         else:
             origin = f"{path}: {'.'.join(where)}"
-        problem = problem.removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
-        raise FabricwatchError(f"{origin}: {problem}") from None
+        raise FabricwatchError(f"{origin}: {mistake}") from None

@@ -79,6 +79,11 @@ class Engine:
         """Says that nobody reads the events after they were fed, so that COLL records need not be completed."""
         self._recorder.calls.completes = False
 
+    @property
+    def has_readers(self) -> bool:
+        """Whether anything reads the events after they were fed."""
+        return self._recorder.calls.completes
+
     def keep_apart(self, families: dict[str, int]) -> None:
         """Takes in which sources are known to be of different jobs' output: those of different families."""
         self._recorder.jobs.families = families

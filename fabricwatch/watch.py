@@ -262,12 +262,14 @@ class JobWatch:
         memo.clear_at = -1 if case.errors or case.timeouts else job.revision
 
     def _speed_conditions(self, job: Job, memo: _Memo, silence: Silence | None) -> Iterable[Condition]:
-        """Looks for slowdowns once a step. Without timings, only a slow step can show one."""
+        """Looks for slowdowns once a step. Without timings, only a slow step and the fabric can show one."""
         is_calm = job.latency.rounds and not (job.slowdowns or any(memo.findings) or self.finished)
         rounds = job.latency.rounds or job.progress.history.count
         if abs(rounds - memo.rounds) >= (CALM_ROUNDS if is_calm else 1):
             memo.rounds, config = rounds, self.config.latency
-            if job.latency.rounds or job.slowdowns or job.progress.history.is_slow(config.incident_share):
+            sees_fabric = self.state.ports.ports or self.state.storm
+            is_slow = sees_fabric and job.progress.history.is_slow(config.incident_share)
+            if job.latency.rounds or job.slowdowns or is_slow:
                 case = self._case(job, silence)
                 memo.findings = findings_of(case.timings, config, memo.findings)
                 slowdowns.track(job.slowdowns, case, memo.findings)

@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, datetime
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Config
 from fabricwatch.drivers.analysis import Analysis
 
@@ -160,7 +161,7 @@ def verdict(folder, *parts, settings=None, **named):
         for name, lines in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text("".join(f"{line}\n" for line in lines))
-    analysis = Analysis(Config(timezone="UTC", **(settings or {})))
+    analysis = Analysis(checked(Config, {"timezone": "UTC", **(settings or {})}))
     analysis.read([folder], lambda events: None)
     return analysis.report()
 

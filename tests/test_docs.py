@@ -11,6 +11,7 @@ import pytest
 import typer
 import yaml
 
+from fabricwatch.checking import checked
 from fabricwatch.cli import app
 from fabricwatch.config import Config
 from fabricwatch.metrics.families import FAMILIES
@@ -94,7 +95,7 @@ def test_every_alert_and_every_role_is_described():
 def test_the_example_settings_and_tables_load(tmp_path):
     for page in ("reference/settings.md", "guides/see-more.md"):
         (example,) = blocks(DOCS / page, "toml")
-        assert Config.model_validate(tomllib.loads(example)).run != Config().run
+        assert checked(Config, tomllib.loads(example)).run != Config().run
     (example,) = blocks(DOCS / "reference/parser-tables.md", "toml")
     (tmp_path / "site.toml").write_text(example)
     assert Tables([tmp_path]).signatures.match("shard is unreadable")[0].name == "dataset_gone"

@@ -20,7 +20,7 @@ from fabricwatch.breakdown import metrics as breakdown
 from fabricwatch.breakdown.document import Breakdown
 from fabricwatch.causes import CAUSES
 from fabricwatch.cli import app
-from fabricwatch.config import Config, load_config
+from fabricwatch.config import Config, Section, load_config
 from fabricwatch.daemon import snapshot
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.engine import Engine
@@ -51,6 +51,14 @@ def keys(schema, definitions, path=""):
         yield from keys(inner, definitions, f"{path}{name}.")
 
 
+def setting_names(hint, path=""):
+    for inner in get_args(hint):
+        yield from setting_names(inner, path)
+    for field in msgspec.structs.fields(hint) if isinstance(hint, type) and issubclass(hint, Section) else ():
+        yield path + field.encode_name
+        yield from setting_names(field.type, f"{path}{field.encode_name}.")
+
+
 def surface():
     def of(schema):
         return keys(schema, schema["$defs"])
@@ -59,7 +67,7 @@ def surface():
     found = {
         "python": fabricwatch.__all__,
         "commands": flags(typer.main.get_command(app)),
-        "settings": of(Config.model_json_schema()),
+        "settings": setting_names(Config),
         "events": (f"{kind}.{key}" for kind, schema in events.items() for key in of(schema)),
         "diagnosis": of(msgspec.json.schema(Report)),
         "review": of(msgspec.json.schema(Review)),
@@ -95,7 +103,7 @@ def missing(stored, kept, path=""):
 
 
 def test_settings_of_version_one_keep_their_values():
-    loaded = load_config(DATA / "config-v1.toml").model_dump(mode="json", by_alias=True)
+    loaded = json.loads(msgspec.json.encode(load_config(DATA / "config-v1.toml"), enc_hook=str))
     assert not missing(read_toml(DATA / "config-v1.toml"), loaded)
 
 

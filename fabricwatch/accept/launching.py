@@ -10,7 +10,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +25,24 @@ from fabricwatch.parsing.job.nccl_tests import LAUNCH_FAILED, LAUNCHED
 
 GRACE = 10  # seconds for a launcher to end its remote ranks, before it is killed
 POLL = 0.05
+_ENDINGS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _PLACEHOLDER = re.compile(r"\{(hosts|first|second)\}")
+
+
+@contextlib.contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Delivers an interruption after the block. Blocking the signals would also block them in the sweep."""
+    held: list[int] = []
+    # One that is ignored, as under nohup, must stay so, since the sweep inherits that.
+    endings = [number for number in _ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
+    usual = {number: signal.signal(number, lambda number, _: held.append(number)) for number in endings}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        for each in held[:1]:
+            signal.raise_signal(each)
 
 
 @dataclass
@@ -94,7 +111,9 @@ class Launcher:
         try:
             while waiting or running:
                 while waiting and len(running) < self.at_once:
-                    running.append(self._start(self.folder / name, waiting.pop()))
+                    # A sweep that has started but is not yet listed would never be stopped.
+                    with _signals_put_off():
+                        running.append(self._start(self.folder / name, waiting.pop()))
                 running = self._still_running(running)
         finally:
             for run in running:

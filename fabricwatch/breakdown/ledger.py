@@ -12,9 +12,11 @@ from fabricwatch.breakdown.busy import PASS, Busy
 from fabricwatch.events import BY_RANK, TRACE_START_CLOCK, Benchmark, Event, Timing
 from fabricwatch.quantiles import Sketch
 from fabricwatch.sizes import whole_bytes
-from fabricwatch.state.job import Group, Job, Process
+from fabricwatch.state.groups import Group
+from fabricwatch.state.job import Job
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.latency import SYMMETRIC
+from fabricwatch.state.processes import Process
 from fabricwatch.state.ranked import name_of
 from fabricwatch.state.series import size_class
 from fabricwatch.state.state import State

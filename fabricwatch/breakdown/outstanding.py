@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from fabricwatch.breakdown.document import Outstanding
 from fabricwatch.events import Call, GroupStatus
 from fabricwatch.parsing.job.torch_names import element_bytes
-from fabricwatch.state.job import Group, Job
+from fabricwatch.state.groups import Group
+from fabricwatch.state.job import Job
 
 
 def outstanding(job: Job) -> list[Outstanding]:

@@ -42,14 +42,14 @@ class Answer(StrEnum):
 
 
 def start(config: "Config", paths: list[Path] | None, split: bool = True, cores: int = 1) -> "Analysis":
+    # Neither imports nor events leave cycles, so frequent collections would find nothing.
+    gc.set_threshold(100_000, 50, 100)
     from fabricwatch.drivers.analysis import Analysis
 
     if not paths and sys.stdin and sys.stdin.isatty():
         complain("reading standard input; name a file or a folder, or end with Ctrl-D")
     analysis = Analysis(config, split, cores)
-    # Events hold no cycles, so frequent collections would find nothing.
     gc.freeze()
-    gc.set_threshold(100_000, 50, 100)
     return analysis
 
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from fabricwatch.config import StallConfig
 from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.events import Liveness, ProcessState
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
 from fabricwatch.state.naming import pod_uid
+from fabricwatch.state.processes import Process
 
 LONGEST_START_UP = 6 * 3600
 LOOK_FOR = 30  # seconds of a job's silence in which a pid that was never found is looked for

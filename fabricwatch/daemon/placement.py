@@ -14,7 +14,8 @@ from fabricwatch.config import RunConfig
 from fabricwatch.daemon.owners import Owners
 from fabricwatch.events import Placement, short_host
 from fabricwatch.state import naming
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
+from fabricwatch.state.processes import Process
 
 
 class Placer:

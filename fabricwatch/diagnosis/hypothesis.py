@@ -2,11 +2,12 @@
 
 import pkgutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cache
 from importlib import import_module
 from typing import Any
+
+from msgspec import Struct, field
 
 from fabricwatch.causes import CAUSES, Action, Owner
 from fabricwatch.diagnosis.evidence.errors import Error
@@ -36,8 +37,7 @@ class Ground(IntEnum):
     NOTHING = auto()
 
 
-@dataclass
-class Hypothesis:
+class Hypothesis(Struct):
     cause: str
     confidence: Confidence
     summary: str
@@ -47,7 +47,7 @@ class Hypothesis:
     reason: str = ""
     culprit: Suspects = field(default_factory=Suspects)
     victims: Suspects = field(default_factory=Suspects)
-    leads: list[Lead] = field(default_factory=list)
+    leads: list[Lead] = []
     # These three are the cause's by default.
     next_step: str = ""
     owner: Owner | None = None
@@ -57,8 +57,8 @@ class Hypothesis:
     cost: Cost | None = None  # in place of a share: an estimate, to be put to the step times
 
     # ---- For the judge
-    whom: list[Who] = field(default_factory=list)  # the processes that it is about
-    errors: list[Error] = field(default_factory=list)  # the messages that it rests on
+    whom: list[Who] = []  # the processes that it is about
+    errors: list[Error] = []  # the messages that it rests on
     independent: bool = False  # no fault elsewhere can have caused it
     unanswered: set[str] | None = None  # for a failed transfer: the hosts whose silence a death would explain
     # Builds it again for more errors of the same kind, or with ranks that its own lines do not name.

@@ -15,8 +15,9 @@ So a bystander's later line never changes the culprit. What loses, and may still
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.errors import Error

@@ -98,16 +98,19 @@ class Analysis:
         )
 
     def _judge_all(self, found: list[list[Input]], emit: Emit, advance: Callable[[], None]) -> list[_Judged]:
-        """Gives each core whole bundles, unless one is most of the work: then the cores share its files."""
+        """Gives each core whole bundles. If one is most of the work, the cores share its files as well."""
         sizes = [sum(file.reader.size() or 0 for file in bundle) for bundle in found]
-        if self._cores == 1 or sum(sizes) < max(WORTH_SHARING, 2 * max(sizes, default=0)):
-            return [self._judge(bundle, emit, advance, self._cores) for bundle in found]
+        if self._cores == 1 or sum(sizes) < WORTH_SHARING:
+            return [self._judge(bundle, emit, advance) for bundle in found]
         from fabricwatch.drivers.workers import workers
 
-        judged = {}
+        judged, largest_first = {}, sorted(range(len(found)), key=lambda at: -sizes[at])
+        own = largest_first.pop(0) if 2 * max(sizes) > sum(sizes) else None
         with workers(lambda at: self._judge(found[at], emit, lambda: None), [self._cores]) as (pool,):
-            largest_first = sorted(range(len(found)), key=lambda at: -sizes[at])
-            for at, started in [(at, pool.start(at)) for at in largest_first]:
+            given = [(at, pool.start(at)) for at in largest_first]
+            if own is not None:
+                judged[own] = self._judge(found[own], emit, advance, self._cores)
+            for at, started in given:
                 judged[at] = started.result()
                 for file in found[at]:
                     file.reader.offset = file.reader.size() or 0  # for the progress bar

@@ -1,13 +1,24 @@
 """A saved file as blocks of events."""
 
+from functools import cache
 from typing import NamedTuple
 
 from fabricwatch import events as e
 from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.forms import DUMP, PROBE, TEXT
+from fabricwatch.parsing.job.batches import CallBatch
 from fabricwatch.sources.logs.files import FileReader, Unreadable
 from fabricwatch.sources.logs.inflate import Damaged
 from fabricwatch.sources.node.probe import add_what_the_node_shows
+
+BLOCK = 1 << 16  # its events still fit the processor's cache
+BATCH_BLOCK = 1 << 18  # for COLL records in batches, which cost something for each rank that they hold
+
+
+@cache
+def keep_freed_blocks() -> None:
+    """Stops glibc from returning each large block's memory to the system, which it learns from one larger block."""
+    bytes(16 * BATCH_BLOCK)
 
 
 class Block(NamedTuple):
@@ -18,21 +29,22 @@ class Block(NamedTuple):
 
 
 class Blocks:
-    def __init__(self, reader: FileReader, events: EventReader, size: int) -> None:
-        self.reader, self._events, self._size = reader, events, size
+    def __init__(self, reader: FileReader, events: EventReader, largest: int) -> None:
+        self.reader, self._events, self._largest, self._size = reader, events, largest, BLOCK
         self._end = reader.size()
         if reader.is_text:
             events.form = TEXT
 
     def next(self) -> Block:
         try:
-            data = self.reader.read(self._size)
+            data = self.reader.read(min(self._size, self._largest))
             events = self._events.feed(data, final=not data or self._is_exhausted())
         except Damaged as error:
             events = self._events.abandon(str(error))
         except Unreadable as error:
             events = self._events.abandon(error.why)
         self._place(events)
+        self._size = BATCH_BLOCK if events and type(events[0]) is CallBatch else BLOCK
         if self._events.form is PROBE and events and isinstance(events[-1], e.Probe):
             add_what_the_node_shows(self.reader.path, events[-1])
         return Block(events, self._events.lines, self._events.form is DUMP, self._events.done)

@@ -2,9 +2,10 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import tzinfo
 from typing import Literal
+
+from msgspec import Struct
 
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
@@ -47,13 +48,12 @@ _KERNEL = re.compile(r"NVRM: |mlx5_core |\bkernel: ")
 _PATH_TIME = re.compile(r"(?<!\d)(20\d\d)-?(\d\d)-?(\d\d)[-_T/ ](\d\d)[-:_]?(\d\d)")
 
 
-@dataclass(slots=True)
-class Fingerprint:
+class Fingerprint(Struct):
     kind: Kind = "console"
     number: str | None = None  # its scheduler's id for the job
     ids: frozenset[str] = frozenset()  # of communicators
     process: str | None = None  # the first that it names, as host:pid
-    ranks: dict[int, str] = field(default_factory=dict)  # the first thing that each rank says under its label
+    ranks: dict[int, str] = {}  # the first thing that each rank says under its label
     started: float | None = None
     head: int = 0  # the same for files that begin alike
 
@@ -61,7 +61,9 @@ class Fingerprint:
 def fingerprint(file: Input, zone: tzinfo | None) -> Fingerprint:
     data = b""
     with suppress(FabricwatchError):
-        data = reader.peek(SCANNED) if (reader := file.reader.reopen()) else b""
+        if reader := file.reader.reopen():
+            data = reader.peek(2 * HEAD)
+            data = data if data.startswith(b'{"header"') else reader.peek(SCANNED)
     found = Fingerprint(number=naming.job_number(file.name), head=hash(data[:HEAD].partition(b"\n")[0]))
     if not file.reader.is_text and form_of(data[:HEAD]) in (DUMP, TRACE):
         found.kind = "report"

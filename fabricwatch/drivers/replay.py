@@ -9,9 +9,9 @@ from operator import attrgetter
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
-from fabricwatch.drivers.blocks import Blocks
+from fabricwatch.drivers.blocks import Blocks, keep_freed_blocks
 from fabricwatch.drivers.saved_input import SavedInput
-from fabricwatch.drivers.timeline import Emit, Run, Timeline
+from fabricwatch.drivers.timeline import Emit, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.content import EventReader
 from fabricwatch.parsing.lines.stamps import Calendar, first_full_stamp
@@ -23,7 +23,6 @@ from fabricwatch.state.job import Job
 from fabricwatch.text import decode
 
 BUFFERED = 16 << 20  # over all files
-BLOCK = 1 << 16  # its events still fit the processor's cache; four times as much is a quarter slower
 LEAST_BLOCK = 1 << 14
 WORTH_SHARING = 16 << 20  # bytes; less is read before other processes would pay for their start
 LARGE_FILE = 1 << 19
@@ -44,11 +43,13 @@ class Replay:
     ) -> None:
         self._config, self._tables, self._engine, self._tally = config, tables, engine, tally
         calendar = Calendar(config.zone, self._reference([file.reader for file in files]))
-        block = min(max(BUFFERED // max(len(files), 1), LEAST_BLOCK), BLOCK)
-        self._blocks = [
-            Blocks(file.reader, EventReader(tables, calendar, file.name, tally, is_saved=True), block)
-            for file in files
-        ]
+        share = max(BUFFERED // max(len(files), 1), LEAST_BLOCK)
+        self._blocks = []
+        for file in files:
+            # The lines of a batch are numbered upwards.
+            in_batches = not engine.has_readers and not file.reader.last_line
+            events = EventReader(tables, calendar, file.name, tally, is_saved=True, in_batches=in_batches)
+            self._blocks.append(Blocks(file.reader, events, share))
         self.inputs = [
             SavedInput(file.name, blocks.next) for file, blocks in zip(files, self._blocks, strict=True)
         ]
@@ -82,6 +83,7 @@ class Replay:
 
     def run(self, emit: Emit, on_block: Callable[[], None], cores: int = 1) -> None:
         """Plays all files. With more than one core, worker processes parse the large ones."""
+        keep_freed_blocks()
         sizes = [blocks.reader.size() or 0 for blocks in self._blocks] if cores > 1 else []
         large = [at for at, size in enumerate(sizes) if size >= LARGE_FILE]
         # Inspector's records are parsed as quickly as they could be passed between processes.
@@ -105,23 +107,27 @@ class Replay:
         while heap:
             second, index = heap[0]
             source = self.inputs[index]
-            events = source.runs.popleft().events
+            run = source.runs.popleft()
             if second == math.inf:
                 timeline.flush()
-                second = clock
+                run.second = second = clock
             elif second and not source.has_begun:
                 source.has_begun = True
                 # A file that starts much later is another job's, unless it tells how this one ended.
-                unseen = clock and second > clock + UNSEEN_GAP and not any(map(self._is_outcome, events[:1]))
-                timeline.advance(second, bool(unseen))
-            clock = max(clock, second)
-            timeline.play(Run(second, events), bool(source.is_inspector) and all(map(_TIME, events)))
+                is_late = clock and second > clock + UNSEEN_GAP
+                timeline.advance(second, bool(is_late and not any(map(self._is_outcome, run.events[:1]))))
+            if second > clock:
+                clock = second
+            if source.is_inspector and all(map(_TIME, run.events)):
+                timeline.merge(run)
+            else:
+                timeline.play(run)
             if (following := source.upcoming(is_outcome)) is None:
                 heapq.heappop(heap)
                 self._engine.close(source.name, source.lines)
             else:
                 heapq.heapreplace(heap, (following, index))
-            if following in (None, math.inf):
+            if following is None or following == math.inf:
                 self._ended[source.name] = source.slicer.latest
         timeline.finish(max((source.slicer.latest for source in self.inputs), default=0))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fabricwatch import events as e
 from fabricwatch.drivers.blocks import Block
 from fabricwatch.drivers.timeline import Run, Slicer
+from fabricwatch.parsing.job.batches import records_in
 
 MAX_LOOKAHEAD = 20_000
 
@@ -21,11 +22,12 @@ class SavedInput:
         self._done = self._postponed = False
         self.on_block: Callable[[], None] = lambda: None
 
-    def _more(self) -> None:
+    def _more(self) -> list[e.Event]:
+        """Reads a block into runs, and returns its events."""
         events, self.lines, is_dump, self._done = self.next_block()
         self.on_block()
         if not events:
-            return
+            return events
         if self.is_inspector is None:
             self.is_inspector = type(events[0]) in (e.Timing, e.P2pTiming)
         if is_dump:
@@ -34,6 +36,7 @@ class SavedInput:
             self.runs.append(Run(math.inf, [event for event in events if not isinstance(event, e.Timing)]))
         else:
             self.runs += self.slicer.runs(events)
+        return events
 
     def upcoming(self, is_outcome: Callable[[e.Event], bool]) -> float | None:
         """Returns the second of the next run, or None at the end."""
@@ -41,23 +44,21 @@ class SavedInput:
             self._more()
         if not self.runs:
             return None
-        second, events = self.runs[0]
-        if self._postponed:
-            return math.inf
-        if (
-            second
-            or (cut := next((at for at, event in enumerate(events) if is_outcome(event)), None)) is None
-        ):
-            return second
+        return math.inf if self._postponed else self.runs[0].second or self._place_undated(is_outcome)
+
+    def _place_undated(self, is_outcome: Callable[[e.Event], bool]) -> float:
+        """Returns the second of a run that comes before the file's first time."""
+        events = self.runs[0].events
+        if (cut := next((at for at, event in enumerate(events) if is_outcome(event)), None)) is None:
+            return 0
         if cut:
             self.runs[0] = Run(0, events[cut:])
             self.runs.appendleft(Run(0, events[:cut]))
             return 0
         # How a job ended must not come before what other files say about its course.
-        while (
-            not self.slicer.first and not self._done and sum(len(r.events) for r in self.runs) < MAX_LOOKAHEAD
-        ):
-            self._more()
+        held = sum(records_in(run.events) for run in self.runs)
+        while not self.slicer.first and not self._done and held < MAX_LOOKAHEAD:
+            held += records_in(self._more())
         self._postponed = not self.slicer.first
         self.runs = deque(Run(run.second or self.slicer.first // 1, run.events) for run in self.runs)
         return math.inf if self._postponed else self.runs[0].second

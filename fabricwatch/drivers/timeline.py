@@ -5,10 +5,12 @@ The rules run on whole seconds of event time, so where the input was cut into bl
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from fabricwatch import events as e
 from fabricwatch.engine import Engine
+from fabricwatch.parsing.job.batches import CallBatch
 
 Emit = Callable[[Sequence[e.Event]], None]
 
@@ -17,10 +19,10 @@ MAX_HELD = 200_000
 # NCCL stamps its warnings in local time, even amid lines in UTC. A jump there is no time passing.
 _INCIDENTAL = (e.NcclWarning, e.Fault, e.Setup, e.Channel, e.Communicator)
 _TIME = attrgetter("time")
-_PROGRESS = (e.Step, e.Collective, e.Pause)
+_PROGRESS = (e.Step, e.Collective, CallBatch, e.Pause)
 
 
-class Run(NamedTuple):
+class Run(Struct, gc=False):
     second: float  # 0 before any time is known
     events: list[e.Event]
 
@@ -38,16 +40,16 @@ class Slicer:
         self._far: float = JUMP
 
     def runs(self, events: list[e.Event]) -> list[Run]:
-        runs, start, latest = [], 0, self.latest
+        runs, start, latest, end = [], 0, self.latest, self.second + 1
         for at, event in enumerate(events):
-            if (time := event.observed or event.time) and time > latest:
-                if time >= self.second + 1:
+            if (time := event.observed or event.time or 0.0) > latest:
+                if time >= end:
                     if latest and time - latest > JUMP and self._is_odd(event, time, latest):
                         continue
                     if at > start:
                         runs.append(Run(self.second, events[start:at]))
                     start, self.second, self.first = at, time // 1, self.first or time
-                    self._unconfirmed = 0.0
+                    end, self._unconfirmed = self.second + 1, 0.0
                 latest = time
         self.latest = latest
         return [*runs, Run(self.second, events[start:])] if events else []
@@ -71,12 +73,14 @@ class Timeline:
         self._second, self._timers = 0.0, engine.timers()
         self._timings: list[e.Event] = []
 
-    def play(self, run: Run, merged: bool = False) -> None:
-        """Feeds one run at its second. ``merged`` says that the run is Inspector's, whose ranks must be seen side by side."""
+    def play(self, run: Run) -> None:
+        """Feeds one run at its second."""
         self.advance(run.second)
-        if not merged:
-            self._feed(run.events)
-            return
+        self._feed(run.events)
+
+    def merge(self, run: Run) -> None:
+        """Holds a run of Inspector's until its second is over, since the ranks must be seen side by side."""
+        self.advance(run.second)
         self._timings += run.events
         if len(self._timings) > MAX_HELD:
             self.flush()

@@ -15,6 +15,8 @@ from typing import Any
 
 from fabricwatch.errors import FabricwatchError
 
+NICENESS = 5  # what the parent does cannot be shared, so it must not wait for a core
+
 _work: Callable[[int], Any]  # set in each worker
 
 
@@ -22,6 +24,7 @@ def _adopt(work: Callable[[int], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    os.nice(NICENESS)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

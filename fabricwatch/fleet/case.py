@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from typing import cast, get_args
+
+from msgspec.structs import replace
 
 from fabricwatch import events as e
 from fabricwatch.config import Config

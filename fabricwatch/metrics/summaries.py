@@ -20,8 +20,10 @@ from fabricwatch.metrics import probes
 from fabricwatch.metrics.exposition import MAX_LABEL, Exposition
 from fabricwatch.metrics.incidents import next_step_label
 from fabricwatch.state.call_order import COLLECTIVES, received_from, sent_to
-from fabricwatch.state.job import Group, Job, Member, Process
+from fabricwatch.state.groups import Group, Member
+from fabricwatch.state.job import Job
 from fabricwatch.state.jobs import process_key
+from fabricwatch.state.processes import Process
 from fabricwatch.state.progress import Silence
 from fabricwatch.state.scheduling import scheduling_of
 

@@ -20,14 +20,14 @@ from fabricwatch.parsing.tables import Tables
 class EventReader:
     def __init__(
         self, tables: Tables, calendar: Calendar, source: str, tally: Tally, *, is_pipe: bool = False,
-        is_saved: bool = False,
+        is_saved: bool = False, in_batches: bool = False,
     ) -> None:  # fmt: skip
         """``is_saved`` says that all ranks' files are merged by time, without which a dump's timings are of no use."""
         self.source, self.calendar = source, calendar
         self.form: Form | None = None  # None until enough has been read to tell
         self.done = False  # whether further bytes would be ignored
         self._tally, self._is_pipe = tally, is_pipe
-        self._tables, self._is_saved = tables, is_saved
+        self._tables, self._is_saved, self._in_batches = tables, is_saved, in_batches
         self.lines = 0  # the number of the line that has been reached
         self._held = bytearray()
         self._parsed = 0  # how much of what is held the parser has had
@@ -35,7 +35,7 @@ class EventReader:
     @cached_property
     def _parser(self) -> Parser:
         """Exists only while the file is being read, since a tree has thousands of small ones."""
-        return Parser(self._tables, self.calendar, self.source, self._tally)
+        return Parser(self._tables, self.calendar, self.source, self._tally, self._in_batches)
 
     @cached_property
     def _trace(self) -> Trace:

@@ -4,11 +4,12 @@ The general path offers a line to every parser. Nearly every line of a large log
 and takes a short path that the general one has prepared:
 
 - a COLL record (``job/calls.py``),
-- another INFO record of a known process (``Messages.repeat_record``),
-- a line that differs from an earlier one only in its digits (``job/routines.py``).
+- another record of a known process (``job/repeats.py``),
+- a line that differs from an earlier one only in its digits (the same, and ``job/routines.py``). If it may
+  belong to a traceback or be a fault, only the tracebacks and the tables see it.
 
 Inspector's records, and runs of whole records in a container runtime's file, are read directly. A short
-path gives the events that the general one would, and is closed while a parser waits for more lines.
+path gives the events that the general one would, and is closed while another parser waits for more lines.
 """
 
 import math
@@ -19,7 +20,8 @@ from fabricwatch.parsing.documents import Documents
 from fabricwatch.parsing.job.calls import Calls
 from fabricwatch.parsing.job.inspector import parse_record, parse_records
 from fabricwatch.parsing.job.messages import MAX_MESSAGE, Messages
-from fabricwatch.parsing.job.routines import SEEN, routines_of
+from fabricwatch.parsing.job.repeats import Repeats
+from fabricwatch.parsing.job.routines import SEEN, Routine, routines_of
 from fabricwatch.parsing.lines.framing import Framer
 from fabricwatch.parsing.lines.json_text import TOO_DEEP
 from fabricwatch.parsing.lines.stamps import Calendar, Stamps
@@ -61,7 +63,10 @@ class Tally:
 
 
 class Parser:
-    def __init__(self, tables: Tables, calendar: Calendar, source: str, tally: Tally) -> None:
+    def __init__(
+        self, tables: Tables, calendar: Calendar, source: str, tally: Tally, in_batches: bool = False
+    ) -> None:
+        """``in_batches`` allows one event for many COLL records, which only the engine can read."""
         self.line, self.calendar = 1, calendar
         self.source, self._tally = source, tally
         self._framer = Framer(tally.problem)
@@ -71,13 +76,16 @@ class Parser:
         self._documents = Documents(self._fabric, self._stamps, source, tally.problem)
         self._messages = Messages(tables, self._stamps, source, tally.problem)
         self._routines = routines_of(tables)
-        self._calls = Calls(source, calendar.seconds, None)
+        self._repeats = Repeats(self._messages, self._routines, self._stamps, source)
+        self._calls = Calls(source, calendar.seconds, None, in_batches)
         self._outer = WrapperStamps(self._stamps)
-        self._wrapped_calls = Calls(source, {}, self._outer)
+        self._wrapped_calls = Calls(source, {}, self._outer, in_batches)
         self._mid_line = False
-        # The first lines at which the short paths are open: for records, and for routine lines.
+        # The first lines at which the short paths are open: for records, for routine lines, and for those without
+        # asking whether they go on with a traceback.
         self._ready_at: float = 0
         self._routine_at: float = 0
+        self._calm_at: float = 0
 
     def feed(self, data: bytes, final: bool = False) -> list[Event]:
         events: list[Event] = []
@@ -153,34 +161,64 @@ class Parser:
     def _each(self, lines: Iterable[tuple[int, str]], events: list[Event]) -> None:
         """Reads each line by a short path, or else by the general one."""
         messages, tally, routine_of = self._messages, self._tally, self._routines.by_shape.get
-        outer = self._outer.stamp if self._outer.texts else None
+        repeats, outer = self._repeats, self._outer.stamp if self._outer.texts else None
         for number, line in lines:
             if " NCCL INFO " in line:
-                if number < self._ready_at or not messages.repeat_record(line, number, outer, events):
+                if number < self._ready_at or not repeats.record(line, number, outer, events):
                     self._general(line, None, number, events)
                 else:
                     tally.recognised += 1
             elif (routine := routine_of(shape := line.encode().translate(ZEROS), SEEN)) is SEEN:
                 self._new_shape(line, shape, number, events)
-            elif number < self._routine_at:
-                self._general(line, None, number, events)
+            elif (number < self._calm_at or routine.may_be_a_fault) and self._with_care(
+                routine, line, number, events
+            ):
+                continue
             elif routine.is_idle:
                 tally.recognised += routine.is_known
                 if routine.lends_year:
                     messages.unread_stamp = line
-            elif (is_known := messages.repeat(routine, line, number, outer, events)) is None:
+            elif (is_known := repeats.line(routine, line, number, outer, events)) is None:
                 self._general(line, None, number, events)
             else:
                 tally.recognised += is_known
+
+    def _with_care(self, routine: Routine, line: str, number: int, events: list[Event]) -> bool:
+        """Reads a line of a known shape that may be a fault, or part of one. Returns False if it is routine."""
+        messages = self._messages
+        if number < self._routine_at or not (labels := self._repeats.labels(routine, line)):
+            self._general(line, None, number, events)
+            return True
+        if place := messages.tracebacks.place(labels, labels.body.rstrip(), number):
+            self._calm_at = messages.tracebacks.until + 1
+        elif not routine.may_be_a_fault:
+            return False
+        if place and place.part == "code":
+            messages.unread_stamp = line if routine.lends_year else messages.unread_stamp
+            self._tally.recognised += 1
+            return True
+        try:
+            if (found := messages.plain_line(labels, place, number, self._outer.stamp(number))) is not None:
+                self._tally.recognised += 1
+                events += found
+        except ValueError as error:
+            self._bad(number, error)
+        return True
 
     def _new_shape(self, line: str, shape: bytes, number: int, events: list[Event]) -> None:
         """Reads a line whose shape has no routine yet."""
         if not line or (number >= self._ready_at and self._is_inspectors(line, number, events)):
             return
-        if number < self._routine_at or line.startswith('{"header"'):
+        if " NCCL WARN " in line:
+            outer = self._outer.stamp if self._outer.texts else None
+            if number >= self._ready_at and self._repeats.warning(line, number, outer, events):
+                self._tally.recognised += 1
+            else:
+                self._general(line, None, number, events)
+        elif number < self._routine_at or line.startswith('{"header"'):
             self._general(line, None, number, events)
-        elif labels := self._messages.skip(line):
-            self._routines.learn(shape, line, labels, False)
+        elif number >= self._calm_at and (labels := self._repeats.skip(line)):
+            self._routines.learn(shape, line, labels)
         else:
             self._general(line, shape, number, events)
 
@@ -215,8 +253,11 @@ class Parser:
             math.inf if self._fabric.is_prometheus else max(messages.listens_until, self._fabric.until)
         )
         self._routine_at = max(self._ready_at, listening + 1)
-        if shape and not inner and messages.routine and number >= self._routine_at and self._is_bare(line):
-            self._routines.learn(shape, line, *messages.routine)
+        self._calm_at = max(self._routine_at, messages.tracebacks.until + 1)
+        if shape and not inner and number >= self._routine_at and self._is_bare(line):
+            labels = messages.routine or messages.reported
+            if labels and (messages.routine or self._routines.is_plain(line, labels)):
+                self._routines.learn(shape, line, labels)
 
     def _is_bare(self, line: str) -> bool:
         """Whether the line would be read as it is, also if it came without a wrapper around it."""
@@ -241,7 +282,7 @@ class Parser:
 
     def _one(self, line: str, number: int, events: list[Event]) -> None:
         messages, documents = self._messages, self._documents
-        messages.plain_record = messages.routine = None
+        messages.plain_record = messages.routine = messages.reported = None
         bare = without_kubectl(line)
         outer = self._outer.stamp(number)
         if documents.open and documents.is_torn_by(bare):
@@ -261,4 +302,4 @@ class Parser:
         if (record := messages.plain_record) and self._is_bare(line):
             if found and isinstance(found[-1], Collective):
                 (self._wrapped_calls if self._outer.texts else self._calls).remember(line, found[-1], record)
-            messages.remember_record(line, record)
+            self._repeats.remember_record(line, record)

@@ -9,7 +9,7 @@ places. A ``Plan`` keeps that result, and names the few rows that must be tried 
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Generic, Protocol, TypeVar
 
 from ahocorasick_rs import BytesAhoCorasick
@@ -23,7 +23,10 @@ HEX_ZEROS = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _NO_DIGIT = re.compile(r"(?<!\\)\{\d*,?\d*\}|0-9|\(\?P<\w+>")
 _ONE_DIGIT = re.compile(r"\d|\(\?P=")
 
-Spans = list[tuple[str, int, int]]
+_NOT_ZERO = "[1-9]"
+_DIGIT = re.compile("[0-9]")
+
+Spans = tuple[tuple[str, int, int], ...]  # where each named group matched
 # The rows to try, in order. One that has the spans of its groups is known to match.
 Plan = list[tuple[int, Spans | None]]
 
@@ -42,6 +45,11 @@ def shape_of(text: str) -> bytes:
     return text.lower().encode(errors="replace").translate(ZEROS)
 
 
+def with_digits(text: str, digit: str) -> str:
+    """Returns the text of the same shape in which every digit is this one."""
+    return _DIGIT.sub(digit, text)
+
+
 class _Patterns:
     """One row's tests."""
 
@@ -53,6 +61,17 @@ class _Patterns:
         )
         written = _NO_DIGIT.sub("", " ".join((row.pattern, *row.also)))
         self.tells_digits_apart = bool(self._words or _ONE_DIGIT.search(written))
+        self._only_minds_a_zero = not (self._words or _ONE_DIGIT.search(written.replace(_NOT_ZERO, "", 1)))
+        self._named = lru_cache(maxsize=64)(self._name)
+
+    def _name(self, *places: tuple[tuple[int, int], ...]) -> Spans:
+        """Names the groups that are not empty, given the places of all groups in each pattern's match."""
+        return tuple(
+            (name, *found[number])
+            for pattern, found in zip((*self._also, self._main), places, strict=True)
+            for name, number in pattern.groupindex.items()
+            if found and found[number][0] < found[number][1]
+        )
 
     def spans(self, text: str) -> Spans | None:
         """Returns where the named groups matched, or None if the row does not match."""
@@ -60,8 +79,14 @@ class _Patterns:
             return None
         if not (main := self._main.search(text)):
             return None
-        matches = [*filter(None, [also.search(text) for also in self._also]), main]
-        return [(name, *m.span(name)) for m in matches for name, value in m.groupdict().items() if value]
+        if not self._also:
+            return self._named(main.regs)
+        return self._named(*[m.regs if (m := also.search(text)) else () for also in self._also], main.regs)
+
+    def may_match_its_shape(self, text: str) -> bool:
+        """Says whether a row that tells digits apart may match some text of this one's shape."""
+        # A test for one digit that is not 0 passes most easily with all digits 1, and its negation with all 0.
+        return not self._only_minds_a_zero or any(self._main.search(with_digits(text, each)) for each in "01")
 
 
 class _Compiled(dict[int, _Patterns]):
@@ -80,6 +105,7 @@ class Table(Generic[Row]):
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
         self._patterns = _Compiled(rows)
+        self.find = lru_cache(maxsize=256)(self._find)  # all ranks say much the same
 
     @cached_property
     def rows_by_word(self) -> dict[bytes, list[int]]:
@@ -95,37 +121,42 @@ class Table(Generic[Row]):
         """The scanner, and the rows of each of its words."""
         return BytesAhoCorasick(list(self.rows_by_word)), list(self.rows_by_word.values())
 
-    def _candidates(self, text: str) -> list[int]:
+    def _candidates(self, text: str) -> Plan:
+        """Returns the rows whose words a text holds."""
         scan, rows = self._index
         if not (hits := scan.find_matches_as_indexes(shape_of(text), overlapping=True)):
             return []
-        return sorted({number for word, _, _ in hits for number in rows[word]})
+        return [(number, None) for number in sorted({number for word, _, _ in hits for number in rows[word]})]
 
     def matches(self, number: int, text: str) -> bool:
         """Says whether one row matches a text, if that holds one of the row's words."""
         return self._patterns[number].spans(text) is not None
 
+    def _find(self, text: str) -> tuple[int, Spans] | None:
+        """Returns the number of the first row that matches, and where it does."""
+        return self.follow(self._candidates(text), text)
+
     def match(self, text: str) -> tuple[Row, dict[str, str]] | None:
         """Returns the first row that matches, and its named groups."""
-        for number in self._candidates(text):
-            if (spans := self._patterns[number].spans(text)) is not None:
-                return self.rows[number], {name: text[start:end] for name, start, end in spans}
-        return None
+        if not (found := self.find(text)):
+            return None
+        return self.rows[found[0]], {name: text[start:end] for name, start, end in found[1]}
 
     def plan(self, text: str) -> Plan:
         """Works out what is left of ``match`` for any text of this one's shape."""
         plan: Plan = []
-        for number in self._candidates(text):
+        for number, _ in self._candidates(text):
             patterns = self._patterns[number]
             if patterns.tells_digits_apart:
-                plan.append((number, None))
+                if patterns.may_match_its_shape(text):
+                    plan.append((number, None))
             elif (spans := patterns.spans(text)) is not None:
                 return [*plan, (number, spans)]
         return plan
 
-    def follow(self, plan: Plan, text: str) -> tuple[Row, dict[str, str]] | None:
-        """Gives what ``match`` would, for a text of the shape that the plan was made for."""
+    def follow(self, plan: Plan, text: str) -> tuple[int, Spans] | None:
+        """Returns the number of the first of a plan's rows that matches the text, and where it does."""
         for number, known in plan:
             if (spans := self._patterns[number].spans(text) if known is None else known) is not None:
-                return self.rows[number], {name: text[start:end] for name, start, end in spans}
+                return number, spans
         return None

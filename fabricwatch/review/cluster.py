@@ -15,7 +15,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from fabricwatch.config import Config
+from msgspec.structs import replace
+
+from fabricwatch.config import Config, FleetConfig, PrometheusConfig, RunConfig
 from fabricwatch.errors import FabricwatchError, missing_extra, reason
 from fabricwatch.review.attempts import Judge, Judged, unread
 from fabricwatch.review.cores import KILLED, size_of
@@ -100,11 +102,17 @@ def _file(file: Input) -> _File:
 
 def _order(config: Config) -> _Order:
     """Sends only the settings that a replay uses, which hold no secret, and with paths that are whole."""
-    settings = config.model_dump(exclude={"run", "prometheus", "fleet"}, by_alias=True)
-    settings["parser_dirs"] = [folder.absolute() for folder in config.parser_dirs]
-    settings["wiring"] = config.wiring and config.wiring.absolute()
-    settings["baseline"]["archive"] = config.baseline.archive and config.baseline.archive.absolute()
-    return _Order(Config.model_validate(settings), __version__, None if config.zone else _local_zone())
+    archive = config.baseline.archive
+    settings = replace(
+        config,
+        run=RunConfig(),
+        prometheus=PrometheusConfig(),
+        fleet=FleetConfig(),
+        parser_dirs=tuple(folder.absolute() for folder in config.parser_dirs),
+        wiring=config.wiring and config.wiring.absolute(),
+        baseline=replace(config.baseline, archive=archive and archive.absolute()),
+    )
+    return _Order(settings, __version__, None if config.zone else _local_zone())
 
 
 def _local_zone() -> tuple[int, int]:

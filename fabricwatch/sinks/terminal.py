@@ -1,12 +1,10 @@
 """Text for people: what matters as it happens, then the verdict."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime, tzinfo
-from typing import TextIO
-
-from rich.console import Console
-from rich.text import Text
+from typing import TYPE_CHECKING, TextIO
 
 from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.course import OUTCOMES
@@ -15,30 +13,48 @@ from fabricwatch.masking import mask
 from fabricwatch.state.job import CLOSED, GONE
 from fabricwatch.verdict import Incident, JobSummary, Lead, Report, Suspects, listed
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
 MAX_NOTABLE = 30
 MAX_ALERTS_OF_A_KIND = 20
 MAX_DETAILED, MAX_INCIDENTS = 5, 50
 MAX_LINES = 20  # of a section
 _OWNERS = {"job": "the job's owner", "operator": "the cluster's operator"}
 _STYLES = {"critical": "bold red", "warning": "yellow", "info": "cyan"}
+_FORCING_STYLE = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 
 def _cut(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def _console(stream: TextIO) -> "Console | None":
+    """Returns a console if the text may be styled. Its import takes a tenth of a command's start-up."""
+    if not stream.isatty() and os.environ.keys().isdisjoint(_FORCING_STYLE):
+        return None
+    from rich.console import Console
+
+    return Console(file=stream, soft_wrap=True, highlight=False)
+
+
 class Terminal:
     def __init__(self, stream: TextIO, zone: tzinfo | None) -> None:
         self._stream, self._zone = stream, zone
-        self._console = Console(file=stream, soft_wrap=True, highlight=False)
+        self._console = _console(stream)
         self._shown: dict[str, int] = {}
         self._alerts: dict[str, int] = {}
 
     def _print(self, *parts: str | tuple[str, str]) -> None:
-        safe = [plain(part) if isinstance(part, str) else (plain(part[0]), part[1]) for part in parts]
-        with self._console.capture() as capture:
-            self._console.print(Text.assemble(*safe))
-        self._stream.write(capture.get())
+        safe = [(plain(part), "") if isinstance(part, str) else (plain(part[0]), part[1]) for part in parts]
+        if self._console:
+            from rich.text import Text
+
+            with self._console.capture() as capture:
+                self._console.print(Text.assemble(*safe))
+            self._stream.write(capture.get())
+        else:
+            self._stream.write("".join(text for text, _ in safe) + "\n")
         self._stream.flush()
 
     def _when(self, time: float | None) -> str:

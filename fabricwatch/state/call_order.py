@@ -24,7 +24,7 @@ def received_from(peer: int) -> Line:
 def order_by_member(recent: Sequence[int]) -> dict[int, dict[Line, tuple[int, ...]]]:
     """Returns, for each member and line, how many calls the process has made since each of its calls there."""
     ages: dict[int, list[int]] = {}
-    for age, code in enumerate(reversed(recent)):
+    for age, code in enumerate(reversed(recent[-KEPT:])):
         ages.setdefault(code, []).append(age)
     found: dict[int, dict[Line, tuple[int, ...]]] = {}
     for code, own in ages.items():

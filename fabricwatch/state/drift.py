@@ -29,6 +29,7 @@ _WINDOW = 52
 _BASELINE = 20
 _FLAT = 1e-12  # a variance that is only rounding
 _WORTH_A_FIT = 0.5  # of the size that alerts
+_REST = 12  # samples until the next fit, for each whole point that the last was short of being suspect
 _LATEST = 10
 _SHORTEST_RAMP = 12
 _BLOCK = 6  # samples of one window that make a sample of the next
@@ -39,8 +40,9 @@ _ALONE, _WITNESSED = 0.85, 1.33  # weights of jitter's order, without and with r
 _SHAPE = 1.05  # squared error of the best jump over that of the best ramp
 _SUSPECT = 0.7  # above this score a window keeps its baseline
 _HOLD = 50  # samples for which an alarm outlasts the signal's last new high
-_FADE = 0.98  # per sample
+_FADE, _FADED = 0.98, 0.01  # per sample, until it is this low
 _LARGEST = 1e9  # keeps sums finite whatever a log claims
+_SCORE = attrgetter("score")
 
 
 class _Limit(NamedTuple):
@@ -105,6 +107,7 @@ class _Window(Struct):
     samples: list[float] = []
     block: list[float] = []  # on its way to the next window
     score: float = 0.0
+    rest: int = 0  # samples for which the score stands
 
     def push(self, sample: float, keep_baseline: bool) -> None:
         if len(self.samples) >= _WINDOW:
@@ -116,6 +119,8 @@ class _Window(Struct):
             return 0.0
         recent = sorted(self.samples[-_LATEST:])
         if (latest := (recent[_LATEST // 2 - 1] + recent[_LATEST // 2]) / 2) < limit.floor / 2:  # the median
+            # It stays that low until half of the samples are higher.
+            self.rest = max(0, bisect_left(recent, limit.floor / 2) - _LATEST // 2 - 1)
             return 0.0
         size = limit.size(latest, _upper_quartile(self.samples[:_BASELINE]))
         if size < _WORTH_A_FIT:  # nearly every call has ended by here
@@ -125,6 +130,8 @@ class _Window(Struct):
             earlier = window.samples[: -math.ceil((_WINDOW - _BASELINE) / _BLOCK**depth)]
             if earlier:
                 size = min(size, limit.size(latest, max(earlier)))
+        if size <= 0:
+            return 0.0
         order = _order(self.samples)
         clearest = self.samples
         if witness:
@@ -134,7 +141,10 @@ class _Window(Struct):
             order = max(order * _ALONE, min(order * _WITNESSED, witnessed))
             if witnessed > 1:
                 clearest = witness
-        return max(0.0, min(size, order, _shape(clearest)))
+        # A noisy job comes here at every step, and one sample changes a fit little.
+        fit = max(0.0, min(order, _shape(clearest)))
+        self.rest = max(0, int(_REST * (_SUSPECT - fit)))
+        return min(size, fit)
 
 
 class _Signal(Struct):
@@ -148,7 +158,10 @@ class _Signal(Struct):
         has_score = self.score > 0
         for scale, window in enumerate(self.windows, 1):
             window.push(sample, window.score > _SUSPECT)
-            window.score = window.judge(limit, self.windows[scale:], witness)
+            if window.rest:
+                window.rest -= 1
+            else:
+                window.score = window.judge(limit, self.windows[scale:], witness)
             has_score |= window.score > 0
             window.block.append(sample)
             if len(window.block) < _BLOCK:
@@ -165,8 +178,8 @@ class _Signal(Struct):
         if self.hold:
             self.hold -= 1
         else:
-            self.score *= _FADE
-        worst = max(self.windows, key=attrgetter("score"))
+            self.score = self.score * _FADE if self.score > _FADED else 0.0
+        worst = max(self.windows, key=_SCORE)
         if worst.score > self.score:
             self.score = worst.score
             if not alarmed:
@@ -194,12 +207,13 @@ class Drift(Struct):
         """Takes one step time, or the mean over a log interval."""
         if not 0 < seconds < _LARGEST:
             return
-        previous = self.steps.samples[-1] if self.steps.samples else None
-        self.steps.push(seconds, keep_baseline=self.jitter.windows[0].score > _SUSPECT)
+        steps = self.steps.samples
+        previous = steps[-1] if steps else None
+        self.steps.push(seconds, self.jitter.windows[0].score > _SUSPECT)
         if previous is not None:
             # Relative and step to step, so a smooth slowdown or a growing batch is no jitter.
-            change = abs(seconds - previous) / max(seconds, previous)
-            self.jitter.add(change, _JITTER, witness=self.steps.samples)
+            change = (seconds - previous) / seconds if seconds > previous else (previous - seconds) / previous
+            self.jitter.add(change, _JITTER, steps)
         self._count_retries()
 
     def add_skew(self, share: float) -> None:

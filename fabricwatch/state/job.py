@@ -1,15 +1,10 @@
 """What is known about one job. Its size depends on ranks, never on the length of the log."""
 
 import zlib
-from collections.abc import Sequence
-from typing import Literal
 
 from msgspec import Struct, field
 
 from fabricwatch.events import (
-    Channel,
-    Collective,
-    Communicator,
     Fault,
     GroupStatus,
     JobEnd,
@@ -17,20 +12,17 @@ from fabricwatch.events import (
     Loss,
     NcclWarning,
     Placement,
-    Probe,
-    ProcessState,
-    Setup,
     Timeout,
 )
 from fabricwatch.state.drift import Drift
+from fabricwatch.state.groups import Group
 from fabricwatch.state.latency import Latency
+from fabricwatch.state.processes import Process, devices_of
 from fabricwatch.state.progress import Excuse, Progress
 from fabricwatch.state.step_times import StepTimes
 from fabricwatch.state.timesheet import Timesheet
-from fabricwatch.state.wires import Wires
 from fabricwatch.verdict import Incident
 
-WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
 MAX_ENDS = 8
 OLD_POLL = 30  # seconds
 FEW_STEPS, LEAST_FEW_SECONDS = 3, 10
@@ -43,105 +35,6 @@ RESTARTED = "a new attempt starts"
 def few_steps(step: float) -> float:
     """Returns the seconds for which ranks with steps of this length can go on after one of them has stopped."""
     return max(LEAST_FEW_SECONDS, FEW_STEPS * step)
-
-
-class Member(Struct, gc=False):
-    """One rank of a communicator."""
-
-    process: str
-    opened: Communicator | None = None  # its Init line; without it, counts of calls don't compare
-    state: Literal["starting", "ready", "closed"] = "ready"
-    calls: int = 0  # Send and Recv are counted apart, by peer
-    sent: dict[int, int] = {}
-    received: dict[int, int] = {}
-    last: Collective | None = None
-    number: int = 0  # stands for it in its process's order of calls; 0 until it has called
-
-
-class Dispute(Struct):
-    """The first position at which ranks called different things."""
-
-    position: int
-    first: Collective
-    others: dict[int, Collective] = {}
-
-
-class Group(Struct):
-    """A communicator."""
-
-    key: str
-    nranks: int
-    identity: Literal["printed", "guessed", "none"]
-    nnodes: int = 0
-    members: dict[int, Member] = {}
-    window: list[Collective] = []  # the first call seen at each position from ``base``
-    base: int = 0
-    dispute: Dispute | None = None
-
-    def disagree(self, position: int, rank: int, call: Collective) -> None:
-        if self.dispute is None or position < self.dispute.position:
-            self.dispute = Dispute(position, self.window[position - self.base])
-        if position == self.dispute.position:
-            self.dispute.others[rank] = call
-
-    def forget_before(self, position: int) -> None:
-        if position > self.base:
-            del self.window[: position - self.base]
-            self.base = position
-
-
-class Process(Struct):
-    host: str | None
-    pid: int | None
-    source: str
-    rank: int | None = None
-    world: int = 0  # the size of the communicator that gave the rank
-    rank_is_stated: bool = False
-    several_ranks: bool = False
-    first: Communicator | None = None
-    facts: dict[str, Setup] = {}
-    channels: dict[str, Channel] = {}  # one for each kind of network leg
-    comms: dict[str, tuple[str, int]] = {}  # group and rank in it, by address
-    liveness: Liveness | None = None
-    log: str | None = None  # the source of its start-up lines
-    recent: list[int] = []  # its latest calls, as ``call_order`` numbers them
-    members_numbered: int = 0
-    copies: dict[str, int] = {}  # where several sources hold its calls: how many each has given
-    probe: Probe | None = None  # the latest
-    wires: Wires | None = None
-    wrote_at: float = 0.0  # when it was last seen to stop writing fast
-
-    @property
-    def is_alive(self) -> bool:
-        """Whether it was seen to live: by its pid, or else by the lock on its probe's file."""
-        if self.liveness:
-            return self.liveness.alive
-        return self.probe is not None and self.probe.condition not in (None, "gone")
-
-    @property
-    def state(self) -> ProcessState | None:
-        if self.liveness:
-            return self.liveness.state
-        return "stopped" if self.probe and self.probe.condition == "stopped" else None
-
-    @property
-    def rdma_channel(self) -> Channel | None:
-        """One of its channels over RDMA: with GPUDirect, if any has it."""
-        # A plugin such as FastSocket is TCP too.
-        legs = [channel for channel in self.channels.values() if not channel.transport.endswith("Socket")]
-        return max(legs, key=lambda channel: bool(channel.gpudirect), default=None)
-
-
-def devices_of(on_host: Sequence[Process], pid: int | None = None, exact: bool = False) -> list[str]:
-    """Returns the RDMA devices that a process, or else its host, sends through. ``exact`` allows no fallback."""
-    listed = next((p.facts["rdma_devices"].value for p in on_host if "rdma_devices" in p.facts), "")
-    names = [entry.partition("/")[0] for entry in listed.split()]
-    own = [process for process in on_host if pid in (None, process.pid)]
-    for pool in (own,) if exact else (own, on_host):
-        indexes = {channel.device_index or 0 for process in pool for channel in process.channels.values()}
-        if indexes and max(indexes) < len(names):
-            return sorted({names[index] for index in indexes})
-    return [] if exact and len(names) > 1 else names
 
 
 class Recorded(Struct):

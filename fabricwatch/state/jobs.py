@@ -18,8 +18,10 @@ from typing import Literal
 from fabricwatch.events import Collective, Communicator, Event, JobEnd, Timing
 from fabricwatch.state import naming
 from fabricwatch.state.call_order import MAX_MEMBER
-from fabricwatch.state.job import RESTARTED, Group, Job, Member, Process, Recorded, Source
+from fabricwatch.state.groups import Group, Member
+from fabricwatch.state.job import RESTARTED, Job, Recorded, Source
 from fabricwatch.state.latency import Destination
+from fabricwatch.state.processes import Process
 
 SHORT_ID = len("0x") + 14  # Inspector prints no more of a communicator's id
 MAX_JOBS = 20_000
@@ -169,6 +171,9 @@ class Jobs:
         """Finds or adds the process that wrote a line. An afterword is a line that can follow its job's end."""
         key, source = process_key(event.host, pid), event.source
         own = self._by_source.get(source)
+        # Nearly every line is from a process that has written to its source before.
+        if own and (view := own.sources.get(source)) and key in view.processes and key in own.processes:
+            return own, own.processes[key]
         job = own if own and key in own.processes else self._by_process.get(key)
         is_open = own is not None and (not own.end or is_afterword)
         if job is None or event.host is None or (job is not own and _are_other_workloads(job, own, source)):

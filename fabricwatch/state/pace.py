@@ -36,12 +36,16 @@ class Pace(Struct):
 
         A gap is of no further use once three later ones are as long, since those will outlive it.
         """
-        kept, longest = list[Gap](), list[float]()
+        kept, longest, outdone = list[Gap](), list[float](), -1.0
         for gap in reversed(self.gaps):
-            is_outdone = len(longest) == RECURRENCES and gap.length <= longest[-1]
-            if not is_outdone and self.gaps[-1].at - gap.at < max(GAP_LIFE, GAP_LIFE_MULTIPLE * gap.length):
+            if (length := gap.length) <= outdone:
+                continue
+            if (age := self.gaps[-1].at - gap.at) < GAP_LIFE or age < GAP_LIFE_MULTIPLE * length:
                 kept.append(gap)
-                longest = sorted([*longest, gap.length], reverse=True)[:RECURRENCES]
+                longest.append(length)
+                longest.sort(reverse=True)
+                del longest[RECURRENCES:]
+                outdone = longest[-1] if len(longest) == RECURRENCES else outdone
         # Past the limit, the shortest go, but for the very latest.
         del kept[RECURRENCES : -MAX_GAPS + RECURRENCES]
         self.gaps = kept[::-1]

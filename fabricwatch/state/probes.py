@@ -2,8 +2,9 @@
 
 from fabricwatch.events import Probe, Timing
 from fabricwatch.parsing.job.probe_file import RECORDS
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
 from fabricwatch.state.jobs import Jobs
+from fabricwatch.state.processes import Process
 from fabricwatch.state.wires import Wires
 
 

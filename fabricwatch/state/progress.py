@@ -164,10 +164,10 @@ class Progress(Struct):
         if time - pace.last < RESOLUTION:
             return
         # Only the first beat has everything undated before it, which may be whole files.
-        if pace.beats:
-            self.usual_undated = max(self.usual_undated, self.undated)
-        self.undated = 0
-        pace.beat(time, learn=self.paused_at < pace.last - 1 and self.explained_at <= pace.last)
+        if self.undated:
+            self.usual_undated = max(self.usual_undated, self.undated) if pace.beats else self.usual_undated
+            self.undated = 0
+        pace.beat(time, self.paused_at < pace.last - 1 and self.explained_at <= pace.last)
 
     def recur(self, what: str, time: float, config: StallConfig) -> None:
         """Ends start-up once the same operation keeps coming back. A job may print no step lines."""
@@ -196,21 +196,16 @@ class Progress(Struct):
         if event.step is not None and event.step == trainer.step:
             return None  # every rank may print the line
         known = event.step is not None and trainer.step is not None
-        advance = max(1, (event.step or 0) - (trainer.step or 0)) if known else 1
+        ahead = (event.step or 0) - (trainer.step or 0) if known else 0
+        advance = ahead if ahead > 1 else 1
         own_time = event.time or event.observed
         duration = event.duration
-        went_back = known and (event.step or 0) < (trainer.step or 0)  # a new epoch or stage, after a pause
-        if (
-            duration is None
-            and known
-            and not went_back
-            and own_time
-            and trainer.time
-            and own_time > trainer.time
-        ):
+        # A count that goes back is a new epoch or stage, after a pause.
+        if duration is None and ahead > 0 and own_time and trainer.time and own_time > trainer.time:
             duration = (own_time - trainer.time) / advance
         trainer.step, trainer.time, trainer.steps = event.step, own_time, trainer.steps + advance
-        self.started |= trainer.steps >= config.startup_steps
+        if not self.started:
+            self.started = trainer.steps >= config.startup_steps
         self.finishing = event.step is not None and event.step == event.total
         self.last_step, self.steps_per_line = event, advance if known else 0
         self.beat("step", time)

@@ -9,9 +9,11 @@ import os
 
 from fabricwatch.events import LOGGER_CLOCK, TRACE_START_CLOCK, Step, Timing
 from fabricwatch.state import naming
-from fabricwatch.state.job import Group, Job, LastArrivals, Process
+from fabricwatch.state.groups import Group
+from fabricwatch.state.job import Job, LastArrivals
 from fabricwatch.state.jobs import Jobs
 from fabricwatch.state.latency import SYMMETRIC
+from fabricwatch.state.processes import Process
 
 APART = 600  # seconds between the records of two ranks of one job
 MAX_OPEN_CALLS = 20_000

@@ -5,12 +5,14 @@ from typing import Any, get_args
 
 from fabricwatch import events as e
 from fabricwatch.config import Config
+from fabricwatch.parsing.job.batches import CallBatch
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.state import probes, ranked, stages
 from fabricwatch.state.call_recorder import CallRecorder
 from fabricwatch.state.fabric_recorder import FabricRecorder
-from fabricwatch.state.job import CLOSED, GONE, Job, Process, Recorded
+from fabricwatch.state.job import CLOSED, GONE, Job, Recorded
 from fabricwatch.state.jobs import Jobs, Membership
+from fabricwatch.state.processes import Process
 from fabricwatch.state.progress import RESOLUTION, START_UP_CALLS
 from fabricwatch.state.state import State
 from fabricwatch.state.timing_recorder import TimingRecorder
@@ -55,6 +57,10 @@ class Recorder:
             elif type(event) is e.Collective:
                 event = self.calls.record(event, rest)
                 continue
+            elif type(event) is CallBatch:
+                self.calls.record_batch(event)
+                event = next(rest, None)
+                continue
             elif isinstance(event, e.Timing):
                 event = self.timings.record(event, rest)
                 continue
@@ -63,7 +69,9 @@ class Recorder:
             event = next(rest, None)
 
     def _heard_from(self, job: Job, time: float) -> None:
-        job.out_of_sight, job.rests_at, job.first_seen = False, -1, job.first_seen or time
+        # Setting a field costs several times as much as reading it, and these seldom change.
+        if job.out_of_sight or job.rests_at >= 0 or not job.first_seen:
+            job.out_of_sight, job.rests_at, job.first_seen = False, -1, job.first_seen or time
         self.jobs.active[job.key] = job
 
     def _moved(self, job: Job, signal: str, time: float, op: str, size: int) -> float:
@@ -86,7 +94,8 @@ class Recorder:
     def _touch(self, job: Job, time: float) -> None:
         """Notes evidence that could change the job's verdict."""
         self._heard_from(job, time)
-        job.last_seen = max(job.last_seen, time)
+        if time > job.last_seen:
+            job.last_seen = time
         job.revision += 1
 
     def _recorded(self, job: Job, event: Any, time: float, process: Process | None = None) -> Recorded:

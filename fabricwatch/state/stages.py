@@ -5,7 +5,8 @@ a true end too, such as a last barrier. So a next stage must show more: a new co
 """
 
 from fabricwatch.config import StallConfig
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
+from fabricwatch.state.processes import Process
 
 NEAREST_ZONE = 900  # seconds; an end that is stamped this long before the job's start is in another time zone
 

@@ -288,7 +288,9 @@ class Series(Struct):
         return whole
 
 
-_unrotated = lru_cache(maxsize=4096)(unrotated)
+@lru_cache(maxsize=4096)
+def _key(source: str, trainer: str, total: int | None) -> str:
+    return f"{unrotated(source)}|{trainer}|{total}"
 
 
 class StepTimes(Struct):
@@ -302,7 +304,7 @@ class StepTimes(Struct):
     def add(self, event: Step, time: float, is_average: bool, config: LatencyConfig) -> None:
         """Records a step line. ``is_average`` says that its time is smoothed, as a progress bar's is."""
         self.lines += 1
-        key = f"{_unrotated(event.source)}|{event.trainer}|{event.total}"
+        key = _key(event.source, event.trainer, event.total)
         series = self.series.get(key) or self._start(key, event, is_average)
         series.ended = self.lines
         if self.saving:

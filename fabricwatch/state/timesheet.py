@@ -54,7 +54,7 @@ class Tally(Struct):
 
     def add(self, event: Step, time: float) -> bool:
         """Records a step line. Returns whether it said anything new."""
-        if not (advance := self._advance(event, is_dated=bool(time))):
+        if not (advance := self._advance(event, time > 0)):
             return False
         duration = event.duration or 0.0
         if not self.lines:
@@ -71,7 +71,8 @@ class Tally(Struct):
             self.opening = each * min(advance, self.first_step or 1)
         self.lines += 1
         if time:
-            self.first_at, self.last_at = self.first_at or time, max(self.last_at, time)
+            if time > self.last_at:
+                self.first_at, self.last_at = self.first_at or time, time
             if time - self.since >= STRETCH:
                 self._close(time)
         return True
@@ -83,7 +84,7 @@ class Tally(Struct):
         if not advance or (advance < 0 and not is_dated and not self.at_total):
             return 0
         self.step, self.at_total = step, step == event.total
-        return max(1, advance)
+        return advance if advance > 0 else 1
 
     def _close(self, time: float) -> None:
         if self.since:

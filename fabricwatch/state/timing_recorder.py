@@ -11,9 +11,10 @@ from typing import Protocol
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.state import ranked
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
 from fabricwatch.state.jobs import Jobs
 from fabricwatch.state.latency import Destination, count_out_of_turn
+from fabricwatch.state.processes import Process
 from fabricwatch.state.progress import RESOLUTION
 from fabricwatch.state.series import Join, Lookup, Series
 from fabricwatch.state.state import State

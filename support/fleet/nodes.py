@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from fabricwatch.alerting.links import RETRANSMISSIONS
-from fabricwatch.config import Config
+from fabricwatch.config import Config, RunConfig
 from fabricwatch.daemon.placement import Placer
 from fabricwatch.drivers.analysis import Analysis
 from fabricwatch.engine import Engine
@@ -78,7 +78,7 @@ class Node:
     """A sidecar without its threads. ``ahead`` is the error of its clock."""
 
     def __init__(self, host, lines, ahead=0):
-        config = Config(timezone="UTC", run={"host": host})
+        config = Config(timezone="UTC", run=RunConfig(host=host))
         self.host, self.ahead, self.engine = host, ahead, Engine(config, TABLES)
         self.unread, self._parsers, self._placer = deque(lines), {}, Placer(config.run)
 

@@ -2,6 +2,7 @@
 
 from fabricwatch.accept.judge import judge_files
 from fabricwatch.accept.specification import specification
+from fabricwatch.checking import checked
 from fabricwatch.config import Config
 
 SIZES = (1 << 28, 1 << 30, 1 << 32)
@@ -29,7 +30,7 @@ def judged(folder, files, **settings):
     """Judges a folder, after writing one text or several named ones to it."""
     for name, text in (files if isinstance(files, dict) else {"sweep.log": files}).items():
         (folder / name).write_text(text)
-    config = Config(acceptance=settings)
+    config = checked(Config, {"acceptance": settings})
     return judge_files([folder], config, specification(config.acceptance, config.baseline.tolerance))
 
 

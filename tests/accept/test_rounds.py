@@ -101,6 +101,30 @@ def test_the_folder_gives_the_same_result_later(tmp_path):
     assert (again.returncode, again.stdout) == (1, first.stdout)
 
 
+def test_a_sweep_that_is_interrupted_as_it_starts_is_stopped(tmp_path, monkeypatch):
+    started, popen = [], subprocess.Popen
+
+    def interrupted(*words, **options):
+        started.append(popen(*words, **options))
+        signal.raise_signal(signal.SIGINT)
+        return started[0]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    launcher = Launcher(["sh", "-c", "exec sleep 20", "{hosts}"], tmp_path, 1, 60, print)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        launcher.test(["a", "b"], None, list)
+    signal.signal(signal.SIGINT, usual)
+    assert started[0].poll() == -signal.SIGTERM
+
+
+def test_a_sweep_ignores_a_hang_up_if_the_command_does(tmp_path):
+    command = ["sh", "-c", f"kill -HUP $$; touch {tmp_path}/survived", "{hosts}"]
+    arguments = ["--hosts", "a,b", "--logs", tmp_path / "logs", "--launch", "--", *command]
+    subprocess.run(["nohup", *ACCEPT, *arguments], capture_output=True, check=False, timeout=DEADLINE)
+    assert (tmp_path / "survived").exists()
+
+
 def test_no_sweep_outlives_the_command(tmp_path):
     command = ["sh", "-c", f"echo $$ >{tmp_path}/pid; exec sleep 600", "{hosts}"]
     with subprocess.Popen([*ACCEPT, "--hosts", "a,b", "--logs", tmp_path / "logs", "--launch", "--", *command]) as accept:  # fmt: skip

@@ -137,3 +137,11 @@ def test_huge_input_is_skipped_in_little_memory(blocks, limit):
         process.stdin.writelines(blocks())
         assert limit in process.communicate()[1]
     assert process.returncode == 0
+
+
+def test_a_plain_diagnosis_imports_no_large_library(tmp_path):
+    (log := tmp_path / "job.log").write_text(job())
+    done = shell(f"PYTHONPROFILEIMPORTTIME=1 fabricwatch diagnose {log}")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
+    assert (done.returncode, "msgspec" in imported) == (1, True)
+    assert imported.isdisjoint({"pydantic", "rich", "numpy", "urllib3"})

@@ -5,6 +5,7 @@ import queue
 import socket
 import threading
 
+from fabricwatch.checking import checked
 from fabricwatch.config import RunConfig
 from fabricwatch.daemon import workers
 from fabricwatch.daemon.channels import counter_workers
@@ -92,7 +93,8 @@ def test_a_path_that_a_switch_refuses_is_a_blind_spot_and_a_bad_message_is_count
 def test_switches_start_spread_over_their_interval(tmp_path):
     shared = Shared(queue.SimpleQueue(), threading.Event(), Problems(), PodPids())
     switches = [{"channel": "sonic", "address": f"127.0.0.1:{port}", "interval": 1} for port in range(1, 5)]
-    _, *pollers = counter_workers(RunConfig(switches=switches, sysfs_root=tmp_path), "node", Tables(), shared)
+    run = checked(RunConfig, {"switches": switches, "sysfs_root": tmp_path})
+    _, *pollers = counter_workers(run, "node", Tables(), shared)
     assert [poller.delay for poller in pollers] == [0, 0.25, 0.5, 0.75]
     polled = []
     late = Poller("snmp", "leaf", polled.append, 10, shared)

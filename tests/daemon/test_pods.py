@@ -11,7 +11,8 @@ import pytest
 from fabricwatch.config import RunConfig
 from fabricwatch.daemon.owners import Owners
 from fabricwatch.daemon.placement import Placer
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
+from fabricwatch.state.processes import Process
 from support.fake_job import FakeJob
 from support.fake_sysfs import FakeSysfs
 from support.logs import command

@@ -13,7 +13,8 @@ from fabricwatch.config import StallConfig
 from fabricwatch.daemon.liveness import Processes
 from fabricwatch.daemon.pod_pids import PodPids
 from fabricwatch.sources.logs import follow, tail
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
+from fabricwatch.state.processes import Process
 from support.fake_job import FakeJob
 from support.planted import limits
 from tests.daemon import faults

@@ -6,7 +6,8 @@ import pytest
 
 from fabricwatch.config import StallConfig
 from fabricwatch.daemon import liveness, pod_pids
-from fabricwatch.state.job import Job, Process
+from fabricwatch.state.job import Job
+from fabricwatch.state.processes import Process
 
 UID = "0b6f3c1e-52aa-4d0e-9c77-3f1a2b4c5d6e"
 SYSTEMD = f"0::/../../kubepods-burstable-pod{UID.replace('-', '_')}.slice/cri-containerd-ab.scope"

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from fabricwatch.config import Config, RunConfig
+from fabricwatch.checking import checked
+from fabricwatch.config import Config
 from fabricwatch.doctor import node, versions
 from fabricwatch.doctor.examine import examine
 from fabricwatch.errors import FabricwatchError
@@ -28,7 +29,7 @@ def look(tmp_path, monkeypatch):
     )
 
     def look(*logs, version=None, environment=None, **run):
-        config = Config(run=RunConfig(**{"sysfs_root": tmp_path, "host": "node-a"} | run))
+        config = checked(Config, {"run": {"sysfs_root": tmp_path, "host": "node-a"} | run})
         return examine(config, [str(log) for log in logs], version, environment or {})
 
     return look

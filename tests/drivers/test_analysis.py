@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import weakref
 from datetime import UTC, datetime
 from random import Random
 
@@ -10,6 +11,7 @@ import msgspec
 import pytest
 
 from fabricwatch.errors import FabricwatchError
+from fabricwatch.sources.logs import unpack
 from support.logs import ROOT, T, analyse, command, job, verdict
 
 HANG = [("rank_missing", "critical", [2], ["gpu-a01"])]
@@ -122,3 +124,18 @@ def test_file_names_that_are_not_utf8_stay_apart_and_read_as_the_sidecars_do(tmp
     events = map(json.loads, command("parse", tmp_path).stdout.splitlines())
     sources = {event["source"] for event in events if event["kind"] == "collective"}
     assert sources == {f"{tmp_path}/\\xfe.log", f"{tmp_path}/\\xff.log"}
+
+
+def test_the_heads_of_many_files_are_not_held_at_once(tmp_path, monkeypatch):
+    for rank in range(20):
+        (tmp_path / f"{rank}.log").write_text(f"rank {rank} is ready\n")
+    readers, held, open_one = weakref.WeakSet(), [], unpack._Unpacker.open
+
+    def counted(unpacker, file):
+        readers.add(file.reader)
+        held.append(len(readers))
+        return open_one(unpacker, file)
+
+    monkeypatch.setattr(unpack._Unpacker, "open", counted)
+    analyse(tmp_path)
+    assert held == [1] * 20

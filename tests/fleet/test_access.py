@@ -7,6 +7,7 @@ import urllib.request
 
 import pytest
 
+from fabricwatch.checking import checked
 from fabricwatch.config import FleetConfig, RunConfig
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.client import Prometheus
@@ -36,16 +37,16 @@ def tls(tmp_path_factory):
 
 def test_prometheus_is_asked_with_the_current_token_over_mutual_tls(past, tls, tmp_path):
     (token := tmp_path / "token").write_text("first\n")
-    with Front(past.url, Access(RunConfig(tls=tls)).tls) as front:
+    with Front(past.url, Access(checked(RunConfig, {"tls": tls})).tls) as front:
         named = tls | {"server_name": "metrics.example"}
-        server = Prometheus(front.url, FleetConfig(tls=named, token={"file": token}))
+        server = Prometheus(front.url, checked(FleetConfig, {"tls": named, "token": {"file": token}}))
         assert server.now() > 0
         token.write_text("second")
         assert server.now() > 0
         assert front.authorizations == ["Bearer first", "Bearer second"]
         for wrong in ({}, {"ca_file": tls["ca_file"]}, tls | {"server_name": "other.example"}):
             with pytest.raises(FabricwatchError, match="cannot query Prometheus at 127"):
-                Prometheus(front.url, FleetConfig(tls=wrong, token={"file": token})).now()
+                Prometheus(front.url, checked(FleetConfig, {"tls": wrong, "token": {"file": token}})).now()
         assert len(front.authorizations) == 2
 
 
@@ -59,7 +60,7 @@ def test_a_refusal_names_the_setting_and_never_the_secret(past, tmp_path):
         ]:
             front.change = lambda *_, answer=(status, body): answer
             with pytest.raises(FabricwatchError) as raised:
-                Prometheus(front.url, FleetConfig(token={"file": token})).now()
+                Prometheus(front.url, checked(FleetConfig, {"token": {"file": token}})).now()
             assert str(raised.value).endswith(said)
         with pytest.raises(FabricwatchError) as raised:
             Prometheus(front.url.replace("//", "//me:s3cret@"), FleetConfig()).now()
@@ -99,7 +100,9 @@ def test_the_watchers_endpoint_takes_a_token_and_tls(past, tls, tmp_path):
 )  # fmt: skip
 def test_log_text_goes_beyond_loopback_only_when_asked(run, served):
     incident = Incident("unknown", "unproven", "it hangs", "look", [Evidence("job.log", 7, "private")])
-    report = servable(Report(incidents=[incident], blind_spots=["skipped a.log: private"]), RunConfig(**run))
+    report = servable(
+        Report(incidents=[incident], blind_spots=["skipped a.log: private"]), checked(RunConfig, run)
+    )
     assert ("private" in repr(report)) == served
     assert report.incidents[0].evidence == [Evidence("job.log", 7, "private" if served else WITHHELD)]
 
@@ -110,8 +113,8 @@ def test_log_text_goes_beyond_loopback_only_when_asked(run, served):
 )
 def test_a_wrong_tls_setting_is_named(tls, problem):
     with pytest.raises(FabricwatchError, match=f"run.tls: .*{problem}"):
-        Access(RunConfig(tls=tls))
+        Access(checked(RunConfig, {"tls": tls}))
     with pytest.raises(FabricwatchError, match=f"fleet.tls: .*{problem}"):
-        Prometheus("https://127.0.0.1:1", FleetConfig(tls=tls))
+        Prometheus("https://127.0.0.1:1", checked(FleetConfig, {"tls": tls}))
     with pytest.raises(FabricwatchError, match="needs an https"):
-        Prometheus("http://127.0.0.1:1", FleetConfig(tls=tls))
+        Prometheus("http://127.0.0.1:1", checked(FleetConfig, {"tls": tls}))

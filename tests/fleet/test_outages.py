@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.fleet.verdict import Fleet
@@ -62,7 +63,7 @@ def test_a_slow_prometheus_is_given_up_on(past):
         released = threading.Event()
         front.change = lambda *answer: released.wait(DEADLINE) and answer
         with pytest.raises(FabricwatchError, match=r"no complete answer within 0.2 s \(fleet.timeout\)"):
-            Fleet(front.url, Config(fleet={"timeout": 0.2})).judge()
+            Fleet(front.url, checked(Config, {"fleet": {"timeout": 0.2}})).judge()
         released.set()
 
 

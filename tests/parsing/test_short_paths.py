@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fabricwatch.events import Fault
 from fabricwatch.parsing.job import routines
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.tables import ProgressLine
@@ -23,8 +24,16 @@ INFO = [
     "Channel 00/0 : 1[1] -> 2[2] [send] via NET/IB/0/GDRDMA", "Connected all trees", "Using network IB",
     "Bootstrap: Using eth0:10.0.0.1<0>", "NCCL_ALGO set by environment to Ring", "NCCL version 2.27.5",
 ]  # fmt: skip
+WARNINGS = ["NET/IB : Got async event : port error", "Cuda failure 2 'out of memory'", "Something new on 12"]
+
+
+def warn(message, host="gpu-a01"):
+    return info(message, host).replace("NCCL INFO", "transport/net_ib.cc:115 NCCL WARN")
+
+
 PASSAGES = [
     *([line] for line in LINES), *([info(message, host)] for message in INFO for host in ("gpu-a01", "n2")),
+    *([warn(message)] for message in WARNINGS), [info(INFO[1], "wandb")], ["n2: step 12 | loss 2.5"],
     ["nothing to see in part 12"], ["wandb: 12 files"], ["==> a.log <==", "NCCL version 2.27.5"],
     ["2019-05-06 07:08:09 begun"], [f"[E302 14:07:11.4 a.cpp:6] {WATCHDOG}"], ["[rank3]: ready"],
     ["RANK=3 LOCAL_RANK=3"], ["Setting OMP_NUM_THREADS environment variable"], ['{"step": 12, "loss": 2.5}'],
@@ -83,6 +92,8 @@ def test_so_do_the_samples(path):
         "a sample that never comes again: {1}",
         "[default3]:" + info("Channel {0}/0 : 1[1] -> 2[2] via P2P/IPC"),
         "[1772460431.0{0}] " + info("Connected to proxy {0}"),
+        "[2026-03-02 14:07:{0}] " + warn("Something new on {0}"),
+        "wandb: step {0} | loss 2.{0}",
         "[2026-03-02 14:07:11.0{0}] " + coll(),
         coll(),
     ],
@@ -96,8 +107,30 @@ def test_ordinary_lines_take_them(wrapper, line, monkeypatch):
     assert events == by_the_general_path(*lines)
 
 
+@pytest.mark.parametrize("label", ["", " 7: ", "[rank{0}]: ", "[default{0}]:"])
+def test_so_do_the_tracebacks_of_many_ranks_and_the_steps_between(label, monkeypatch):
+    general, one = [], Parser._one
+    monkeypatch.setattr(Parser, "_one", lambda *arguments: general.append(1) or one(*arguments))
+    passage = [*trace(), "step 12 | loss 2.5"]
+    lines = [label.format(rank) + line for rank in range(10, 60) for line in passage]
+    events = read(*lines)
+    assert len(general) <= 2 * len(passage)
+    assert sum(isinstance(event, Fault) for event in events) == 50
+    assert events == by_the_general_path(*lines)
+
+
 @pytest.mark.parametrize(
-    "odd", ["", record()[:90], record() + record(1), record(9), coll(), record(2) + "\r"]
+    "odd",
+    [
+        "",
+        record()[:90],
+        record() + record(1),
+        record(9),
+        coll(),
+        record(2) + "\r",
+        " ",
+        record(1).replace("AllReduce", "Novel"),
+    ],
 )
 def test_a_block_of_inspectors_records(odd):
     lines = [record(0), odd or record(1), record(2, seq=8)]

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Config
 from fabricwatch.daemon.probes import dated
 from fabricwatch.engine import Engine
@@ -133,7 +134,7 @@ class Run(contextlib.ExitStack):
             own = folder / (script.host if apart else "probe")
             if own.name not in self.sidecars:
                 own.mkdir()
-                config = Config(run={"host": own.name})
+                config = checked(Config, {"run": {"host": own.name}})
                 self.sidecars[own.name] = self.sidecar = Sidecar(own, self.start, config)
                 self.callback(self.sidecar.reader.close)
             self.players.append(self.enter_context(Player(build, own, script)))

@@ -10,6 +10,7 @@ import yaml
 
 import fabricwatch
 from fabricwatch.alerting.pages import PAGE
+from fabricwatch.checking import checked
 from fabricwatch.cli import app
 from fabricwatch.config import Config
 from fabricwatch.errors import FabricwatchError
@@ -131,7 +132,7 @@ def test_an_unknown_runbook_lists_the_known_ones_in_one_line(name):
 
 
 def test_every_range_follows_the_window_and_ports_are_judged_twice_in_it():
-    text = render_rules(Config(prometheus={"window": 7}, link={"flap_window": 7}))
+    text = render_rules(checked(Config, {"prometheus": {"window": 7}, "link": {"flap_window": 7}}))
     text = text.replace("transmit_wait:alone[1d]", "")  # a port's own past
     assert set(re.findall(r"(?:\[|offset )(\d+[a-z]+)", text)) == {"7s", "700ms"}
     intervals = {group["name"]: group.get("interval") for group in yaml.safe_load(text)["groups"]}
@@ -183,19 +184,21 @@ def test_a_changed_setting_changes_what_fires(tmp_path, settings, case_name, cou
     (case,) = (case for case in SUITE["tests"] if case["name"].startswith(case_name))
     check = case["alert_rule_test"][-1]
     assert count != len(check["exp_alerts"])
-    expect_firing(tmp_path, Config(**settings), case, check["alertname"], check["eval_time"], count)
+    expect_firing(tmp_path, checked(Config, settings), case, check["alertname"], check["eval_time"], count)
 
 
 @pytest.mark.real_service
 def test_a_short_window_names_a_late_node_within_seconds(tmp_path):
     (case,) = (case for case in SUITE["tests"] if "on the culprit" in case["name"])
-    config = Config(prometheus={"window": 4})
+    config = checked(Config, {"prometheus": {"window": 4}})
     expect_firing(tmp_path, config, {**case, "interval": "1s"}, "NodeLatencyVariance", "12s", 1)
 
 
 @pytest.mark.real_service
 def test_any_job_pattern_survives_yaml_and_promql(tmp_path):
-    config = Config(prometheus={"job": 'gpu\\.\\d+|"q": #<window>|\n\x85\u2028é🙂', "down_for": 0.0001})
+    config = checked(
+        Config, {"prometheus": {"job": 'gpu\\.\\d+|"q": #<window>|\n\x85\u2028é🙂', "down_for": 0.0001}}
+    )
     case = {"interval": "1s", "input_series": [{"series": 'up{job="gpu.7"}', "values": "0 0 0"}]}
     expect_firing(tmp_path, config, case, "FabricwatchDown", "2s", 1)
 

@@ -4,8 +4,9 @@ All figures are medians, so that a stumble changes nothing, and shares of wall t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from statistics import fmean, median, median_low
+
+from msgspec import Struct, field
 
 from fabricwatch.diagnosis.evidence.layout import Layout
 from fabricwatch.diagnosis.evidence.timings import Samples, Timings
@@ -14,8 +15,7 @@ LEAST_SAMPLES = 3
 REACH = 0.6  # steps around a late sample within which another is of the same step
 
 
-@dataclass(slots=True)
-class Standing:
+class Standing(Struct):
     """One rank's figures."""
 
     busy: float  # in all communication
@@ -27,9 +27,9 @@ class Standing:
         default_factory=dict
     )  # its replicas' mean wait for anybody, by operation
     spread_rise: float = 0.0  # of all those, above other times
-    by_op: dict[str, float] = field(default_factory=dict)
+    by_op: dict[str, float] = {}
     consistent: set[str] = field(default_factory=set)
-    at_other_times: dict[str, float] = field(default_factory=dict)  # the same, outside the periods
+    at_other_times: dict[str, float] = {}  # the same, outside the periods
     worst: tuple[float, Samples, int] | None = None  # its greatest lateness, the series, and its rank there
 
     @property

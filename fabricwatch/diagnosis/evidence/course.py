@@ -6,9 +6,10 @@ So every marker is kept, and their order decides which one speaks for the job.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from fabricwatch import events as e
 from fabricwatch.config import StallConfig
@@ -28,8 +29,7 @@ class End(NamedTuple):
     at: Moment
 
 
-@dataclass
-class Course:
+class Course(Struct, dict=True):
     now: float  # how far the job has been watched
     first_seen: float
     moved: float  # its latest progress; 0 if none has a time

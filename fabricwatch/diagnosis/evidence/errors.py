@@ -6,8 +6,10 @@ or it is the noise of shutting down after the job completed.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from textwrap import shorten
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.course import Course
@@ -29,8 +31,7 @@ _SAVES = re.compile(r"save|checkpoint")
 OWN_ROLES = ("setup", "crash", "exception")
 
 
-@dataclass(slots=True)
-class Error:
+class Error(Struct):
     """A line that matched a signature."""
 
     event: e.Fault
@@ -87,8 +88,7 @@ class Error:
         return (f" ({place})" if place else "") + (f": {self.message}" if self.message else "")
 
 
-@dataclass(slots=True)
-class Wait:
+class Wait(Struct):
     """A rank's report that it gave up on a collective."""
 
     event: e.Timeout

@@ -5,8 +5,9 @@ adapter in ``adapters``. Nothing after the adapter asks where a position came fr
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from fabricwatch.diagnosis.evidence.quotes import Quotable
 from fabricwatch.diagnosis.evidence.roster import Who
@@ -21,8 +22,7 @@ class Call(NamedTuple):
     is_mutual: bool = False
 
 
-@dataclass(slots=True)
-class Position:
+class Position(Struct):
     who: Who
     shown_by: Quotable | None
     queued: int | None = None  # None where its count does not compare with its peers'
@@ -31,7 +31,7 @@ class Position:
     whole: bool = False  # the source shows all of this rank's unfinished work
     still: bool = False  # the source shows that it had stopped here, and was not just passing
     health: Literal["answers", "silent", "dead"] = "answers"
-    calls: Mapping[int, Call] = field(default_factory=dict)  # by number from 1, where they are known
+    calls: Mapping[int, Call] = {}  # by number from 1, where they are known
     tally: Mapping[str, int] | None = None  # calls by operation, where their order is not known
     # For its latest calls here, newest first: how many calls its process has made since, in any group.
     order: tuple[int, ...] = ()
@@ -48,8 +48,7 @@ class Position:
         return (self.finished or 0) + 1 if in_a_call else self.queued
 
 
-@dataclass(slots=True)
-class Lockstep:
+class Lockstep(Struct):
     """Ranks that must make the same calls: a group's members, or the two ends of a Send and its Recv."""
 
     name: str

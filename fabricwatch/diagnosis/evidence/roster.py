@@ -6,9 +6,10 @@ that a pod prints goes no further than this.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from fabricwatch import events as e
 from fabricwatch.diagnosis.evidence.quotes import Quotable
@@ -63,13 +64,12 @@ def number(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() and len(text) <= MAX_DIGITS else None
 
 
-@dataclass(slots=True)
-class Participant:
+class Participant(Struct):
     """One of a job's processes."""
 
     who: Who
     source: str
-    facts: Mapping[str, e.Setup] = field(default_factory=dict)  # from NCCL's start-up
+    facts: Mapping[str, e.Setup] = {}  # from NCCL's start-up
     gpu: int | None = None
     bus_id: str | None = None
     has_communicator: bool = False
@@ -78,16 +78,15 @@ class Participant:
     pod: str | None = None  # the name that it prints, where that is not its node's
 
 
-@dataclass
-class Roster:
+class Roster(Struct, dict=True):
     processes: Mapping[str, Participant]
     hosts: set[str]
     size: int  # of the largest communicator; 0 if none was seen
     spans_nodes: bool
     # The RDMA devices that a process is known to use or, without a pid, those of its host.
     devices: Callable[[str | None, int | None], list[str]]
-    writers: Mapping[str, Iterable[str]] = field(default_factory=dict)  # each source's processes
-    nodes: Mapping[str, str] = field(default_factory=dict)  # by the names that pods print
+    writers: Mapping[str, Iterable[str]] = {}  # each source's processes
+    nodes: Mapping[str, str] = {}  # by the names that pods print
     timed: Mapping[str, Participant] = field(
         default_factory=dict
     )  # ranks that traces and dumps give timings of

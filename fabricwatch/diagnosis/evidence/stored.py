@@ -18,8 +18,9 @@ from fabricwatch.diagnosis.evidence.roster import Participant, Roster, Who
 from fabricwatch.diagnosis.evidence.stored_calls import StoredCalls
 from fabricwatch.diagnosis.evidence.timings import Steps, Timings, timings_of
 from fabricwatch.parsing.tables import Signature
-from fabricwatch.state.job import Job, Process, Recorded, devices_of
+from fabricwatch.state.job import Job, Recorded
 from fabricwatch.state.jobs import process_key
+from fabricwatch.state.processes import Process, devices_of
 from fabricwatch.state.state import State
 from fabricwatch.verdict import Evidence
 

@@ -11,7 +11,8 @@ from fabricwatch.diagnosis.evidence.positions import Call
 from fabricwatch.diagnosis.evidence.roster import Roster, Who
 from fabricwatch.events import Collective
 from fabricwatch.state.call_order import Line, order_by_member
-from fabricwatch.state.job import WINDOW, Dispute, Group, Job, Member
+from fabricwatch.state.groups import WINDOW, Dispute, Group, Member
+from fabricwatch.state.job import Job
 from fabricwatch.state.jobs import process_key
 
 CUT_SHORT_CALLS = 4  # by which its peers must have gone on, before a log counts as cut short

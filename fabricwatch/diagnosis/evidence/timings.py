@@ -5,8 +5,9 @@ and the fleet cuts the sidecars' running totals into rounds.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct
 
 from fabricwatch.diagnosis.evidence.quotes import Quotable
 from fabricwatch.state.latency import Latency
@@ -26,8 +27,7 @@ class Latest(NamedTuple):
     shown_by: Quotable
 
 
-@dataclass(slots=True)
-class Samples:
+class Samples(Struct):
     """The recent times of one operation in one communicator, oldest first."""
 
     comm: str
@@ -85,12 +85,11 @@ class Team(NamedTuple):
     recurs: bool = True  # it is part of the step, and not only of start-up or a save
 
 
-@dataclass
-class Timings:
+class Timings(Struct):
     step: float = 0.0  # the length of a round; 0 before the first has closed
-    series: list[Samples] = field(default_factory=list)  # those that are still part of the step
-    teams: list[Team] = field(default_factory=list)
-    loads: Mapping[str, Load] = field(default_factory=dict)
+    series: list[Samples] = []  # those that are still part of the step
+    teams: list[Team] = []
+    loads: Mapping[str, Load] = {}
     pipelined: bool = False  # Send and Recv are timed too
     ends: Sequence[float] = ()  # of the rounds in the loads
     all_to_all: bool = False

@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.errors import Error, quote_errors

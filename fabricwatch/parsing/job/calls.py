@@ -3,27 +3,29 @@
 The first record of each kind takes the general path, which fills the caches here. The rest are cut up by
 one pattern for the whole block, and cost a few look-ups each. Every part of such a line is looked up or
 checked, so both paths give the same events. A block of nothing but such records is read column by column,
-which takes half the time again.
+which takes half the time again, and may stay in that form (see ``batches``).
 """
 
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable
-from itertools import count, repeat
-from operator import add, itemgetter
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import NamedTuple, cast
 
 from fabricwatch.events import Collective, Event
+from fabricwatch.parsing.job.batches import Kind, as_batches, as_events
 from fabricwatch.parsing.job.nccl import BUFFERS, CallFields
-from fabricwatch.parsing.lines.stamps import Stamp, last_seconds
+from fabricwatch.parsing.lines.stamps import Stamp, decode_numbers
 from fabricwatch.parsing.lines.wrappers import WrapperStamps
+from fabricwatch.parsing.word_index import ZEROS
 
 MAX_CACHED = 65_536
 MAX_LINE = 1024
 
 _WHO = re.compile(r"(?:\S*[\]>]:)?([\w-]+)[\w.-]*:\d+:\d+ \[-?\d+\] NCCL INFO [A-Za-z]+", re.ASCII)
 _RECORD = re.compile(rf": opCount [0-9a-f]*+ sendbuff {BUFFERS.pattern} count (.*+)\n")
+_ANY_TENS = 100_000_000  # for stamps whose time is not used
 
 Seconds = dict[str, tuple[float, int, float, str]]  # see ``Calendar.seconds``
 # Reads lines by the general path, from the given number on. Returns the number of the last, and whether
@@ -45,9 +47,28 @@ class PlainRecord(NamedTuple):
     outranked: bool  # the time is that of a container runtime's wrapper, and not that stamp's
 
 
+class _Kinds(dict[tuple[str, str], Kind]):
+    """The kinds of record, by their caller's text and their tail. Raises KeyError if either is unknown."""
+
+    def __init__(
+        self, source: str, callers: dict[str, _Caller], zone: str, tails: dict[str, CallFields]
+    ) -> None:
+        self._source, self._callers, self._zone, self._tails = source, callers, zone, tails
+
+    def __missing__(self, key: tuple[str, str]) -> Kind:
+        host, pid, op, zone = self._callers[key[0]]
+        if zone != self._zone:
+            raise KeyError(key)
+        if len(self) >= MAX_CACHED:
+            self.clear()
+        kind = self[key] = Kind(host, self._source, pid, op, *self._tails[key[1]])
+        return kind
+
+
 class Calls:
-    def __init__(self, source: str, seconds: Seconds, wrapper: WrapperStamps | None):
-        self._source, self._seconds, self._wrapper = source, seconds, wrapper
+    def __init__(self, source: str, seconds: Seconds, wrapper: WrapperStamps | None, in_batches: bool):
+        self._source, self._seconds, self._wrapper, self._in_batches = source, seconds, wrapper, in_batches
+        self._kinds: dict[str | None, _Kinds] = {}  # by the zone's text; None for records without a stamp
         # A record's lead is all of its line before ": opCount". Its tail is all after the buffers.
         self._tails: dict[str, CallFields] = {}
         self._unstamped: dict[str, _Caller] = {}  # by the whole lead
@@ -66,37 +87,35 @@ class Calls:
         outer = self._wrapper.times() if self._wrapper else None
         if ready and pieces and (calls := self._all_at_once(pieces[::2], pieces[1::2], number, outer)):
             events += calls
-            number, cached = number + len(calls), len(calls)
+            cached = len(pieces) // 2
+            number += cached
         else:
             number, cached = self._one_by_one(text, pieces, number, ready, outer, others, events)
         return others(last, number, events)[0], cached
 
     def _all_at_once(
         self, leads: list[str], tails: list[str], first: int, outer: list[float | None] | None
-    ) -> list[Event] | None:
+    ) -> Sequence[Event] | None:
         """Reads records that follow each other. Returns None unless all are of known kinds, and stamped alike."""
-        source, known = self._source, self._tails
-        times: Iterable[float | None] = outer or repeat(None)
+        times, zone = outer, None
         try:
-            if leads[0] in self._unstamped:
-                callers, zone = map(self._unstamped.__getitem__, leads), ""
-            elif stamped := self._stamps_at_once(leads):
+            if leads[0] not in self._unstamped:
+                if not (stamped := self._stamps_at_once(leads)):
+                    return None
                 own, end, zone = stamped
-                callers, times = map(self._callers.__getitem__, map(itemgetter(end), leads)), own or times
-            else:
-                return None
-            calls: list[Event] = [
-                Collective(time, host, source, line, pid, op, size, kind, total, root, comm, ranks)
-                for line, time, (host, pid, op, after), (size, kind, total, root, comm, ranks) in zip(
-                    count(first), times, callers, map(known.__getitem__, tails)
-                )
-                if after == zone
-            ]
+                leads = list(map(itemgetter(end), leads))
+                times = cast("list[float | None] | None", own) or outer
+            if (known := self._kinds.get(zone)) is None:
+                callers = self._unstamped if zone is None else self._callers
+                known = self._kinds[zone] = _Kinds(self._source, callers, zone or "", self._tails)
+            kinds = list(map(known.__getitem__, zip(leads, tails, strict=True)))
         except KeyError:
             return None
-        return calls if len(calls) == len(leads) else None
+        if self._in_batches and (times is not outer or all(outer or ())):
+            return as_batches(kinds, cast("list[float] | None", times), first)
+        return as_events(kinds, times, first)
 
-    def _stamps_at_once(self, leads: list[str]) -> tuple[Iterable[float | None] | None, slice, str] | None:
+    def _stamps_at_once(self, leads: list[str]) -> tuple[list[float] | None, slice, str] | None:
         """Reads the stamps of many leads. Returns None unless all are known, and written alike.
 
         It returns their times, the part of a lead that names its caller, and the zone's text. The times are None
@@ -105,16 +124,19 @@ class Calls:
         cut = leads[0].rfind(".") - 1
         if leads[0][:cut] not in self._seconds or leads[-1][:cut] not in self._seconds:
             return None
-        starts = list(map(itemgetter(slice(cut)), leads))
-        stamps = {start: self._seconds[start] for start in set(starts)}
-        _, width, scale, zone = stamps[starts[0]]
+        _, width, scale, zone = self._seconds[start := leads[0][:cut]]
         end = cut + 2 + width
-        if any(stamp[1:] != (width, scale, zone) for stamp in stamps.values()):
+        # With each start replaced by the tens of its time, the stamps are plain numbers.
+        numbers = "".join(map(itemgetter(slice(end)), leads))
+        starts = {start} if leads[-1].startswith(start) else set(map(itemgetter(slice(cut)), leads))
+        for start in starts:
+            whole, *form = self._seconds[start]
+            if form != [width, scale, zone] or whole % 10:
+                return None
+            numbers = numbers.replace(start, f",{int(whole) // 10 or _ANY_TENS}")
+        if numbers.encode().translate(ZEROS) != (b",0000000000." + b"0" * width) * len(leads):
             return None
-        if not (seconds := last_seconds(list(map(itemgetter(slice(cut, end)), leads)))):
-            return None
-        wholes = map(itemgetter(0), map(stamps.__getitem__, starts))
-        return None if scale == math.inf else map(add, wholes, seconds), slice(end, None), zone
+        return None if scale == math.inf else decode_numbers(f"[{numbers[1:]}]"), slice(end, None), zone
 
     def _one_by_one(
         self,

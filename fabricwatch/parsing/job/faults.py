@@ -80,12 +80,13 @@ class Faults:
             self.explained_at = fault.line
         return [fault]
 
-    def last_words(self, end: JobEnd) -> list[Event]:
-        """Returns the error that a process logged just before it exited, if nothing else says why it did."""
+    def before(self, event: Event) -> list[Event]:
+        """Takes in a progress line's event. If it is an exit that nothing explains, returns the last logged error."""
         logged, self.logged = self.logged, None
-        if not logged or end.outcome != "failed" or not _OWN_EXIT.search(end.text):
+        has_failed = isinstance(event, JobEnd) and event.outcome == "failed" and _OWN_EXIT.search(event.text)
+        if not logged or not has_failed:
             return []
-        is_alone = self.explained_at < end.line - LAST_WORDS <= logged.line
+        is_alone = self.explained_at < event.line - LAST_WORDS <= logged.line
         return self._noted(logged) if is_alone else []
 
     def of_nccl(self, text: str, at: Origin, pid: int | None, location: str = "") -> list[Event]:

@@ -7,8 +7,10 @@ record's bandwidth is too low. Before 2.30 a group cannot be told from calls tha
 counts once for each of its calls.
 """
 
+import io
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -61,7 +63,18 @@ class _Record(msgspec.Struct, gc=False):
     p2p_perf: _PointToPoint | None = None
 
 
-_decoder = msgspec.json.Decoder(_Record)
+class _UsualCollective(_Collective):
+    """With names that need not be built, hashed and freed again for each record."""
+
+    coll: Literal["AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "AlltoAll"]
+    coll_timing_source: Literal["kernel_gpu", "kernel_cpu", "collective_cpu", "unknown"] = "unknown"
+
+
+class _UsualRecord(_Record):
+    coll_perf: _UsualCollective | None = None
+
+
+_decoder, _usual_decoder = msgspec.json.Decoder(_Record), msgspec.json.Decoder(_UsualRecord)
 _normal_id = lru_cache(maxsize=16384)(normal_id)
 
 
@@ -71,19 +84,19 @@ def parse_record(text: str, source: str, line: int) -> Timing:
         record = _decoder.decode(text)
     except msgspec.DecodeError as error:
         raise ValueError(f"Inspector record: {error}") from None
-    return _timing(record, source, line)
+    return _timings([record], source, line)[0]
 
 
 def parse_records(text: str, source: str, first: int) -> list[Timing] | None:
-    """Reads lines that are all whole records, at once. Returns None if any is something else."""
+    """Reads lines that are all whole records of the usual kinds, at once. Returns None if any is something else."""
     if not text.endswith("\n"):
         return None
+    # This finds the lines' ends several times as quickly as str's own methods.
+    records = map(_usual_decoder.decode, io.BytesIO(text.encode()))
     try:
-        records = _decoder.decode_lines(text)
-        timings = [_timing(record, source, line) for line, record in enumerate(records, first)]
+        return _timings(records, source, first)
     except (ValueError, RecursionError):
         return None
-    return timings if len(timings) == text.count("\n") else None
 
 
 def _unwrapped(size: int) -> int:
@@ -93,24 +106,33 @@ def _unwrapped(size: int) -> int:
     return 2**64 - size
 
 
-def _timing(record: _Record, source: str, line: int) -> Timing:
-    head, meta = record.header, record.metadata
-    if head.rank >= head.n_ranks:
-        raise ValueError("Inspector record: rank is not below n_ranks")
-    time = meta.dump_timestamp_us / 1e6 if meta.dump_timestamp_us else None
-    host, comm = short_host(meta.hostname), _normal_id(head.id)
-    if c := record.coll_perf:
-        size = c.coll_msg_size_bytes
-        return Timing(
-            time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
-            c.coll, c.coll_sn, size if size < MAX_BYTES else _unwrapped(size), c.coll_exec_time_us / 1e6,
-            c.coll_timing_source, None, None, head.comm_name is not None,
-        )  # fmt: skip
-    if p := record.p2p_perf:
-        size = p.p2p_msg_size_bytes
-        return P2pTiming(
-            time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
-            p.p2p, p.p2p_sn, size if size < MAX_BYTES else _unwrapped(size), p.p2p_exec_time_us / 1e6,
-            p.p2p_timing_source, None, p.p2p_peer, True,
-        )  # fmt: skip
-    raise ValueError("Inspector record: no coll_perf or p2p_perf")
+def _timings(records: Iterable[_Record], source: str, first: int) -> list[Timing]:
+    timings: list[Timing] = []
+    name = host = ""
+    comms: dict[str, str] = {}
+    for line, record in enumerate(records, first):
+        head, meta = record.header, record.metadata
+        if head.rank >= head.n_ranks:
+            raise ValueError("Inspector record: rank is not below n_ranks")
+        if meta.hostname != name:
+            name, host = meta.hostname, short_host(meta.hostname)
+        comm = comms.get(head.id) or comms.setdefault(head.id, _normal_id(head.id))
+        time = meta.dump_timestamp_us / 1e6 if meta.dump_timestamp_us else None
+        if c := record.coll_perf:
+            size = c.coll_msg_size_bytes
+            timing = Timing(
+                time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
+                c.coll, c.coll_sn, size if size < MAX_BYTES else _unwrapped(size), c.coll_exec_time_us / 1e6,
+                c.coll_timing_source, None, None, head.comm_name is not None,
+            )  # fmt: skip
+        elif p := record.p2p_perf:
+            size = p.p2p_msg_size_bytes
+            timing = P2pTiming(
+                time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
+                p.p2p, p.p2p_sn, size if size < MAX_BYTES else _unwrapped(size), p.p2p_exec_time_us / 1e6,
+                p.p2p_timing_source, None, p.p2p_peer, True,
+            )  # fmt: skip
+        else:
+            raise ValueError("Inspector record: no coll_perf or p2p_perf")
+        timings.append(timing)
+    return timings

@@ -6,27 +6,23 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fabricwatch.events import Channel, Collective, Event, Fault, JobEnd, Loss, NcclWarning, Setup, short_host
+from fabricwatch.events import Collective, Event, Fault, Loss, NcclWarning, Setup, short_host
 from fabricwatch.parsing.job import nccl, pytorch
 from fabricwatch.parsing.job.calls import PlainRecord
 from fabricwatch.parsing.job.faults import Faults, Writer, amended
-from fabricwatch.parsing.job.heads import MAX_HEAD, Heads
 from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
 from fabricwatch.parsing.job.ras import RasText
-from fabricwatch.parsing.job.routines import CHANNEL, Routine, has_year, routines_of, starts_plainly
+from fabricwatch.parsing.job.routines import routines_of
 from fabricwatch.parsing.job.stacks import StackText
 from fabricwatch.parsing.job.tracebacks import Place, Tracebacks
-from fabricwatch.parsing.job.trainers import progress_events
-from fabricwatch.parsing.lines.hosts import OPENING, HostNames, Sighting
+from fabricwatch.parsing.lines.hosts import HostNames, Sighting
 from fabricwatch.parsing.lines.labels import Labels, Tasks, split_labels
 from fabricwatch.parsing.lines.stamps import Stamp, Stamps, overhang
-from fabricwatch.parsing.tables import ProgressLine, Tables
-from fabricwatch.parsing.word_index import HEX_ZEROS, ZEROS
+from fabricwatch.parsing.tables import Tables
 
 MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as evidence
 RECORDS_WITHIN = 1 << 16  # how far into a line NCCL's records are looked for
-MAX_PREFIXES = 4096
 MAX_WRITERS = 100_000
 
 _LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN)\b ?")
@@ -36,12 +32,11 @@ _FULL_NAME = re.compile(r"[A-Za-z][\w-]*(?:\.[A-Za-z][\w-]*)+", re.ASCII)
 _ALIAS = re.compile(r"([A-Za-z0-9][\w.-]{0,252}): (?:\[[^\]]{1,64}\] )?", re.ASCII)
 _TORN_PREFIX = re.compile(r"(?:^|[\s\]:])([\w.-]+):(?:\d+:)?$", re.ASCII)
 
-OuterStamp = Callable[[int], Stamp | None] | None  # the stamp of a line's wrapper, by the line's number
 Process = tuple[str | None, int | None]
 
 
-def _best(own: Stamp | None, outer: Stamp | None) -> Stamp | None:
-    """The writer's own stamp, unless it lacks the zone that a container runtime's has."""
+def best_stamp(own: Stamp | None, outer: Stamp | None) -> Stamp | None:
+    """Returns the writer's own stamp, unless it lacks the zone that a container runtime's has."""
     return own if own and (own.zoned or not outer) else outer
 
 
@@ -49,152 +44,50 @@ def _has_text(lead: str, stamp: Stamp | None) -> bool:
     return bool((lead[: stamp.start] + lead[stamp.end :] if stamp else lead).strip(" []"))
 
 
-def _is_plain(message: str) -> bool:
-    """Whether an INFO message is nothing more, and tells nothing about whose it is."""
-    if "NCCL " in message or ": opCount " in message or ".cpp:" in message or '{"' in message:
-        return False
-    return "x across cluster]" not in message and not OPENING.match(message)
-
-
 class Messages:
     def __init__(self, tables: Tables, stamps: Stamps, source: str, problem: Callable[[str], None]) -> None:
         self._tables, self._stamps, self._source, self._problem = tables, stamps, source, problem
-        self._hosts, self._routines = HostNames(), routines_of(tables)
+        self.hosts, self._routines = HostNames(), routines_of(tables)
         self._aliases: set[str] = set()  # what pdsh calls hosts that call themselves something else
-        self._tasks = Tasks()
+        self.tasks = Tasks()
         self._pytorch = pytorch.PyTorchMessages()
-        self._benchmarks = NcclTests(self._hosts)
+        self._benchmarks = NcclTests(self.hosts)
         self._stacks = StackText()
         self._ras = RasText(source)
         self._writers: dict[str, Process] = {}  # as far as a launcher label stands for one host or process
-        self._last_host: str | None = None
+        self.last_host: str | None = None
         self._folded = False
-        self._tracebacks, self._faults = Tracebacks(), Faults(tables)
+        self.tracebacks, self.faults = Tracebacks(), Faults(tables)
         self._first_death: Fault | None = None  # a task's, while it is not known whether tasks are ranks
         self._first_task = 0
         self.held: tuple[Labels, Origin] | None = None
-        # What the latest line was, for the short paths: one whole NCCL record, or a routine line with its
-        # labels and whether it had a stamp.
+        # What the latest line was, for the short paths: one whole NCCL record, a line that nothing claimed, or
+        # a line of a traceback.
         self.plain_record: PlainRecord | None = None
-        self.routine: tuple[Labels, bool] | None = None
+        self.routine: Labels | None = None
+        self.reported: Labels | None = None
         self.unread_stamp = ""  # the latest skipped line whose stamp has a year to lend
-        self._heads = Heads()
-        self._prefixes: dict[str, Labels] = {}  # routine lines' labels, by their text
-        self._has_stamp = False
 
     @property
     def listens_until(self) -> float:
-        """The last line that some parser must see, whatever it looks like."""
+        """The last line that some parser must see, whatever it looks like. Tracebacks have their own."""
         if self._stacks.open or self._benchmarks.has_open_row or self._pytorch.failed:
             return math.inf
-        return max(self._tracebacks.until, self._ras.until)
+        return self._ras.until
 
     def catch_up(self) -> None:
         """Reads the stamp that a short path has left unread."""
         if self.unread_stamp:
-            self._stamps.find(self._labels(self.unread_stamp).body)
+            self._stamps.find(self.labels(self.unread_stamp).body)
             self.unread_stamp = ""
 
-    def skip(self, line: str) -> Labels | None:
-        """Passes over a line that nothing takes an interest in. Returns None if it needs the general path."""
-        labels = self._labels(line)
-        if len(line) - len(labels.body) > MAX_HEAD or not starts_plainly(line, labels):
-            return None
-        if self._routines.may_matter(line, labels.body[:MAX_MESSAGE].strip()):
-            return None
-        self._tasks.rank(labels)
-        if has_year(labels):
-            self.unread_stamp = line
-        return labels
-
-    def repeat(
-        self, routine: Routine, line: str, number: int, outer: OuterStamp, events: list[Event]
-    ) -> bool | None:
-        """Reads a line of a known shape, and says whether a row matched it.
-
-        Returns None if its digits make it no routine line after all.
-        """
-        text, labels = line[routine.text], None
-        if routine.checks_labels:
-            labels = self._labels(line)
-            if len(line) - len(labels.body) != routine.labelled:
-                return None
-            self._tasks.rank(labels)
-        if routine.signatures and self._tables.signatures.follow(routine.signatures, text):
-            return None
-        if not (found := self._tables.progress.follow(routine.progress, text)):
-            self.unread_stamp = line if routine.lends_year else self.unread_stamp
-            return False
-        stamp = outer(number) if outer else None
-        if routine.labelled or routine.dated:
-            if routine.lends_year:
-                self.unread_stamp = ""
-            elif self.unread_stamp and routine.dated:
-                self.catch_up()
-            labels = labels or self._known_labels(line, routine.labelled)
-            writer = self._writer(labels, self._tasks.known_rank(labels), number, stamp, routine.dated)
-        else:
-            writer = Writer(Origin(stamp.time if stamp else None, None, self._source, number), None, None)
-        events += self._progress(found[0], found[1], text, writer)
-        return True
-
-    def _known_labels(self, line: str, length: int) -> Labels:
-        """Returns the labels of a line, given how long they are."""
-        if not length:
-            return Labels("", line)
-        if labels := self._prefixes.get(line[:length]):
-            return replace(labels, body=line[length:])
-        labels = self._labels(line)
-        if not labels.stamp and len(line) - len(labels.body) == length and len(self._prefixes) < MAX_PREFIXES:
-            self._prefixes[line[:length]] = replace(labels, body="")
-        return labels
-
-    def remember_record(self, line: str, record: PlainRecord) -> None:
-        """Learns whose records start as this line does."""
-        head, found, _ = line.partition(" NCCL INFO ")
-        if found and self._hosts.is_settled(record.host):
-            self._heads.remember(head, record)
-
-    def repeat_record(self, line: str, number: int, outer: OuterStamp, events: list[Event]) -> bool:
-        """Reads an INFO record of a known process. Returns False if it needs the general path."""
-        head, _, message = line.partition(" NCCL INFO ")
-        if not (known := self._heads.unstamped.get(head) or self._heads.find(head)):
-            return False
-        host, pid, width, dated = known
-        # With its level, a message's shape is that of no other line.
-        shape = line[len(head) :].encode().translate(HEX_ZEROS if "0x" in message else ZEROS)
-        routine = self._routines.by_shape.get(shape)
-        found: list[Event]
-        if routine and routine.is_idle:
-            found = []
-        elif routine is CHANNEL:
-            found = (
-                [Channel(None, host, self._source, number, pid, *to)] if (to := nccl.channel(message)) else []
-            )
-        elif _is_plain(message):
-            found = self._message(message, "INFO", Origin(None, host, self._source, number), pid, "")
-            if not routine:
-                self._routines.learn_record(shape, message)
-        else:
-            return False
-        self._last_host = host
-        if not found:
-            self.unread_stamp = head if dated else self.unread_stamp
-            return True
-        stamp = outer(number) if outer else None
-        if stamp := self._record_stamp(head[:-width], stamp)[0] if dated else stamp:
-            for event in found:
-                event.time = stamp.time
-        events += found
-        return True
-
-    def _record_stamp(self, lead: str, outer: Stamp | None) -> tuple[Stamp | None, Stamp | None, Labels]:
+    def record_stamp(self, lead: str, outer: Stamp | None) -> tuple[Stamp | None, Stamp | None, Labels]:
         """Returns a record's time, the stamp in the text before its host, and that text's labels."""
         self.catch_up()
-        labels = self._labels(lead)
+        labels = self.labels(lead)
         own = self._stamps.find(labels.body) if labels.body else None
         placed = own and own.moved(len(lead) - len(labels.body))
-        return _best(placed, labels.stamp or outer), own, labels
+        return best_stamp(placed, labels.stamp or outer), own, labels
 
     def parse(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
         """None if nothing in the line is recognised."""
@@ -203,7 +96,7 @@ class Messages:
             events = self._other(line[: MAX_MESSAGE + 1024], number, outer)
         else:
             events = self.close_message() + self._records(line, levels, number, outer)
-            self.routine = None
+            self.routine = self.reported = None
         if len(line) > RECORDS_WITHIN and ": opCount " in line[RECORDS_WITHIN:]:
             self.plain_record = None
             events = [*(events or []), Loss(None, None, self._source, number, "torn", line[-MAX_MESSAGE:])]
@@ -219,8 +112,12 @@ class Messages:
         held, self.held = self.held, None
         return (self._pytorch.parse(held[0].body, held[1], held[0].rank) or []) if held else []
 
-    def _labels(self, line: str) -> Labels:
-        return split_labels(line, self._hosts.known, self._stamps, self._aliases)
+    def labels(self, line: str) -> Labels:
+        return split_labels(line, self.hosts.known, self._stamps, self._aliases)
+
+    def is_a_label(self, word: str) -> bool:
+        """Says whether a word with a colon after it is pdsh's label for a host of this source."""
+        return word in self.hosts.known or word in self._aliases
 
     def _records(
         self, line: str, levels: list[re.Match[str]], number: int, outer: Stamp | None
@@ -233,22 +130,22 @@ class Messages:
             message = line[level.end() : level.end() + 32]
             lead = line[start : level.start()]
             lead, (host, pid), location = self._prefix(lead, message, number, earlier is not None)
-            stamp, own, labels = self._record_stamp(lead, outer)
+            stamp, own, labels = self.record_stamp(lead, outer)
             if earlier:
-                events += self._message(lead, *earlier)
+                events += self.message(lead, *earlier)
             elif _has_text(labels.body, own):
                 events += self._other(lead[: MAX_MESSAGE + 1024], number, outer) or []
-            elif len(levels) == 1 and host and not location and level[1] == "INFO":
+            elif len(levels) == 1 and host and level[1] == ("WARN" if location else "INFO"):
                 written = own and own.moved(len(lead) - len(labels.body)) if stamp is outer else stamp
                 self.plain_record = PlainRecord(host, pid, written, bool(outer) and stamp is outer)
             if host and not earlier:
                 self._note_writer(labels.writer, host, pid)
                 if ": opCount " not in message:
-                    self._last_host = host
+                    self.last_host = host
             at = Origin(stamp.time if stamp else None, host, self._source, number)
             earlier, start = (level[1], at, pid, location), level.end()
         assert earlier
-        return events + self._message(line[start : start + 2 * MAX_MESSAGE], *earlier)
+        return events + self.message(line[start : start + 2 * MAX_MESSAGE], *earlier)
 
     def _prefix(self, text: str, message: str, number: int, follows_record: bool) -> tuple[str, Process, str]:
         """Splits what precedes a level into other text, the process, and a WARN's place in the source."""
@@ -267,15 +164,15 @@ class Messages:
         if "." in name:
             name = short_host(name) if _FULL_NAME.fullmatch(name) else name.rpartition(".")[2]
         follows_text = False
-        if name not in self._hosts.known:
+        if name not in self.hosts.known:
             torn = _TORN_PREFIX.search(lead[-128:])
-            follows_record |= len(matches) > 1 or bool(torn and torn[1] in self._hosts.known)
+            follows_record |= len(matches) > 1 or bool(torn and torn[1] in self.hosts.known)
             follows_record = follows_record or bool(ROW.search(lead[-200:]))
             body = split_labels(lead, (name,), self._stamps, self._aliases).body
             if not follows_record and self._is_alias(body):
                 body = ""
             follows_text = follows_record or _has_text(body, self._stamps.find(body))
-        host = self._hosts.resolve(Sighting(name, int(ids[1]), number, message, follows_text, follows_record))
+        host = self.hosts.resolve(Sighting(name, int(ids[1]), number, message, follows_text, follows_record))
         if host and printed.endswith(host):
             lead += printed[: -len(host)]
         # Without a name before it, the pid may have lost digits too.
@@ -295,7 +192,8 @@ class Messages:
             if known != (host, pid):
                 self._writers[writer] = (host if known[0] == host else None, None)
 
-    def _message(self, text: str, level: str, at: Origin, pid: int | None, location: str) -> list[Event]:
+    def message(self, text: str, level: str, at: Origin, pid: int | None, location: str) -> list[Event]:
+        """Reads what follows the level of one of NCCL's records."""
         events: list[Event] = []
         if ".cpp:" in text and (intruder := pytorch.START.search(text)):
             events = self._other(text[intruder.start() :], at.line, None) or []
@@ -308,7 +206,7 @@ class Messages:
         if level == "WARN":
             return [
                 NcclWarning(*at, pid, text, location or None),
-                *self._faults.of_nccl(text, at, pid, location),
+                *self.faults.of_nccl(text, at, pid, location),
                 *events,
             ]
         if ": opCount " in text or " sendbuff " in text:
@@ -317,11 +215,11 @@ class Messages:
             return [Loss(*at, "torn", text), *events]
         if " -> " in text and not text.startswith(("Channel", "Ring")):
             return events  # tuning, topology and backtraces: frequent, and never a fault's own line
-        return (nccl.set_up(text, at, pid) or self._faults.of_nccl(text, at, pid)) + events
+        return (nccl.set_up(text, at, pid) or self.faults.of_nccl(text, at, pid)) + events
 
     def _other(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
         """A line, or a piece of one, that is not NCCL's own."""
-        labels = self._labels(line)
+        labels = self.labels(line)
         if self.held:
             if line.isspace():
                 return None
@@ -339,18 +237,19 @@ class Messages:
             labels = replace(labels, body=inner.body, rank=labels.rank if inner.rank is None else inner.rank)
         events = self._recognise(labels, number, outer)
         if labels is not whole:
-            self.routine = None
+            self.routine = self.reported = None
         return earlier + (events or []) if earlier else events
 
     def _recognise(self, labels: Labels, number: int, outer: Stamp | None) -> list[Event] | None:
         text = labels.body[:MAX_MESSAGE].rstrip()
-        writer = self._writer(labels, self._tasks.rank(labels), number, outer)
+        writer = self._writer(labels, self.tasks.rank(labels), number, outer)
         ended, in_dump = self._stacks.parse(text, labels.writer, writer)
         events = [] if in_dump else self._line(labels, text, writer)
         return ended + (events or []) if ended else events
 
     def _line(self, labels: Labels, text: str, writer: Writer) -> list[Event] | None:
-        place = self._tracebacks.place(labels, text, writer.at.line)
+        place = self.tracebacks.place(labels, text, writer.at.line)
+        self.reported = labels if place else None
         if (events := self._pytorch.failure_table(text, writer.at)) is not None:
             return events
         if self._pytorch.failed:
@@ -360,34 +259,43 @@ class Messages:
             return []
         if (events := self._known_format(labels, text, writer)) is not None:
             return events
+        return self._by_tables(labels, text, place, writer)
+
+    def plain_line(
+        self, labels: Labels, place: Place | None, number: int, outer: Stamp | None
+    ) -> list[Event] | None:
+        """Reads a line that no parser with code of its own can claim, given its place in a traceback."""
+        self.catch_up()
+        writer = self._writer(labels, self.tasks.rank(labels), number, outer)
+        return self._by_tables(labels, labels.body, place, writer)
+
+    def _by_tables(
+        self, labels: Labels, text: str, place: Place | None, writer: Writer
+    ) -> list[Event] | None:
         text = place.text.strip() if place else text.strip()
-        events = self._report(place, labels, writer) if place else self._faults.of_line(text, writer)
+        events = self._report(place, labels, writer) if place else self.faults.of_line(text, writer)
         if not place and not events:
-            self.routine = labels, self._has_stamp
-        if found := self._tables.progress.match(text):
-            return events + self._progress(*found, text, writer)
+            self.routine = labels
+        if make := self._routines.maker_for(text):
+            event = make(text, *writer.at, writer.rank)
+            return [*events, *self.faults.before(event), event] if event else events
         return events or None
 
-    def _progress(self, row: ProgressLine, groups: dict[str, str], text: str, writer: Writer) -> list[Event]:
-        events = progress_events(row, groups, text, writer.at, writer.rank)
-        if self._faults.logged and events:
-            if isinstance(events[0], JobEnd):
-                return self._faults.last_words(events[0]) + events
-            self._faults.logged = None
-        return events
+    def _writer(self, labels: Labels, rank: int | None, number: int, outer: Stamp | None) -> Writer:
+        stamp = best_stamp(self._stamps.find(labels.body), labels.stamp or outer)
+        host, pid, rank = self.whose(labels, rank)
+        return Writer(Origin(stamp.time if stamp else None, host, self._source, number), pid, rank)
 
-    def _writer(
-        self, labels: Labels, rank: int | None, number: int, outer: Stamp | None, dated: bool = True
-    ) -> Writer:
-        host, pid = self._writers.get(labels.writer, (None, None))
-        own = self._stamps.find(labels.body) if dated else None
-        stamp, self._has_stamp = _best(own, labels.stamp or outer), own is not None
+    def whose(self, labels: Labels, rank: int | None) -> tuple[str | None, int | None, int | None]:
+        """Returns the host, the pid and the rank behind a line's labels."""
+        if not (known := self._writers.get(labels.writer)):
+            return labels.host, labels.pid or None, rank
+        host, pid = known
         # NCCL's name for a host is better than pdsh's address for it.
         host = host if host and labels.host and labels.host[0].isdigit() else labels.host or host
         pid = labels.pid or pid
-        if not pid and labels.writer in self._writers:
-            rank = labels.rank  # NCCL has shown several processes behind this label
-        return Writer(Origin(stamp.time if stamp else None, host, self._source, number), pid, rank)
+        # Without a pid, NCCL has shown several processes behind this label.
+        return host, pid, rank if pid else labels.rank
 
     def _known_format(self, labels: Labels, text: str, writer: Writer) -> list[Event] | None:
         """Tries the formats that have a parser of their own."""
@@ -396,16 +304,16 @@ class Messages:
             self.held = replace(labels, rank=rank), at
             return []
         if (events := self._pytorch.parse(text, at, rank)) is not None:
-            self._faults.explained_at = at.line
+            self.faults.explained_at = at.line
             return events
         if (events := self._benchmarks.parse(text, at)) is not None:
             return events
         if (statuses := self._ras.parse(text, at.line)) is not None:
             return list(statuses)
         if version := nccl.VERSION.match(text):
-            return [Setup(*at._replace(host=at.host or self._last_host), pid, "version", version[1])]
+            return [Setup(*at._replace(host=at.host or self.last_host), pid, "version", version[1])]
         if text.startswith("==> "):
-            self._last_host = None
+            self.last_host = None
         if ": opCount " in text or " sendbuff " in text:
             self._problem("torn_line")
             return [Loss(*at, "torn", text.strip())]
@@ -415,14 +323,14 @@ class Messages:
         """Returns the faults of a line in a traceback, with its task as its rank if tasks seem to be ranks."""
         if labels.pid and labels.writer not in place.report.heading:
             place.report.heading += labels.writer  # vLLM names its workers by their rank
-        events = self._faults.of_report(place, writer)
+        events = self.faults.of_report(place, writer)
         report, task = place.report, labels.task
         if task is None or not events or not report.fault or report.fault.rank is not None:
             return events
         is_death = place.part in ("exception", "abort") and report.uncaught
         if not is_death or labels.writer in self._writers:
             return events
-        if not self._tasks.died(task):
+        if not self.tasks.died(task):
             self._first_death, self._first_task = report.fault, task
             return events
         report.fault.rank = task

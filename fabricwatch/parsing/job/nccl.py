@@ -5,6 +5,7 @@ grow suffixes.
 """
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ _ROUTE = re.compile(
     r"(?:\[(send|receive)\] )?via (?:NET/([^/]{1,40})/(\d{1,4})(\S*)|(P2P|SHM|direct shared memory))",
     re.ASCII,
 )
+LOCATION = re.compile(r"[\w./+-]+:\d+", re.ASCII)  # a warning's place in NCCL's source
 VERSION = re.compile(r"[NR]CCL version (?:: )?(\d+\.\d+\.\d+)")
 _FACTS = [
     ("version", VERSION),
@@ -102,21 +104,20 @@ def set_up(message: str, at: Origin, pid: int | None) -> list[Event]:
         )
     if "comm 0x" in message:
         return _communicator(message, at, pid)
+    facts = _facts(message) if _lists_devices(message) or _ANY_FACT.match(message) else ()
+    return [Setup(at.time, at.host, at.source, at.line, pid, name, value) for name, value in facts]
+
+
+@lru_cache(maxsize=256)  # all ranks say much the same
+def _facts(message: str) -> Sequence[tuple[str, str]]:
     if _lists_devices(message):
         # Merged ports are printed as a group, and an index stands for the whole group.
         devices = " ".join(f"{name}/{link}" for _, name, link in _DEVICE.findall(message))
-        events: list[Event] = [Setup(*at, pid, "rdma_devices", devices)] if devices else []
-        if address := _OUT_OF_BAND.search(message):
-            events.append(Setup(*at, pid, "out_of_band", address[1]))
-        return events
-    if not _ANY_FACT.match(message):
-        return []
+        facts = [("rdma_devices", devices)] if devices else []
+        return [*facts, ("out_of_band", address[1])] if (address := _OUT_OF_BAND.search(message)) else facts
     if match := _SETTING.match(message):
-        return [Setup(*at, pid, match[1], match[2])]
-    for name, pattern in _FACTS:
-        if match := pattern.match(message):
-            return [Setup(*at, pid, name, match[1])]
-    return []
+        return [(match[1], match[2])]
+    return next(([(name, match[1])] for name, pattern in _FACTS if (match := pattern.match(message))), ())
 
 
 def _lists_devices(message: str) -> bool:

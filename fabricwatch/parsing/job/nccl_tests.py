@@ -16,6 +16,7 @@ ROW = re.compile(
     re.ASCII,
 )
 _NUMBER = re.compile(r"-?\d{1,15}(?:\.\d{1,9})?(?:e[+-]?\d\d?)?|N/A", re.ASCII)
+_NUMBERS = re.compile(rf"(?:\s*+(?:{_NUMBER.pattern})(?!\S))*+", re.ASCII)
 _RANK = re.compile(r"#\s+Rank\s+(\d{1,7})\s+(?:Group\s+\d+\s+)?Pid\s+(\d{1,9}) on\s+(\S+) device", re.ASCII)
 _STARTING = re.compile(r"# Collective test starting: (\w+?)(?:_perf)?\b")
 # What ``fabricwatch accept`` writes around the output of a sweep that it launches.
@@ -86,10 +87,8 @@ class NcclTests:
         return None
 
     def _extend(self, text: str) -> list[Event]:
-        for word in text.split():
-            if not _NUMBER.fullmatch(word):
-                break
-            self._numbers.append(word)
+        if numbers := _NUMBERS.match(text):
+            self._numbers += numbers[0].split()
         return self.close() if len(self._results()) >= self._halves * self._width else []
 
     def _results(self) -> list[str]:

@@ -7,7 +7,6 @@ Launchers and helper processes are left out: they never wait for a collective, a
 
 import re
 import sys
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -65,8 +64,7 @@ class Frame(NamedTuple):
         return self.is_python and not installed
 
 
-@dataclass
-class Thread:
+class Thread(msgspec.Struct):
     """What matters of a stack, which is read from its innermost frame outwards."""
 
     innermost: Frame | None = None  # of Python's
@@ -91,13 +89,12 @@ class Thread:
             self.users = frame
 
 
-@dataclass
-class Dump:
+class Dump(msgspec.Struct):
     at: Origin
     pid: int
     rank: int | None
     main: Thread | None = None
-    others: list[Thread] = field(default_factory=list)  # the latest, and one that waits
+    others: list[Thread] = []  # the latest, and one that waits
 
     def thread(self, name: str | None, thread_id: object) -> Thread:
         """Starts the next thread. The first is taken for the main one until another shows that it is."""

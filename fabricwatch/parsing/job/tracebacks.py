@@ -10,6 +10,7 @@ Nothing is held back. Each line is placed at once, and a later line can supersed
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ahocorasick_rs import AhoCorasick
@@ -94,6 +95,25 @@ class Place(NamedTuple):
     report: Report
 
 
+class _Frame(NamedTuple):
+    before: str  # the text before it
+    where: str
+    is_entry: bool
+    is_library: bool
+
+
+def _as_frame(match: re.Match[str]) -> _Frame:
+    path, function = match["path"], match["function"]
+    where = f"{path}:{match['line']}" + (f" in {function}" if function else "")
+    return _Frame(match.string[: match.start()], where, is_entry(path, function), is_library(path))
+
+
+@lru_cache(maxsize=256)  # all ranks print much the same frames
+def _frame_in(text: str) -> _Frame | None:
+    return _as_frame(match) if (match := _FRAME.search(text)) else None
+
+
+@lru_cache(maxsize=256)
 def _lead(text: str) -> tuple[str, int]:
     return CLOCK.subn("", text[:MAX_LEAD].rstrip())
 
@@ -232,15 +252,15 @@ def _reopen(report: Report, quoted: bool) -> None:
 
 
 def _frame(reports: list[Report], text: str, hooked: bool) -> Place | None:
-    if not (match := _FRAME.search(text)):
+    if not (frame := _frame_in(text)):
         return None
-    before = text[: match.start()]
+    before = frame.before
     report = _owner(reports, before)
     if report and report.stage in ("threads", "crashed thread"):
         # faulthandler lists the innermost frame first.
-        if report.stage == "threads" or is_library(match["path"]):
+        if report.stage == "threads" or frame.is_library:
             return Place("code", "", report)
-        report.stage, report.frame = "threads", _where(match)
+        report.stage, report.frame = "threads", frame.where
         return Place("crash site", "", report)
     if not report or (report.stage in ("message", "over") and not report.unended):
         report = _begin(reports, "opened", before)
@@ -249,7 +269,7 @@ def _frame(reports: list[Report], text: str, hooked: bool) -> Place | None:
         report.indent = len(before) - len(before.rstrip())
     if hooked and before == "  ":
         report.dies, report.unended = True, report.unended or 1
-    _enter(report, match)
+    _enter(report, frame)
     return Place("code", "", report)
 
 
@@ -265,15 +285,11 @@ def _owner(reports: list[Report], before: str) -> Report | None:
     return same or next((r for r in reports if not r.lead and r.stage in ("opened", "frames")), None)
 
 
-def _where(frame: re.Match[str]) -> str:
-    return f"{frame['path']}:{frame['line']}" + (f" in {frame['function']}" if frame["function"] else "")
-
-
-def _enter(report: Report, frame: re.Match[str]) -> None:
+def _enter(report: Report, frame: _Frame) -> None:
     if report.stage != "frames" or report.unended > 1:
-        report.from_entry = report.from_entry or is_entry(frame["path"], frame["function"])
-    if not is_library(frame["path"]):
-        report.frame = _where(frame)
+        report.from_entry = report.from_entry or frame.is_entry
+    if not frame.is_library:
+        report.frame = frame.where
     report.stage, report.statement = "frames", ""
 
 
@@ -300,8 +316,8 @@ def _continuation(reports: list[Report], text: str) -> Place | None:
 def _within(report: Report, rest: str, line: str) -> Place | None:
     """Reads a line between a traceback's header and its exception."""
     if line.startswith(("│", "╰", "[Previous line repeated")):  # the first two are rich's box
-        if frame := _BOXED_FRAME.match(line):
-            _enter(report, frame)
+        if match := _BOXED_FRAME.match(line):
+            _enter(report, _as_frame(match))
         return Place("code", "", report)
     if report.stage == "frames" and _indent(rest) > report.indent and "%|" not in line:
         report.statement = report.statement or line

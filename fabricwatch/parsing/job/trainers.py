@@ -1,4 +1,10 @@
-"""Turns a matched ``[[progress]]`` row into its event."""
+"""Turns a matched ``[[progress]]`` row into its event.
+
+Lines of one shape match in the same places. So all that depends on the row and on those places is worked out
+once, into a maker, which is then given each line.
+"""
+
+from collections.abc import Callable
 
 from fabricwatch.events import (
     LOGGER_CLOCK,
@@ -12,113 +18,165 @@ from fabricwatch.events import (
     Serving,
     Step,
 )
-from fabricwatch.parsing.job.nccl import Origin
 from fabricwatch.parsing.job.torch_names import POINT_TO_POINT, operation
 from fabricwatch.parsing.tables import ProgressLine, fill
+from fabricwatch.parsing.word_index import Spans
 
 MAX_RANK = 10_000_000
 
 _UNITS = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
-_WORK = frozenset({"batch", "sequence_length", "tokens", "throughput"})
+_WORK = ("batch", "sequence_length", "tokens", "throughput")
+_NOTHING = slice(0)
+
+Time = float | None
+Host = str | None
+Rank = int | None
+# From a line's text, its time, host, source and number, and its writer's rank.
+Maker = Callable[[str, Time, Host, str, int, Rank], Event | None]
+Groups = dict[str, slice]  # where each named group stands in the text
 
 
-def _number(groups: dict[str, str], name: str) -> float | None:
-    if name not in groups:
-        return None
+def _number(text: str) -> float | None:
     try:
-        value = float(groups[name].replace(",", ""))
+        value = float(text.replace(",", "") if "," in text else text)
     except ValueError:
         return None
     return value if 0 <= value < 1e15 else None
 
 
-def _whole(groups: dict[str, str], name: str) -> int | None:
-    if (text := groups.get(name)) is None:
-        return None
+def _whole(text: str) -> int | None:
     if len(text) < 15 and text.isdecimal():
         return int(text)
-    value = _number(groups, name)
+    value = _number(text) if text else None
     return None if value is None else int(value)
 
 
-def _sum(groups: dict[str, str], *names: str) -> float | None:
-    values = [value for name in names if (value := _number(groups, name)) is not None]
-    return sum(values) if values else None
+def _sum(text: str, places: list[slice]) -> float | None:
+    total = None
+    for place in places:
+        if (value := _number(text[place])) is not None:
+            total = (total or 0) + value
+    return total
 
 
-def _duration(groups: dict[str, str]) -> float | None:
-    duration = None
-    if "seconds" in groups:
-        duration = _number(groups, "seconds")
-    if not duration and "ms" in groups and (ms := _number(groups, "ms")):
-        duration = ms / 1000
-    if not duration and "rate" in groups and (rate := _number(groups, "rate")):
-        duration = 1 / rate
-    return duration if duration and duration < 1e9 else None
+def _duration(groups: Groups) -> Callable[[str], float | None]:
+    """Returns what reads a duration from the first of its three forms that a line gives."""
+    seconds, ms, rate = map(groups.get, ("seconds", "ms", "rate"))
+
+    def read(text: str) -> float | None:
+        duration = _number(text[seconds]) if seconds else None
+        if not duration and ms and (value := _number(text[ms])):
+            duration = value / 1000
+        if not duration and rate and (value := _number(text[rate])):
+            duration = 1 / value
+        return duration if duration and duration < 1e9 else None
+
+    return read
 
 
-def _call_timing(groups: dict[str, str], at: Origin, rank: int | None) -> list[Event]:
-    if not (op := operation(groups.get("op", ""))) or not {"ms", "seconds"} & groups.keys():
-        return []
-    size = round((_number(groups, "size") or 0) * _UNITS.get(groups.get("unit", "B"), 0))
-    rank = min(_whole(groups, "rank") or rank or 0, MAX_RANK)
-    peer = 0 if op in POINT_TO_POINT else None
-    seconds = _duration(groups) or 0.0
-    return [
-        CallTiming(
-            *at,
-            0,
-            f"rank{rank}",
-            0,
-            0,
-            0,
-            op,
-            at.line,
-            min(size, 2**53),
-            seconds,
-            LOGGER_CLOCK,
-            rank,
-            peer,
-            True,
-        )
-    ]
+def _step(row: ProgressLine, groups: Groups) -> Maker:
+    trainer, step, total, duration = row.trainer, groups.get("step"), groups.get("total"), _duration(groups)
+    work = [(name, groups[name]) for name in _WORK if name in groups]
+
+    def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event:
+        count, planned = _whole(text[step]) if step else None, _whole(text[total]) if total else None
+        event = Step(time, host, source, line, trainer, count, planned, duration(text))
+        for name, place in work:
+            setattr(event, name, _number(text[place]))
+        return event
+
+    return make
 
 
-def progress_events(
-    row: ProgressLine, groups: dict[str, str], text: str, at: Origin, rank: int | None
-) -> list[Event]:
-    if "time_ms" in groups and (time_ms := _number(groups, "time_ms")) and time_ms < 1e13:
-        at = at._replace(time=time_ms / 1000)
-    step = _whole(groups, "step")
-    match row.kind:
-        case "step":
-            event = Step(*at, row.trainer, step, _whole(groups, "total"), _duration(groups))
-            for name in _WORK.intersection(groups):
-                setattr(event, name, _number(groups, name))
-            return [event]
-        case "checkpoint_begin" | "checkpoint_end" | "evaluation_begin" | "evaluation_end":
-            pause = Checkpoint if row.kind.startswith("checkpoint") else Evaluation
-            return [pause(*at, "begin" if row.kind.endswith("begin") else "end", text, step, rank)]
-        case "timing":
-            return _call_timing(groups, at, rank)
-        case "bar":
-            return [Bar(*at, groups.get("title", ""), groups.get("position", text))]
-        case "serving":
-            requests = _sum(groups, "running", "waiting")
-            tokens = _sum(groups, "prompt_rate", "rate")
-            return [
-                Serving(
-                    *at,
-                    row.trainer,
-                    groups.get("engine", ""),
-                    None if requests is None else int(requests),
-                    tokens,
-                )
-            ]
-        case "completed" | "cancelled" | "failed":
-            workload = f"{row.trainer}-{groups['job']}" if "job" in groups else None
-            return [JobEnd(*at, row.kind, text, fill(row.reason, groups) or None, row.time_limit, workload)]
-        case "retries" | "total_retries":
-            count = _whole(groups, "count")
-            return [] if count is None else [AllocatorRetries(*at, count, row.kind == "total_retries")]
-    return []
+def _pause(row: ProgressLine, groups: Groups) -> Maker:
+    pause, step = (
+        Checkpoint if row.kind.startswith("checkpoint") else Evaluation,
+        groups.get("step", _NOTHING),
+    )
+
+    def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event:
+        return pause(
+            time, host, source, line, "begin" if row.kind.endswith("begin") else "end", text, _whole(text[step]), rank
+        )  # fmt: skip
+
+    return make
+
+
+def _call_timing(row: ProgressLine, groups: Groups) -> Maker:
+    name, own_rank = groups.get("op", _NOTHING), groups.get("rank", _NOTHING)
+    size, unit, duration = groups.get("size"), groups.get("unit"), _duration(groups)
+    is_timed = "ms" in groups or "seconds" in groups
+
+    def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event | None:
+        if not (is_timed and (op := operation(text[name]))):
+            return None
+        total = round((_number(text[size]) or 0) * (_UNITS.get(text[unit], 0) if unit else 1)) if size else 0
+        rank = _whole(text[own_rank]) or rank or 0
+        rank = rank if rank < MAX_RANK else MAX_RANK
+        return CallTiming(
+            time, host, source, line, 0, f"rank{rank}", 0, 0, 0, op, line, total if total < 2**53 else 2**53,
+            duration(text) or 0.0, LOGGER_CLOCK, rank, 0 if op in POINT_TO_POINT else None, True,
+        )  # fmt: skip
+
+    return make
+
+
+def _bar(row: ProgressLine, groups: Groups) -> Maker:
+    title, position = groups.get("title", _NOTHING), groups.get("position", slice(None))
+    return lambda text, time, host, source, line, _: Bar(
+        time, host, source, line, text[title], text[position]
+    )
+
+
+def _serving(row: ProgressLine, groups: Groups) -> Maker:
+    engine = groups.get("engine", _NOTHING)
+    queues = [groups[name] for name in ("running", "waiting") if name in groups]
+    rates = [groups[name] for name in ("prompt_rate", "rate") if name in groups]
+
+    def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event:
+        requests = None if (waiting := _sum(text, queues)) is None else int(waiting)
+        return Serving(time, host, source, line, row.trainer, text[engine], requests, _sum(text, rates))
+
+    return make
+
+
+def _end(row: ProgressLine, groups: Groups) -> Maker:
+    def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event:
+        assert row.kind in ("completed", "cancelled", "failed")
+        said = {name: text[place] for name, place in groups.items()}
+        workload = f"{row.trainer}-{said['job']}" if "job" in said else None
+        reason = fill(row.reason, said) or None
+        return JobEnd(time, host, source, line, row.kind, text, reason, row.time_limit, workload)
+
+    return make
+
+
+def _retries(row: ProgressLine, groups: Groups) -> Maker:
+    def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event | None:
+        if (count := _whole(text[groups.get("count", _NOTHING)])) is None:
+            return None
+        return AllocatorRetries(time, host, source, line, count, row.kind == "total_retries")
+
+    return make
+
+
+_BY_KIND: dict[str, Callable[[ProgressLine, Groups], Maker]] = {
+    "step": _step, "timing": _call_timing, "bar": _bar, "serving": _serving,
+    "checkpoint_begin": _pause, "checkpoint_end": _pause, "evaluation_begin": _pause, "evaluation_end": _pause,
+    "completed": _end, "cancelled": _end, "failed": _end, "retries": _retries, "total_retries": _retries,
+    "ignore": lambda row, groups: lambda *line: None,
+}  # fmt: skip
+
+
+def maker(row: ProgressLine, spans: Spans) -> Maker:
+    """Returns what makes the event of any line that matches the row in these places."""
+    groups = {name: slice(start, end) for name, start, end in spans}
+    make = _BY_KIND[row.kind](row, groups)
+    if not (own_time := groups.get("time_ms")):
+        return make
+
+    def with_own_time(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event | None:
+        ms = _number(text[own_time])
+        return make(text, ms / 1000 if ms and ms < 1e13 else time, host, source, line, rank)
+
+    return with_own_time

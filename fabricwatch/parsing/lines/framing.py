@@ -46,6 +46,7 @@ class Framer:
                 self._problem("long_line")
         if not first:
             return ""
-        last = max(text.rfind("\n"), text.rfind("\r")) + 1
+        last = text.rfind("\n") + 1
+        last = max(last, text.rfind("\r", last) + 1)
         lines, self._partial, self._skipping = self._partial + text[end:last], text[last:], False
         return lines

@@ -99,14 +99,23 @@ def split_labels(line: str, hosts: Container[str], stamps: Stamps, aliases: Cont
     return Labels(writer, line[at:], rank, host, pid, stamp, task, spaced)
 
 
-def may_be_labelled_otherwise(labels: Labels) -> bool:
-    """Whether a line of this one's shape may have other labels, or show if the launcher's tasks are ranks."""
-    if _NAMED.search(labels.writer) or _LABEL.match(labels.body):
+def first_word(labels: Labels) -> str:
+    """Returns the word that starts a message as in ``wandb: ...``, which is a label only if a host has that name."""
+    match = _LABEL.match(labels.body)
+    return match["host"] if match and match.lastgroup == "host" and match["host"].isalpha() else ""
+
+
+def prefix_matters(labels: Labels) -> bool:
+    """Whether labels of this shape may be none with other digits, or show if the launcher's tasks are ranks."""
+    return bool(_NAMED.search(labels.writer)) or (labels.task is not None and labels.rank is not None)
+
+
+def body_matters(labels: Labels) -> bool:
+    """Whether a body of this shape may begin with a label that is not its first word, or tell about tasks."""
+    if _LABEL.match(labels.body) and not first_word(labels):
         return True
-    if labels.task is None:
-        return False
     text = labels.body[:256].lower()
-    return labels.rank is not None or bool(_LAUNCHER.search(text)) or ("rank" in text and "local" in text)
+    return labels.task is not None and (bool(_LAUNCHER.search(text)) or ("rank" in text and "local" in text))
 
 
 class Tasks:

@@ -21,7 +21,8 @@ _GLANCE = 6
 _MAX_STAMPS = 64  # more are no surer, and a tree can have thousands of files
 
 _HAS_TIME = re.compile(r":\d\d:\d\d|\[[12]\d{9}[.\]]", re.ASCII)
-_STEP = re.compile(r"(?:[Ss]tep|[Ii]teration)[ :=]{1,12}(\d{1,12})\b", re.ASCII)
+# "Step" or "iteration". A pattern that starts with one fixed letter is found several times as quickly.
+_STEP = re.compile(r"t(?:(?<=[Ss]t)ep|(?<=[Ii]t)eration)[ :=]{1,12}(\d{1,12})\b", re.ASCII)
 _PROCESS = re.compile(r"[\w-]{1,64}:\d{1,9}(?=:\d{1,9} \[-?\d{1,9}\] NCCL INFO )", re.ASCII)
 _CHOOSES, _COMPLETE = " : Using ", " - Init COMPLETE"
 _TRACEBACK, _FRAME = "Traceback (most recent call last)", '  File "'

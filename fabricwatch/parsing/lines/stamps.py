@@ -6,7 +6,6 @@ begins within that hour takes the later one: if that is wrong, its time steps ba
 """
 
 import re
-from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
 import msgspec
@@ -33,7 +32,7 @@ _DISORDER = 300  # seconds by which a line may be older than the one before it
 _SAYS_WHEN = ("AT ", "datetime: ")
 _LONGEST = len("2026-03-02T14:07:11.123456789 +01:00 ")
 _LAST_SECONDS = re.compile(r"(?:\d(?:\.\d{1,9}+)?+,)*+", re.ASCII)
-_decode_numbers = msgspec.json.Decoder(list[float]).decode
+decode_numbers = msgspec.json.Decoder(list[float]).decode  # several times as quick as float()
 
 
 class Stamp(msgspec.Struct, gc=False):
@@ -50,15 +49,24 @@ class Stamp(msgspec.Struct, gc=False):
         return Stamp(self.time, self.zoned, self.start + by, self.end + by, fraction, self.repeats)
 
 
-@dataclass
-class Calendar:
+class Layout(msgspec.Struct, gc=False):
+    """Where the parts of a full stamp stand in all lines of one shape."""
+
+    minute: slice  # all before the seconds
+    second: slice
+    fraction: slice | None
+    zone: slice
+    zoned: bool
+
+
+class Calendar(msgspec.Struct):
     """What a stamp may leave out."""
 
     zone: tzinfo | None  # None is the local one
     reference: float  # a stamp without a year takes the one that puts it just before this time
     # The parsers' cache, by the text before the last digit of a stamp's seconds: the time if that digit were 0,
     # the fraction's width and scale, and the text after it.
-    seconds: dict[str, tuple[float, int, float, str]] = field(default_factory=dict)
+    seconds: dict[str, tuple[float, int, float, str]] = {}
 
 
 class Stamps:
@@ -66,7 +74,7 @@ class Stamps:
 
     def __init__(self, calendar: Calendar) -> None:
         self._calendar = calendar
-        self._latest: float | None = None
+        self.latest: float | None = None  # of the latest stamp that had a year
         self._latest_local: float | None = None
         self._minute = "", "", 0.0  # the latest full stamp's text up to its minute, its zone, and that time
 
@@ -78,6 +86,18 @@ class Stamps:
             return self._full(text) or self._epoch(text) or self._yearless(text)
         except (ValueError, OverflowError, OSError):
             return None
+
+    def time_in(self, line: str, layout: Layout) -> float | None:
+        """Reads a full stamp whose place is known. Returns None unless it is in the same minute as the last."""
+        minute, zone, start = self._minute
+        if (
+            line[layout.minute] != minute
+            or line[layout.zone] != zone
+            or (second := int(line[layout.second])) >= 60
+        ):
+            return None
+        time = self.latest = self._latest_local = start + second
+        return time + float("." + line[layout.fraction]) if layout.fraction else time
 
     def _full(self, text: str) -> Stamp | None:
         match = _FULL.search(text, 0, _LEAD + _LONGEST)
@@ -94,7 +114,7 @@ class Stamps:
             stamp = self._stamp(_moment(int(match["year"]), int(match["month"]), match, zone), match)
             time, repeats = stamp.time, stamp.repeats
             self._minute = "" if repeats else minute, zone_text, time - second
-        self._latest = time
+        self.latest = time
         fraction = match.span("fraction")
         return Stamp(time + _fraction(match), bool(zone_text), start, match.end(), fraction, repeats)
 
@@ -109,7 +129,7 @@ class Stamps:
     def _epoch(self, text: str) -> Stamp | None:
         if not (match := _EPOCH.search(text, 0, _LEAD)) or not ("[" in match[0] or match["fraction"]):
             return None
-        self._latest = seconds = float(match[1])
+        self.latest = seconds = float(match[1])
         return Stamp(seconds + _fraction(match), True, *match.span(), match.span("fraction"))
 
     def _yearless(self, text: str) -> Stamp | None:
@@ -123,7 +143,7 @@ class Stamps:
         else:
             return None
         # A job can run on for months after its last full stamp.
-        limit = self._latest + 300 * 86400 if self._latest else self._calendar.reference + 2 * 86400
+        limit = self.latest + 300 * 86400 if self.latest else self._calendar.reference + 2 * 86400
         last_year = datetime.fromtimestamp(limit, UTC).year
         for year in range(last_year, last_year - 5, -1):
             try:
@@ -132,6 +152,26 @@ class Stamps:
             except ValueError:
                 continue  # 29 February
         return None
+
+
+def may_hold_stamp(text: str) -> bool:
+    """Says whether ``Stamps.find`` may find something in a text with these digits or others. They must all be 1."""
+    return any(pattern.search(text, 0, 256) for pattern in (_FULL, _EPOCH, _GLOG)) or bool(
+        _SYSLOG.match(text)
+    )
+
+
+def layout_in(line: str, start: int) -> Layout | None:
+    """Finds the full stamp that ``Stamps.find`` would read in the text from ``start`` on."""
+    if not (match := _FULL.search(line[start:], 0, _LEAD + _LONGEST)) or match.start() > _LEAD:
+        return None
+    end = start + match.end("clock")
+    fraction, zone = (
+        slice(start + match.start(name), start + match.end(name)) if match[name] else None
+        for name in ("fraction", "zone")
+    )
+    minute = slice(start + match.start(), end - 2)
+    return Layout(minute, slice(end - 2, end), fraction, zone or slice(0), bool(zone))
 
 
 def overhang(before: str, name: str) -> int:
@@ -148,7 +188,7 @@ def last_seconds(texts: list[str]) -> list[float] | None:
     joined = ",".join(texts)
     if not _LAST_SECONDS.fullmatch(joined + ","):
         return None
-    numbers = _decode_numbers(f"[{joined}]")  # several times as quick as float()
+    numbers = decode_numbers(f"[{joined}]")
     return numbers if len(numbers) == len(texts) else None
 
 

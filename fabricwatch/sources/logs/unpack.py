@@ -7,7 +7,7 @@ folder first. A file that is of no use gets a reader that only says why.
 
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import tzinfo
@@ -43,13 +43,15 @@ class Input(NamedTuple):
 
 def unpack(files: Iterable[Input], zone: tzinfo | None) -> list[Input]:
     """Raises FabricwatchError for a file that was named and cannot be read at all."""
-    unpacker, given = _Unpacker(zone), list(files)
+    unpacker, waiting = _Unpacker(zone), deque(files)
     inputs: list[Input] = []
-    for file in given:
-        found = unpacker.open(file)
+    is_alone = len(waiting) == 1
+    # A reader holds the head that was looked at, so each is let go of at once.
+    while waiting:
+        found = unpacker.open(waiting.popleft())
         first = found[0].reader
         # A shell's * names the checkpoints too, so those are an error only by themselves.
-        is_refused = isinstance(first, SkippedFile) and (not first.is_binary or len(given) == 1)
+        is_refused = isinstance(first, SkippedFile) and (not first.is_binary or is_alone)
         if found[0].named and len(found) == 1 and is_refused:
             raise FabricwatchError(f"cannot read {found[0].name}: {first.ends_in}")
         inputs += found

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from datetime import tzinfo
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -77,10 +78,10 @@ def saved_readers(
     """Gives an input for each tree, each other file and each file inside one, "before" first."""
     trees = saved_trees(path for path, named in files.items() if not named)
     taken = set().union(*trees.values())
-    given = [
+    given = (
         Input(FileReader(path), printable(path), named) for path, named in files.items() if path not in taken
-    ]
-    inputs = _without_packed_trees(unpack(given + ([stdin] if stdin else []), zone))
+    )
+    inputs = _without_packed_trees(unpack(chain(given, [stdin] if stdin else []), zone))
     inputs += [Input(_TreeReader(devices, tables.counters), printable(devices), False) for devices in trees]
     return sorted(
         inputs, key=lambda file: (file.reader is (stdin and stdin.reader), snapshots.order(file.name))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Config
 from fabricwatch.engine import Engine
 from fabricwatch.sources.node.scrape import Scraper
@@ -16,7 +17,7 @@ OF_A_NIC = NIC.format("frames"), NIC.format("duration")
 
 def watch(series, period, stamped, paused_until, seconds):
     """Returns the alerts' changes by name and state, for a port that is paused 95% of the time from second 20."""
-    engine, changes = Engine(Config(pause={"keep_firing_for": 0}), tables()), {}
+    engine, changes = Engine(checked(Config, {"pause": {"keep_firing_for": 0}}), tables()), {}
     with ScriptedServer(b"") as server:
         scraper = Scraper(f"http://{server.target}", tables().counters, "n1")
         for second in range(seconds):

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import fabricwatch.sources.switch
+from fabricwatch.checking import checked
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
@@ -51,7 +52,7 @@ def connect(monkeypatch, problems):
 
     def connect(server, **settings):
         usual = {"address": f"127.0.0.1:{server.port}", "interval": 0.1, "plaintext": "tls" not in settings}
-        switch = Switch(channel="gnmi", name="leaf", **usual | settings)
+        switch = checked(Switch, dict(channel="gnmi", name="leaf", **usual | settings))
         channels.append(gnmi.GnmiChannel(switch, TABLES, lambda why, count=1: problems.extend([why] * count)))
         return channels[-1]
 

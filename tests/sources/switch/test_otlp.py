@@ -14,6 +14,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricExportResult
 from opentelemetry.sdk.resources import Resource
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Otlp
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
@@ -35,7 +36,9 @@ def listen(problems):
     receivers = []
 
     def start(address="127.0.0.1:0", **tls):
-        receivers.append(otlp.OtlpReceiver(Otlp(listen=address, tls=tls), TABLES, problems.append))
+        receivers.append(
+            otlp.OtlpReceiver(checked(Otlp, {"listen": address, "tls": tls}), TABLES, problems.append)
+        )
         return receivers[-1]
 
     yield start

@@ -10,6 +10,7 @@ import pytest
 from pyasn1.codec.ber import decoder, encoder
 from pysnmp.proto.api import v2c
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import Counter, Link, Neighbour
@@ -103,7 +104,9 @@ def connect(problems, monkeypatch):
     def start(address, **settings):
         settings = {"deadline": DEADLINE} | settings
         channels.append(
-            snmp.SnmpChannel(Switch(channel="snmp", address=address, **settings), TABLES, problems.append)
+            snmp.SnmpChannel(
+                checked(Switch, dict(channel="snmp", address=address, **settings)), TABLES, problems.append
+            )
         )
         return channels[-1]
 

@@ -9,6 +9,7 @@ import time
 import pytest
 import redis
 
+from fabricwatch.checking import checked
 from fabricwatch.config import Switch
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.parsing.tables import Tables
@@ -87,7 +88,7 @@ def connect(problems):
 
     def connect(where, **settings):
         address = where if isinstance(where, str) else f"127.0.0.1:{where}"
-        switch = Switch(channel="sonic", name="leaf", address=address, **settings)
+        switch = checked(Switch, dict(channel="sonic", name="leaf", address=address, **settings))
         channels.append(sonic.SonicChannel(switch, Tables(), problems.append))
         return channels[-1]
 

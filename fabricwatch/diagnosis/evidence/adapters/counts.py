@@ -5,7 +5,8 @@ collectives, for each pair of ranks.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from fabricwatch.diagnosis.evidence.positions import PAIR, Call, Lockstep, Position
 from fabricwatch.diagnosis.evidence.quotes import Quotable
@@ -13,29 +14,27 @@ from fabricwatch.diagnosis.evidence.roster import Who
 from fabricwatch.state.call_order import COLLECTIVES, Line, received_from, sent_to
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(Struct):
     """One member of a communicator."""
 
     who: Who
     shown_by: Quotable | None
     calls: int = 0
-    sent: dict[int, int] = field(default_factory=dict)
-    received: dict[int, int] = field(default_factory=dict)
+    sent: dict[int, int] = {}
+    received: dict[int, int] = {}
     has_called: bool = False
     counted: bool = False  # every one of its calls was seen
     starting: bool = False  # it began to set the communicator up, and never finished
     disputed: Call | None = None  # its call at the place where the members first disagreed
-    order: dict[Line, tuple[int, ...]] = field(default_factory=dict)  # as in Position
+    order: dict[Line, tuple[int, ...]] = {}  # as in Position
 
 
-@dataclass(slots=True)
-class Counted:
+class Counted(Struct):
     """A communicator."""
 
     name: str
     nranks: int
-    callers: dict[int, Caller] = field(default_factory=dict)
+    callers: dict[int, Caller] = {}
     is_world: bool = False
     dispute: int | None = None  # the number of the first call on which the members disagree
     disputed_at: float = 0.0
