@@ -67,9 +67,9 @@ def _trainer_start(rng):
     yield "\n"
 
 
-def trainer(start=START):
+def trainer(start=START, seed=1):
     """Sixteen tasks under srun: a step line every few seconds, timers, samples of text, saves and evaluation."""
-    rng, now = Random(1), float(start)
+    rng, now = Random(seed), float(start)
     yield from _trainer_start(rng)
     for step in itertools.count(1):
         seconds = rng.uniform(2.95, 3.05)
@@ -101,9 +101,9 @@ def trainer(start=START):
             yield _caught(" 0: ", "ConnectionResetError: [Errno 104] Connection reset by peer")
 
 
-def server(start=START):
+def server(start=START, seed=2):
     """vLLM under load: requests, some with their prompts, the access log, statistics and a refused request."""
-    rng, now, api = Random(2), float(start), "(APIServer pid=52110) "
+    rng, now, api = Random(seed), float(start), "(APIServer pid=52110) "
     for number in itertools.count(1):
         now += rng.expovariate(4)
         log, request = f"{api}INFO {_clock(now, '%m-%d %H:%M:%S')}", f"chatcmpl-{rng.getrandbits(128):032x}"
@@ -154,18 +154,20 @@ def _communicator(rng, rank, ranks, number):
     )
 
 
-def info(ranks=256):
+def info(ranks=256, seed=3):
     """NCCL_DEBUG=INFO while a job makes one communicator after another, each in a new thread."""
-    rng = Random(3)
+    rng = Random(seed)
     for number in itertools.count():
         for rank in range(ranks):
-            pid = 4000 + rank
+            pid = 1000 * (seed + 1) + rank
             prefix = (
                 f"{rank // 8:2}: gpu-{rank // 8:04}:{pid}:{pid + 1000 * (number + 1)} [{rank % 8}] NCCL INFO "
             )
             if not number:
                 yield f"{prefix}Bootstrap: Using eth0:10.0.0.{rank // 8}<0>\n{prefix}Using network IB\n"
-            yield "".join(f"{prefix}{message}\n" for message in _communicator(rng, rank, ranks, number))
+            yield "".join(
+                f"{prefix}{message}\n" for message in _communicator(rng, rank, ranks, seed << 24 | number)
+            )
 
 
 def in_docker(line, when):
