@@ -10,6 +10,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from fabricwatch.structs import often_set
+
 Outcome = Literal["completed", "cancelled", "failed", "exited"]
 ProcessState = Literal["stopped", "writing"]
 Severity = Literal["info", "warning", "critical"]
@@ -39,6 +41,7 @@ class Event(_Observed):
     line: int  # Counted from 1. It is 0 where the source has no lines.
 
 
+@often_set
 class Collective(Event, tag="collective"):
     """A COLL line: the call was queued, not finished."""
 
@@ -242,6 +245,7 @@ class AllocatorRetries(Event, tag="allocator_retries"):
     cumulative: bool = False  # Whether that is all so far, and not only the new ones.
 
 
+@often_set
 class Step(Event, tag="step"):
     """A training step."""
 
@@ -329,6 +333,7 @@ BY_RANK = frozenset({TRACE_CLOCK, TRACE_START_CLOCK, DUMP_CLOCK, LOGGER_CLOCK})
 PROFILER = "profiler"  # the trainer of a trace's steps
 
 
+@often_set
 class Timing(Event, tag="timing"):
     """A finished collective. The duration includes waiting for late ranks."""
 
@@ -352,10 +357,12 @@ class Timing(Event, tag="timing"):
     unsampled: bool = False
 
 
+@often_set
 class P2pTiming(Timing, tag="p2p_timing"):
     """A finished Send or Recv. Its ``seq`` does not compare between ranks."""
 
 
+@often_set
 class CallTiming(Timing, tag="call_timing"):
     """A call that a trainer timed on one rank. Its group is not known."""
 

@@ -9,6 +9,7 @@ import re
 from msgspec import Struct
 
 from fabricwatch.events import Bar, Serving
+from fabricwatch.structs import often_set
 
 KEPT_GAPS = 32
 KEPT_POSITIONS = 8  # ranks that share a stream draw their bars in turn
@@ -19,6 +20,7 @@ _NUMBERS = re.compile(r"[\d.]+")
 _AT_ZERO = re.compile(r"[0.]+(?![\d.])")
 
 
+@often_set
 class Activity(Struct):
     moved_at: float = 0.0
     gaps: list[float] = []  # before the latest moves

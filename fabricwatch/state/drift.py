@@ -25,6 +25,8 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from fabricwatch.structs import often_set
+
 _WINDOW = 52
 _BASELINE = 20
 _FLAT = 1e-12  # a variance that is only rounding
@@ -103,6 +105,7 @@ def _shape(samples: list[float]) -> float:
     return (1 - jump) / max(1 - ramp, 0.01) / _SHAPE
 
 
+@often_set
 class _Window(Struct):
     samples: list[float] = []
     block: list[float] = []  # on its way to the next window
@@ -147,6 +150,7 @@ class _Window(Struct):
         return min(size, fit)
 
 
+@often_set
 class _Signal(Struct):
     windows: list[_Window] = field(default_factory=lambda: [_Window() for _ in range(_SCALES)])
     score: float = 0.0
@@ -193,6 +197,7 @@ class _Signal(Struct):
                 self.hold = _HOLD
 
 
+@often_set
 class Drift(Struct):
     """One job's drift score. Samples that cannot be right, such as NaN or negative ones, are ignored."""
 

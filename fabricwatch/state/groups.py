@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fabricwatch.events import Collective, Communicator
+from fabricwatch.structs import often_set
 
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
 
@@ -33,6 +34,7 @@ class Dispute(Struct):
     others: dict[int, Collective] = {}
 
 
+@often_set
 class Group(Struct):
     """A communicator."""
 

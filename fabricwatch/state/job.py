@@ -21,6 +21,7 @@ from fabricwatch.state.processes import Process, devices_of
 from fabricwatch.state.progress import Excuse, Progress
 from fabricwatch.state.step_times import StepTimes
 from fabricwatch.state.timesheet import Timesheet
+from fabricwatch.structs import often_set
 from fabricwatch.verdict import Incident
 
 MAX_ENDS = 8
@@ -37,6 +38,7 @@ def few_steps(step: float) -> float:
     return max(LEAST_FEW_SECONDS, FEW_STEPS * step)
 
 
+@often_set
 class Recorded(Struct):
     """A line that may matter to the verdict, with how far the job had come when it was read."""
 
@@ -58,6 +60,7 @@ class Recorded(Struct):
         return self
 
 
+@often_set
 class Source(Struct):
     steps: int = 0
     processes: set[str] = set()
@@ -98,6 +101,7 @@ class Ranked(Struct, omit_defaults=True):
         self.time, self.step = max(self.time, other.time), self.step or other.step
 
 
+@often_set
 class Job(Struct):
     key: int
     sources: dict[str, Source] = {}

@@ -15,6 +15,7 @@ from msgspec import Struct
 from fabricwatch.config import LatencyConfig
 from fabricwatch.events import Timing
 from fabricwatch.state.series import MAX_JOINING, SPARE, Join, Lookup, Series, history_length, size_class
+from fabricwatch.structs import often_set
 
 # In the others the root can finish without waiting, so times don't compare.
 SYMMETRIC = frozenset({"AllReduce", "AllGather", "ReduceScatter", "AlltoAll"})
@@ -33,6 +34,7 @@ SPAN = 4  # samples over which the period of a collective is measured
 DECAY = 0.85
 
 
+@often_set
 class Spent(Struct, array_like=True, gc=False):
     """A rank's time in one class of Sends or Recvs."""
 
@@ -42,6 +44,7 @@ class Spent(Struct, array_like=True, gc=False):
     calls: float = 0.0  # decayed like Latency.elapsed
 
 
+@often_set
 class Totals(Struct, array_like=True, gc=False):
     seconds: float = 0.0
     calls: int = 0
@@ -49,6 +52,7 @@ class Totals(Struct, array_like=True, gc=False):
     seq: int = 0
 
 
+@often_set
 class RankTimes(Struct, gc=False):
     spent: dict[str, Spent] = {}
     totals: dict[str, dict[str, Totals]] = {}  # by communicator, then operation
@@ -90,6 +94,7 @@ class Destination:
         return spent is not None
 
 
+@often_set
 class Latency(Struct):
     series: dict[str, Series] = {}
     ranks: dict[str, RankTimes] = {}

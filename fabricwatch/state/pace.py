@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from fabricwatch.structs import often_set
+
 RECURRENCES = 3  # a gap is normal once it has happened this often
 MAX_GAPS = 60
 # A gap is forgotten after this many seconds, or this many times its length if that is longer.
@@ -14,6 +16,7 @@ class Gap(Struct, array_like=True, gc=False):
     outdone: int = 0  # unused, and kept so that a stored state opens whole
 
 
+@often_set
 class Pace(Struct):
     last: float = 0.0
     beats: int = 0

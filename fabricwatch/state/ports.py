@@ -11,6 +11,7 @@ from msgspec import Struct
 from fabricwatch.config import Config
 from fabricwatch.events import Buffer, Counter, Histogram, Link
 from fabricwatch.state.spells import SAME_SPELL, Spell, extended
+from fabricwatch.structs import often_set
 
 MAX_PORTS = 100_000
 MAX_METERS = 128
@@ -36,6 +37,7 @@ _BUSY = {"rx_packets": 100, "tx_packets": 100, "rx_bytes": 100_000, "tx_bytes": 
 _WATCHED = frozenset({"transmit_wait", "link_downs", "pause_seconds", "pfc_watchdog_events"})
 
 
+@often_set
 class Meter(Struct, omit_defaults=True, gc=False):
     """A collector holds 150,000 of these, so none owns a container while it is quiet."""
 
@@ -128,6 +130,7 @@ class _Anchor(Struct, array_like=True, gc=False):
     time: float
 
 
+@often_set
 class Marking(Struct, omit_defaults=True, gc=False):
     """The ECN marking rate, over the shortest run of intervals that holds enough packets."""
 
@@ -170,6 +173,7 @@ class Marking(Struct, omit_defaults=True, gc=False):
         self.anchor = now
 
 
+@often_set
 class Port(Struct, omit_defaults=True):
     """A NIC's port, a switch's port, or one of its queues."""
 

@@ -6,8 +6,10 @@ from msgspec import Struct
 
 from fabricwatch.events import Channel, Communicator, Liveness, Probe, ProcessState, Setup
 from fabricwatch.state.wires import Wires
+from fabricwatch.structs import often_set
 
 
+@often_set
 class Process(Struct):
     host: str | None
     pid: int | None

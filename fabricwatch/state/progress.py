@@ -19,6 +19,7 @@ from fabricwatch.config import StallConfig
 from fabricwatch.events import Bar, Checkpoint, Evaluation, Serving, Step
 from fabricwatch.state.activity import Activity
 from fabricwatch.state.pace import Pace
+from fabricwatch.structs import often_set
 
 RESOLUTION = 0.05  # beats closer than this are one beat
 FEW_MOVES = 8  # of a bar, which do not yet show how long its items can take
@@ -51,12 +52,14 @@ class Traffic(Struct):
     own: bool = False  # a NIC that the job chose has reported, so the host's others say nothing about it
 
 
+@often_set
 class Trainer(Struct):
     step: int | None = None
     time: float | None = None
     steps: int = 0
 
 
+@often_set
 class StepHistory(Struct):
     recent: list[tuple[float, float]] = []  # time and duration
     count: int = 0
@@ -96,6 +99,7 @@ class Silence(NamedTuple):
     excuse: Excuse | None = None  # why the limit is not the usual one
 
 
+@often_set
 class Progress(Struct):
     signals: dict[str, Pace] = {}
     traffic: Traffic = field(default_factory=Traffic)

@@ -6,8 +6,6 @@ shortfall against its peers is its lateness. Neither needs clocks to agree.
 Records are joined into calls by their sequence numbers. A call is settled when every rank has reported it, or
 when those that have not never will, as with an Inspector that samples. The calls settled in one round make a
 sample. So ranks are compared on the same calls wherever that is possible, whenever each wrote its records.
-
-The structs hold no cycles, and with ``gc=False`` setting a field takes half the time.
 """
 
 import math
@@ -23,6 +21,7 @@ from fabricwatch.config import LatencyConfig
 from fabricwatch.events import Timing
 from fabricwatch.quantiles import Sketch
 from fabricwatch.state.pace import Pace
+from fabricwatch.structs import often_set
 
 WARM_UP_ROUNDS = 3
 MAX_JOINING = 4096
@@ -36,6 +35,7 @@ TAIL_SAMPLES = 4000  # for four above the p99.9
 Lookup = Callable[[str, int, int, int], tuple[float, float | None] | None]
 
 
+@often_set
 class Tail(Struct, gc=False):
     """The p99.9 is above a limit exactly when more than one in a thousand transfers are."""
 
@@ -63,6 +63,7 @@ class Tail(Struct, gc=False):
         return max(0.0, self.above - 3 * math.sqrt(TAIL * self.count)) / self.count
 
 
+@often_set
 class Join(Struct, array_like=True, gc=False):
     """One call, as far as its ranks have reported it."""
 
@@ -83,6 +84,7 @@ def history_length(config: LatencyConfig) -> int:
     return max(HISTORY * config.persist_steps, config.baseline_steps)
 
 
+@often_set
 class Series(Struct, gc=False):
     """One communicator, operation, size and clock."""
 

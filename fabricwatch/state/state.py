@@ -7,9 +7,11 @@ from fabricwatch.state.alerts import Alerts
 from fabricwatch.state.job import Job, Recorded
 from fabricwatch.state.ports import Ports
 from fabricwatch.state.topology import Topology
+from fabricwatch.structs import often_set
 from fabricwatch.verdict import Incident
 
 
+@often_set
 class State(Struct):
     now: float = 0.0  # 0 until something has a time
     order: int = 0  # counts the lines that were recorded

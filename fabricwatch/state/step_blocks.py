@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from fabricwatch.events import Step
+from fabricwatch.structs import often_set
 
 ROUND_STEPS = 100
 
@@ -33,6 +34,7 @@ class Level(Struct, array_like=True, gc=False):
         return self.seconds * (work / self.work if work > self.work > 0 else 1)
 
 
+@often_set
 class Spikes(Struct, array_like=True, gc=False):
     """Those of one block."""
 

@@ -32,6 +32,7 @@ from fabricwatch.state.step_blocks import (
     spikes_in,
     work_of,
 )
+from fabricwatch.structs import often_set
 from fabricwatch.verdict import Evidence, Incident, Lead
 
 MAX_SERIES = 8
@@ -95,6 +96,7 @@ class SlowSpell(Struct):
         self.count, self.last = self.count + steps, samples[-1]
 
 
+@often_set
 class Series(Struct):
     """The lines of one trainer in one source. Progress bars of different lengths are different series."""
 
@@ -293,6 +295,7 @@ def _key(source: str, trainer: str, total: int | None) -> str:
     return f"{unrotated(source)}|{trainer}|{total}"
 
 
+@often_set
 class StepTimes(Struct):
     series: dict[str, Series] = {}
     lines: int = 0

@@ -14,6 +14,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fabricwatch.events import Checkpoint, Evaluation, Step
+from fabricwatch.structs import often_set
 
 STRETCH = 5  # seconds
 KEPT_STRETCHES = 7
@@ -24,6 +25,7 @@ MAX_TALLIES = 16
 Pause = Literal["save", "evaluation"]
 
 
+@often_set
 class Tally(Struct):
     """The work that one trainer's lines show."""
 
