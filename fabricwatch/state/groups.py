@@ -11,7 +11,6 @@ from fabricwatch.structs import often_set
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
 
 
-# Each COLL record sets two of these fields, which takes a Struct six times as long.
 @dataclass(slots=True)
 class Member:
     """One rank of a communicator."""

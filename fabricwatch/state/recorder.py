@@ -69,9 +69,7 @@ class Recorder:
             event = next(rest, None)
 
     def _heard_from(self, job: Job, time: float) -> None:
-        # Setting a field costs several times as much as reading it, and these seldom change.
-        if job.out_of_sight or job.rests_at >= 0 or not job.first_seen:
-            job.out_of_sight, job.rests_at, job.first_seen = False, -1, job.first_seen or time
+        job.out_of_sight, job.rests_at, job.first_seen = False, -1, job.first_seen or time
         self.jobs.active[job.key] = job
 
     def _moved(self, job: Job, signal: str, time: float, op: str, size: int) -> float:
