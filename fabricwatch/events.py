@@ -378,6 +378,7 @@ class SlowCollective(Event, tag="slow_collective"):
     baseline: float  # The usual transfer time.
 
 
+@often_set
 class Benchmark(Event, tag="benchmark"):
     """A row of an nccl-tests table. The results of a row that was cut short are missing."""
 

@@ -186,7 +186,7 @@ class Parser:
     def _with_care(self, routine: Routine, line: str, number: int, events: list[Event]) -> bool:
         """Reads a line of a known shape that may be a fault, or part of one. Returns False if it is routine."""
         messages = self._messages
-        if number < self._routine_at or not (labels := self._repeats.labels(routine, line)):
+        if number < self._routine_at or routine.is_row or not (labels := self._repeats.labels(routine, line)):
             self._general(line, None, number, events)
             return True
         if place := messages.tracebacks.place(labels, labels.body.rstrip(), number):

@@ -23,7 +23,17 @@ from tests.parsing.test_tracebacks import EXIT, LOGGED, trace
 INFO = [
     "Channel 00/0 : 1[1] -> 2[2] [send] via NET/IB/0/GDRDMA", "Connected all trees", "Using network IB",
     "Bootstrap: Using eth0:10.0.0.1<0>", "NCCL_ALGO set by environment to Ring", "NCCL version 2.27.5",
+    "cudaDriverVersion 12040", "NET/Plugin: Loaded net plugin NCCL RDMA Plugin v8 (v8)",
 ]  # fmt: skip
+ROW = "     1048576        262144     float     sum      -1    61.25   17.12   32.10      0    60.80   17.25   32.34    N/A"
+HEADINGS = [
+    "#  size  count  type  redop  root" + columns
+    for columns in (
+        "  time  algbw  busbw #wrong" * 2,
+        "  time  algbw  busbw #wrong",
+        " time algbw busbw #wrong i_min" * 2,
+    )
+]
 WARNINGS = ["NET/IB : Got async event : port error", "Cuda failure 2 'out of memory'", "Something new on 12"]
 
 
@@ -40,6 +50,7 @@ PASSAGES = [
     [LOGGED], [EXIT.format(1)], [LOGGED, EXIT.format(1)], trace(), trace("Boom"), as_text({"MainThread": MAIN}),
     ["  host      : n2", "  rank      : 1 (local_rank: 1)", "  exitcode  : 1 (pid: 7)"],
     ["1772460431", "root@n2:~# ethtool -S eth0", "NIC statistics:", "     rx_prio3_pause: 5", "done"],
+    [ROW] * 3, [ROW[:60], ROW], [LOGGED, ROW, EXIT.format(1)], *([heading, ROW, ROW] for heading in HEADINGS),
     ["Communicators... (0.00s)", "1 job process is considered dead"], ["PEER_DEAD: Process 7 on node n2"],
 ]  # fmt: skip
 CLOCKS = ["", "", "[1772460431.250] ", "2026-03-02 14:07:11,250 ", "[2026-03-02T14:07:11.250+0100] "]
@@ -94,6 +105,9 @@ def test_so_do_the_samples(path):
         "[1772460431.0{0}] " + info("Connected to proxy {0}"),
         "[2026-03-02 14:07:{0}] " + warn("Something new on {0}"),
         "wandb: step {0} | loss 2.{0}",
+        " 1: " + ROW.replace("25", "{0}"),
+        info("NET/Plugin: Loaded net plugin NCCL RDMA Plugin v{0}"),
+        info("cudaDriverVersion 120{0}"),
         "[2026-03-02 14:07:11.0{0}] " + coll(),
         coll(),
     ],

@@ -11,7 +11,7 @@ from fabricwatch.parsing.job import nccl, pytorch
 from fabricwatch.parsing.job.calls import PlainRecord
 from fabricwatch.parsing.job.faults import Faults, Writer, amended
 from fabricwatch.parsing.job.nccl import Origin
-from fabricwatch.parsing.job.nccl_tests import ROW, NcclTests
+from fabricwatch.parsing.job.nccl_tests import PLAIN_ROW, ROW, NcclTests
 from fabricwatch.parsing.job.ras import RasText
 from fabricwatch.parsing.job.routines import routines_of
 from fabricwatch.parsing.job.stacks import StackText
@@ -25,7 +25,6 @@ MAX_MESSAGE = 2048  # what patterns see of a message, and what is kept of it as 
 RECORDS_WITHIN = 1 << 16  # how far into a line NCCL's records are looked for
 MAX_WRITERS = 100_000
 
-_LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN)\b ?")
 _IDS = re.compile(r"(?<!\d)(\d{1,9}):\d{1,9} \[-?\d{1,10}\] ", re.ASCII)
 _NAME_REVERSED = re.compile(r"[\w.-]{0,255}", re.ASCII)
 _FULL_NAME = re.compile(r"[A-Za-z][\w-]*(?:\.[A-Za-z][\w-]*)+", re.ASCII)
@@ -51,7 +50,7 @@ class Messages:
         self._aliases: set[str] = set()  # what pdsh calls hosts that call themselves something else
         self.tasks = Tasks()
         self._pytorch = pytorch.PyTorchMessages()
-        self._benchmarks = NcclTests(self.hosts)
+        self.benchmarks = NcclTests(self.hosts)
         self._stacks = StackText()
         self._ras = RasText(source)
         self._writers: dict[str, Process] = {}  # as far as a launcher label stands for one host or process
@@ -61,8 +60,8 @@ class Messages:
         self._first_death: Fault | None = None  # a task's, while it is not known whether tasks are ranks
         self._first_task = 0
         self.held: tuple[Labels, Origin] | None = None
-        # What the latest line was, for the short paths: one whole NCCL record, a line that nothing claimed, or
-        # a line of a traceback.
+        # What the latest line was, for the short paths: one whole NCCL record, a routine line, or a line of a
+        # traceback.
         self.plain_record: PlainRecord | None = None
         self.routine: Labels | None = None
         self.reported: Labels | None = None
@@ -71,7 +70,7 @@ class Messages:
     @property
     def listens_until(self) -> float:
         """The last line that some parser must see, whatever it looks like. Tracebacks have their own."""
-        if self._stacks.open or self._benchmarks.has_open_row or self._pytorch.failed:
+        if self._stacks.open or self.benchmarks.has_open_row or self._pytorch.failed:
             return math.inf
         return self._ras.until
 
@@ -91,7 +90,7 @@ class Messages:
 
     def parse(self, line: str, number: int, outer: Stamp | None) -> list[Event] | None:
         """None if nothing in the line is recognised."""
-        levels = list(_LEVEL.finditer(line, 0, RECORDS_WITHIN)) if "NCCL " in line else []
+        levels = list(nccl.LEVEL.finditer(line, 0, RECORDS_WITHIN)) if "NCCL " in line else []
         if not levels:
             events = self._other(line[: MAX_MESSAGE + 1024], number, outer)
         else:
@@ -106,7 +105,7 @@ class Messages:
         return events
 
     def close(self) -> list[Event]:
-        return self.close_message() + self._benchmarks.close() + self._stacks.close()
+        return self.close_message() + self.benchmarks.close() + self._stacks.close()
 
     def close_message(self) -> list[Event]:
         held, self.held = self.held, None
@@ -306,7 +305,8 @@ class Messages:
         if (events := self._pytorch.parse(text, at, rank)) is not None:
             self.faults.explained_at = at.line
             return events
-        if (events := self._benchmarks.parse(text, at)) is not None:
+        if (events := self.benchmarks.parse(text, at)) is not None:
+            self.routine = labels if PLAIN_ROW.fullmatch(text) else None
             return events
         if (statuses := self._ras.parse(text, at.line)) is not None:
             return list(statuses)

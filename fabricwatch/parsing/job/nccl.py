@@ -40,10 +40,11 @@ _CALL_TAIL = re.compile(
 )
 _COMM = re.compile(r"comm (0x[0-9a-f]{1,16}) rank (\d{1,7}) n[rR]anks (\d{1,7})\b", re.ASCII)
 _COMM_FIELD = re.compile(
-    r"\b(cudaDev|nvmlDev|nNodes|splitCount|childCount|color) (-?\d{1,20})|\b(busId|commId|parent) ((?:0x)?[0-9a-f]{1,16})",
+    r" (?:(cudaDev|nvmlDev|nNodes|splitCount|childCount|color) (-?\d{1,20})"
+    r"|(busId|commId|parent) ((?:0x)?[0-9a-f]{1,16}))",
     re.ASCII,
 )
-_COMM_STATE = re.compile(r"- (Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE)|- COMPLETE")
+_COMM_STATE = re.compile(r"- (Init START|(?:Init |Destroy |Abort )?COMPLETE)")
 CHANNEL_WORDS = ("Channel ", "Ring ")
 _CHANNEL = re.compile(r"(?:Channel|Ring) \d+(?:/\d+)? : ", re.ASCII)
 _ROUTE = re.compile(
@@ -51,6 +52,7 @@ _ROUTE = re.compile(
     r"(?:\[(send|receive)\] )?via (?:NET/([^/]{1,40})/(\d{1,4})(\S*)|(P2P|SHM|direct shared memory))",
     re.ASCII,
 )
+LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN)\b ?")
 LOCATION = re.compile(r"[\w./+-]+:\d+", re.ASCII)  # a warning's place in NCCL's source
 VERSION = re.compile(r"[NR]CCL version (?:: )?(\d+\.\d+\.\d+)")
 _FACTS = [

@@ -8,12 +8,17 @@ import re
 
 from fabricwatch.events import Benchmark, Event, JobEnd, Setup, SweepNote, short_host
 from fabricwatch.parsing.job.nccl import Origin
+from fabricwatch.parsing.job.trainers import Host, Maker, Rank, Time
 from fabricwatch.parsing.lines.hosts import HostNames
 
 ROW = re.compile(
     r"\s*(\d{1,15})\s+(\d{1,15})\s+(u?int(?:8|32|64)|half|float|double|bfloat16|(?:f|fp|bf)8\w{0,6}|char|int)\b"
     r"(?:\s+(?:sum|prod|max|min|avg|mulsum|none)\b)?",
     re.ASCII,
+)
+# A whole row in today's layout, all of whose numbers are in range whatever their digits.
+PLAIN_ROW = re.compile(
+    ROW.pattern + r" +-?\d{1,7}(?:(?: +\d{1,9}(?:\.\d{1,9})?){3} +(?:\d{1,9}|N/A)){2} *", re.ASCII
 )
 _NUMBER = re.compile(r"-?\d{1,15}(?:\.\d{1,9})?(?:e[+-]?\d\d?)?|N/A", re.ASCII)
 _NUMBERS = re.compile(rf"(?:\s*+(?:{_NUMBER.pattern})(?!\S))*+", re.ASCII)
@@ -30,6 +35,11 @@ OPERATIONS = {
 
 def _is_result(word: str) -> bool:
     return word != "N/A" and 0 <= float(word) <= 1e15
+
+
+def _result(microseconds: str, bus_bandwidth: str) -> tuple[float, int]:
+    """Returns seconds and bytes per second."""
+    return round(float(microseconds) * 1e6) / 1e12, round(float(bus_bandwidth) * 1e9)
 
 
 def _is_count(word: str) -> bool:
@@ -64,6 +74,22 @@ class NcclTests:
         if self._row and text.startswith(" ") and _NUMBER.fullmatch((text.split() or [""])[0]):
             return self._extend(text)
         return None
+
+    def row_maker(self) -> Maker | None:
+        """Returns what reads lines that match ``PLAIN_ROW``, if the latest heading has their columns."""
+        return self._plain_row if self._halves == 2 and self._width == 4 else None
+
+    def _plain_row(self, text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event:
+        words = text.split()
+        row = Benchmark(
+            time, host, source, line, int(words[0]), int(words[1]), words[2], self._op, self._nranks
+        )
+        row.duration, row.bus_bandwidth = _result(words[-8], words[-6])
+        row.in_place_duration, row.in_place_bus_bandwidth = _result(words[-4], words[-2])
+        for wrong in words[-5], words[-1]:
+            if wrong != "N/A":
+                row.wrong = (row.wrong or 0) + int(wrong)
+        return row
 
     def _comment(self, text: str, at: Origin) -> list[Event] | None:
         if match := _RANK.match(text):
@@ -105,7 +131,7 @@ class NcclTests:
             return []
         halves = [numbers[at : at + 4] for at in (0, self._width)]
         halves = [half for half in halves if len(half) == 4 and all(map(_is_result, half[:3]))]
-        results = [(round(float(half[0]) / 1e6, 12), round(float(half[2]) * 1e9)) for half in halves]
+        results = [_result(half[0], half[2]) for half in halves]
         if results:
             row.duration, row.bus_bandwidth = results[0]
         if results[1:]:

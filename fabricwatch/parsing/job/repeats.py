@@ -25,10 +25,10 @@ OuterStamp = Callable[[int], Stamp | None] | None  # the stamp of a line's wrapp
 
 
 def _is_plain(message: str) -> bool:
-    """Whether a record's message is nothing more, and tells nothing about whose it is."""
-    if "NCCL " in message or ": opCount " in message or ".cpp:" in message or '{"' in message:
+    """Whether a record's message is nothing more."""
+    if ": opCount " in message or ".cpp:" in message or '{"' in message or "x across cluster]" in message:
         return False
-    return "x across cluster]" not in message and not OPENING.match(message)
+    return "NCCL " not in message or not nccl.LEVEL.search(message)
 
 
 def _split_warning(line: str) -> tuple[str, str, str]:
@@ -71,7 +71,10 @@ class Repeats:
         messages, text = self._messages, line[routine.text]
         if routine.has_doubts and not self._is_routine(routine, line, text):
             return None
-        if not (make := routine.make or (routine.progress and self._routines.follow(routine.progress, text))):
+        if routine.is_row:
+            if not (make := messages.benchmarks.row_maker()):
+                return None
+        elif not (make := routine.make or self._routines.follow(routine.progress, text)):
             messages.unread_stamp = line if routine.lends_year else messages.unread_stamp
             return False
         stamp = outer(number) if outer else None
@@ -89,7 +92,7 @@ class Repeats:
             if not (layout and (layout.zoned or not stamp) and (time := self._stamps.time_in(line, layout))):
                 stamp = best_stamp(self._stamps.find(line[length:]), stamp)
         if event := make(text, time or (stamp.time if stamp else None), host, self._source, number, rank):
-            if messages.faults.logged:
+            if messages.faults.logged and not routine.is_row:
                 events += messages.faults.before(event)
             events.append(event)
         return True
@@ -154,7 +157,9 @@ class Repeats:
             found = [Channel(None, host, self._source, number, pid, *to)] if to else None
         elif _is_plain(message):
             found = messages.message(message, "INFO", Origin(None, host, self._source, number), pid, "")
-            if not routine:
+            if pid and (opening := OPENING.match(message)):
+                messages.hosts.note_opening(host, pid, opening[0])
+            elif not routine:
                 self._routines.learn_record(shape, message)
         else:
             return False
@@ -173,6 +178,8 @@ class Repeats:
         if not (known := self._heads.unstamped.get(head) or self._heads.find(head)) or not _is_plain(message):
             return False
         host, pid, width, dated = known
+        if pid and (opening := OPENING.match(message)):
+            self._messages.hosts.note_opening(host, pid, opening[0])
         found = self._messages.message(
             message, "WARN", Origin(None, host, self._source, number), pid, location
         )

@@ -6,7 +6,8 @@ whose words it holds matches it.
 A shape is a line with every digit made 0 (see ``word_index``). A line is routine if no parser claimed it,
 no parser was in the middle of something, and it gave no fault. Then all that another line of its shape
 can be is a progress line or nothing, unless one of the few tests that tell digits apart says otherwise.
-Those are either kept in the routine and tried again, or they bar the shape from becoming one.
+Those are either kept in the routine and tried again, or they bar the shape from becoming one. A plain row of
+nccl-tests is routine too.
 
 What a line is to a traceback depends on the lines before it, so that is never remembered. A shape that may be
 a fault or begin a report is only known to be of no interest to the other parsers.
@@ -20,6 +21,7 @@ from ahocorasick_rs import BytesAhoCorasick
 from msgspec import Struct
 
 from fabricwatch.parsing.job import nccl, pytorch, ras, stacks, tracebacks
+from fabricwatch.parsing.job.nccl_tests import PLAIN_ROW
 from fabricwatch.parsing.job.trainers import Maker, maker
 from fabricwatch.parsing.lines.labels import Labels, body_matters, first_word, prefix_matters
 from fabricwatch.parsing.lines.stamps import Layout, layout_in, may_hold_stamp
@@ -68,6 +70,7 @@ class Routine(Struct, gc=False):
     stamp: Layout | None = None  # where a full one stands
     progress: Plan = []
     make: Maker | None = None  # if the row that matches is known
+    is_row: bool = False  # a whole row of nccl-tests, which is read by the source's latest heading
 
 
 SEEN = Routine()  # stands for a shape that has come once
@@ -109,7 +112,7 @@ class Routines:
 
     def follow(self, plan: Plan, text: str) -> Maker | None:
         """Returns the maker of the first of a plan's progress rows that matches the text."""
-        return self._maker(*found) if (found := self._tables.progress.follow(plan, text)) else None
+        return self._maker(*found) if plan and (found := self._tables.progress.follow(plan, text)) else None
 
     def maker_for(self, text: str) -> Maker | None:
         """Returns the maker of the first of all progress rows that matches the text."""
@@ -166,7 +169,8 @@ class Routines:
 
     def _routine(self, line: str, labels: Labels) -> Routine | None:
         body, tables = labels.body, self._tables
-        if _NOT_ROUTINE.search(body) or may_be_telemetry(without_kubectl(line)):
+        is_row = bool(PLAIN_ROW.fullmatch(body))
+        if (_NOT_ROUTINE.search(body) and not is_row) or may_be_telemetry(without_kubectl(line)):
             return None
         text, end, labelled = body.strip(), len(line.rstrip()), len(line) - len(body)
         signatures, progress = tables.signatures.plan(text), tables.progress.plan(text)
@@ -177,7 +181,7 @@ class Routines:
         has_doubts = bool(by_prefix or by_body or word or signatures)
         is_settled = len(progress) == 1 and progress[0][1] is not None
         is_known = is_settled and tables.progress.rows[progress[0][0]].kind == "ignore"
-        if not (has_doubts or may_be_a_fault) and (is_known or not progress):
+        if not (has_doubts or may_be_a_fault or is_row) and (is_known or not progress):
             return Routine(True, is_known, has_year(labels), labelled)
         return Routine(
             lends_year=has_year(labels),
@@ -193,6 +197,7 @@ class Routines:
             stamp=layout_in(line, labelled) if progress else None,
             progress=progress,
             make=self.follow(progress, text) if is_settled else None,
+            is_row=is_row,
         )
 
 

@@ -71,8 +71,12 @@ class HostNames:
             if ": opCount " in seen.message:
                 self._seen_once.discard(host)  # later ones are cached, and never come here
             if opening:
-                self._opened.update({(host, seen.pid, opening), (host, seen.pid, "any")})
+                self.note_opening(host, seen.pid, opening)
         return host
+
+    def note_opening(self, host: str, pid: int, opening: str) -> None:
+        """Notes that a process has printed one of the lines that it starts with."""
+        self._opened.update(((host, pid, opening), (host, pid, "any")))
 
     def _unknown(self, seen: Sighting, opening: str) -> str | None:
         name, same_pid = seen.name, self._by_pid.get(seen.pid, [])
