@@ -38,8 +38,9 @@ _LEADS = (
 # Each alternative has one group, which holds the secret.
 _SECRET = "|".join(f"{lead}({secret})" for lead, secret in _LEADS)
 _SIGNS = (
-    "://", "pass", "secret", "credential", "key", "token", "auth", "bearer", "sig", "code=", "hooks", "hf_", "gh",
-    "github_", "wandb_", "glpat-", "nvapi-", "xox", "aiza", "sk-", "akia", "asia", "eyj",
+    "://", "pass", "secret", "credential", "key", "token", "auth", "bearer", "sig=", "signature=", "code=", "hooks",
+    "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_", "wandb_", "glpat-", "nvapi-", "xox", "aiza", "sk-",
+    "akia", "asia", "eyj",
 )  # fmt: skip
 
 

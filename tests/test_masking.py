@@ -21,6 +21,9 @@ TOKEN = "Zq7" * 12
         ("Authorization: Basic YTpi", "Authorization: Basic ***"),
         (f"Bearer {TOKEN} is an invalid API key {TOKEN}", "Bearer *** is an invalid API key ***"),
         (f"bad hf_{TOKEN}, (ghp_{TOKEN}) sk-{TOKEN} AKIA{'A' * 16}", "bad ***, (***) *** ***"),
+        *((f"bad gh{kind}_{TOKEN}", "bad ***") for kind in "pousr"),
+        ("/x?sig=ab12", "/x?sig=***"),
+        ("/x?X-Goog-Signature=ab12", "/x?X-Goog-Signature=***"),
         (f"eyJ{TOKEN}.{TOKEN}.{TOKEN} expired", "*** expired"),
     ],
 )

@@ -19,7 +19,9 @@ hit fewer than a quarter of the steps.
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from operator import attrgetter
+from functools import cache
+from itertools import accumulate
+from operator import mul
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -44,7 +46,6 @@ _SUSPECT = 0.7  # above this score a window keeps its baseline
 _HOLD = 50  # samples for which an alarm outlasts the signal's last new high
 _FADE, _FADED = 0.98, 0.01  # per sample, until it is this low
 _LARGEST = 1e9  # keeps sums finite whatever a log claims
-_SCORE = attrgetter("score")
 
 
 class _Limit(NamedTuple):
@@ -66,33 +67,38 @@ def _upper_quartile(samples: list[float]) -> float:
     return sorted(samples)[len(samples) * 3 // 4]
 
 
+@cache
+def _scales(n: int) -> tuple[list[float], list[float]]:
+    """Returns what gives unit variance to a ramp, and to a jump, over the last 1, 2, ... of n values."""
+    ramps, jumps = [], []
+    for length in range(1, n):
+        heights = length * (length + 1) / 2
+        ramps.append((heights * (2 * length + 1) / 3 - heights**2 / n) ** -0.5 * (length >= _SHORTEST_RAMP))
+        jumps.append((length * (1 - length / n)) ** -0.5)
+    return ramps, jumps
+
+
 def _explained(values: Sequence[float]) -> tuple[float, float]:
     """Returns the shares of variance that the best flat-then-rising ramp and the best upward jump explain."""
-    n = len(values)
     mean = fmean(values)
-    total = sum((value - mean) ** 2 for value in values)
-    if total < _FLAT:
+    deviations = [value - mean for value in reversed(values)]
+    if (total := sum(map(mul, deviations, deviations))) < _FLAT:
         return 0.0, 0.0
     # Running sums from the end give every candidate's covariance in one pass.
-    ramp = jump = tail = weighted = 0.0
-    for length in range(1, n):
-        tail += values[-length] - mean
-        weighted += tail
-        if tail > 0:
-            jump = max(jump, tail**2 / (length * (1 - length / n)))
-        if weighted > 0 and length >= _SHORTEST_RAMP:
-            heights = length * (length + 1) / 2
-            ramp = max(ramp, weighted**2 / (heights * (2 * length + 1) / 3 - heights**2 / n))
-    return ramp / total, jump / total
+    tails, (ramps, jumps) = list(accumulate(deviations)), _scales(len(values))
+    ramp, jump = max(0.0, *map(mul, accumulate(tails), ramps)), max(0.0, *map(mul, tails, jumps))
+    return ramp**2 / total, jump**2 / total
 
 
 def _order(samples: list[float]) -> float:
     # Order among ordinary samples is noise, so they all tie.
-    ordinary = _upper_quartile(samples[:_BASELINE])
-    values = [max(sample, ordinary) for sample in samples]
-    ordered = sorted(values)
-    ramp, _ = _explained([bisect_left(ordered, value) + bisect_right(ordered, value) for value in values])
-    return math.sqrt(ramp * (len(samples) - 1)) / _ORDER
+    ordinary, ordered = _upper_quartile(samples[:_BASELINE]), sorted(samples)
+    tied = bisect_right(ordered, ordinary)
+    ranks = [
+        bisect_left(ordered, sample) + bisect_right(ordered, sample) if sample > ordinary else tied
+        for sample in samples
+    ]
+    return math.sqrt(_explained(ranks)[0] * (len(samples) - 1)) / _ORDER
 
 
 def _shape(samples: list[float]) -> float:
@@ -100,7 +106,7 @@ def _shape(samples: list[float]) -> float:
     if high <= low:
         return 0.0
     # Clipping drops spikes, and the logarithm evens out scatter that grows with the level.
-    heights = (min(max(sample - low, 0) / (high - low), 1) for sample in samples)
+    heights = [0 if each < low else 1 if each > high else (each - low) / (high - low) for each in samples]
     ramp, jump = _explained([math.log1p(3 * height) for height in heights])
     return (1 - jump) / max(1 - ramp, 0.01) / _SHAPE
 
@@ -183,12 +189,12 @@ class _Signal(Struct):
             self.hold -= 1
         else:
             self.score = self.score * _FADE if self.score > _FADED else 0.0
-        worst = max(self.windows, key=_SCORE)
-        if worst.score > self.score:
-            self.score = worst.score
-            if not alarmed:
-                self.usual = median(worst.samples[:_BASELINE])
-                self.latest = median(worst.samples[-_LATEST:])
+        for window in self.windows:
+            if window.score > self.score:
+                self.score = window.score
+                if not alarmed:
+                    self.usual = median(window.samples[:_BASELINE])
+                    self.latest = median(window.samples[-_LATEST:])
         # A long drift outgrows the window that found it, so the alarm lasts while the signal climbs.
         if self.score > 1:
             latest = median(self.windows[0].samples[-_LATEST:])

@@ -1,6 +1,7 @@
 """What a file's path says about the job that wrote it."""
 
 import re
+from functools import lru_cache
 
 DISTINCTIVE_DIGITS = 5
 
@@ -91,6 +92,7 @@ def age(path: str) -> tuple[int, str]:
     return (1, "") if not match else (-int(match["age"] or 0), match["date"] or "")
 
 
+@lru_cache(maxsize=1024)
 def stem(path: str) -> str:
     """Returns what job.out and job.err have in common, or out/7.log and err/7.log, or a log and its rotated parts."""
     return re.sub(r"(?:\.(?:log|txt|\*))+$", "", _STREAM.sub("*", unrotated(path)))
