@@ -18,14 +18,17 @@ from fabricwatch.drivers.workers import Workers, workers
 from fabricwatch.parsing.job.batches import records_in
 from fabricwatch.parsing.parser import Tally
 
-BATCH_BLOCKS, BATCH_EVENTS = 128, 2048  # a batch ends at either limit
+BATCH_BLOCKS, BATCH_EVENTS = 128, 6144  # a batch ends at either limit
 # Files without times are played first, one after the other, so only reading them far ahead keeps every worker
 # busy. The others are needed together, and reading those far ahead would only hold up the first.
 EVENTS_AHEAD = 1 << 18  # of all files together; twice that if there are very many
 LEAST_BATCHES, MOST_BATCHES = 2, 16  # of one file
 LIGHTER = 8  # records of COLL batches that take as much memory as one event
 # Pickling these would cost as much as parsing them, and they come by the million.
-_Bulk = e.Collective | e.Timing | e.Step | e.Serving | e.Bar | e.Channel
+_Bulk = (
+    e.Collective | e.Timing | e.CallTiming | e.Step | e.Serving | e.Bar
+    | e.Channel | e.Communicator | e.Setup | e.NcclWarning | e.Benchmark
+)  # fmt: skip
 _BULK = frozenset(get_args(_Bulk))
 _read_bulk = msgspec.json.Decoder(list[_Bulk]).decode
 

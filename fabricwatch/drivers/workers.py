@@ -7,6 +7,7 @@ for them: a program that imports fabricwatch may have threads, which a fork woul
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
@@ -16,6 +17,8 @@ from typing import Any
 from fabricwatch.errors import FabricwatchError
 
 NICENESS = 5  # what the parent does cannot be shared, so it must not wait for a core
+# Seconds. A thread receives the results, in small pieces, and waits this long for the interpreter after each.
+SWITCH_INTERVAL = 0.0002
 
 _work: Callable[[int], Any]  # set in each worker
 
@@ -54,6 +57,8 @@ def workers(work: Callable[[int], Any], sizes: Sequence[int]) -> Iterator[list[W
     """Gives a group of workers of each size, and ends them all afterwards."""
     others = set(multiprocessing.active_children())
     groups = [Workers(work, size) for size in sizes]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_INTERVAL)
     try:
         yield groups
     except BrokenExecutor:
@@ -61,6 +66,7 @@ def workers(work: Callable[[int], Any], sizes: Sequence[int]) -> Iterator[list[W
             "a worker process was killed, perhaps for lack of memory: run again on one core, with 'taskset -c 0'"
         ) from None
     finally:
+        sys.setswitchinterval(interval)
         for process in set(multiprocessing.active_children()) - others:
             process.kill()
         for group in groups:
