@@ -291,6 +291,7 @@ class Serving(Event, tag="serving"):
     # Those running and waiting. Left out unless the server would also say when there are none.
     requests: int | None = None
     tokens_per_second: float | None = None  # Its throughput.
+    cache_percent: float | None = None  # How full its KV cache is.
 
 
 class JobEnd(Event, tag="job_end"):

@@ -29,7 +29,7 @@ def slowed_seconds(harm: Harm | None) -> float:
 def _stop(case: Case) -> tuple[float, float]:
     """Returns when the job stopped working, and for how many seconds it held its GPUs after that."""
     course = case.course
-    last_work = course.moved and max(course.moved, course.timesheet.resumed_at)
+    last_work = max(course.moved and max(course.moved, course.timesheet.resumed_at), course.served_at)
     end = max([course.ended_at or 0.0, *(wait.at.time for wait in case.timeouts)])
     if not end and course.stalled_at and (course.is_alive or not any(e.is_fatal for e in case.errors)):
         end = course.now
@@ -42,9 +42,9 @@ def _stop(case: Case) -> tuple[float, float]:
 
 
 def _redone(case: Case, stopped: float) -> tuple[float, bool]:
-    """Returns the seconds of work that no checkpoint holds, and whether that figure is assumed."""
+    """Returns the seconds of work that no checkpoint holds, and whether that is assumed. A server redoes none."""
     course, sheet, tally = case.course, case.course.timesheet, case.course.timesheet.main
-    if course.completion and course.reached_last_step and not course.open_save:
+    if course.served_at or (course.completion and course.reached_last_step and not course.open_save):
         return 0.0, False
     if tally.total:
         since = max(tally.last_at, sheet.resumed_at)

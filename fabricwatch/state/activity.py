@@ -2,6 +2,9 @@
 
 Only a change counts. A bar that is drawn again in the same place, and a server that goes on reporting requests
 for which it makes no tokens, are what a hang looks like.
+
+vLLM counts a prompt's tokens only once it has read them all, which can take minutes. Meanwhile it reports no
+tokens once, and then says nothing. Only its KV cache, which fills, tells that from a hang.
 """
 
 import re
@@ -24,9 +27,13 @@ _AT_ZERO = re.compile(r"[0.]+(?![\d.])")
 class Activity(Struct):
     moved_at: float = 0.0
     gaps: list[float] = []  # before the latest moves
-    is_open_ended: bool = False  # a bar has only just appeared, or it moved at an unknown time
+    is_open_ended: bool = (
+        False  # a bar has only just appeared or moved at an unknown time, or a prompt is being read
+    )
     positions: list[str] = []
     requests: dict[str, int] = {}  # at a server, by engine; empty if the job is no server
+    caches: dict[str, float] = {}  # how full each engine's KV cache is
+    served: Serving | None = None  # the latest status that showed work
 
     @property
     def has_requests(self) -> bool:
@@ -53,13 +60,20 @@ class Activity(Struct):
 
     def serve(self, status: Serving, time: float) -> None:
         """Records a server's status."""
-        had_requests = self.has_requests
+        had_requests, cache = self.has_requests, status.cache_percent or 0.0
+        is_reading = False
         if status.engine in self.requests or len(self.requests) < MAX_ENGINES:
             # Without a time, nothing shows whether the requests were there during a silence.
-            self.requests[status.engine] = (status.requests or 0) if status.time or status.observed else 0
-        if status.tokens_per_second or not had_requests:
-            self.moved_at = time if status.tokens_per_second or self.has_requests else self.moved_at or time
+            requests = (status.requests or 0) if status.time or status.observed else 0
+            is_reading = bool(requests and cache) and cache != self.caches.get(status.engine)
+            self.requests[status.engine], self.caches[status.engine] = requests, cache
+        if status.tokens_per_second or is_reading or not had_requests:
+            if status.tokens_per_second or self.has_requests or not self.moved_at:
+                self.moved_at, self.served = time, status
             self.gaps = [REPORT_EVERY] * self.has_requests
-            self.is_open_ended = False
+            self.is_open_ended = is_reading and not status.tokens_per_second
         elif not self.has_requests or status.requests:
-            self.gaps = []  # the report that was awaited has come, and shows no work
+            self.gaps, self.is_open_ended = (
+                [],
+                False,
+            )  # the report that was awaited has come, and shows no work

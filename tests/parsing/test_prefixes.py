@@ -50,6 +50,8 @@ def test_nccl_stamps(stamp, time):
     [
         (f"[rank3]:[E302 14:07:11.908271257 ProcessGroupNCCL.cpp:616] {WATCHDOG}", T),
         (f"[E1231 14:07:11.908271257 ProcessGroupNCCL.cpp:616] {WATCHDOG}", T - 61 * 86400),
+        ("(APIServer pid=7) INFO 03-02 14:07:11 [api_server.py:9] Starting vLLM API server 0", T),
+        ("Since 03-02 14:07:11: Starting vLLM API server 0", None),
         (f"[E ProcessGroupNCCL.cpp:475] {WATCHDOG}", None),
         ("Mar  2 14:07:11 gpu-a01 kernel: NVRM: Xid (PCI:0000:5d:00): 79, pid=1", T),
         ("[Mon Mar  2 14:07:11 2026] NVRM: Xid (PCI:0000:5d:00): 79, pid=1", T),

@@ -47,10 +47,11 @@ def is_calm(report):
 # ---- Servers
 
 
-def vllm(second, tokens, running, engine=0):
+def vllm(second, tokens, running, engine=0, cache=1.0):
     return (
         f"{stamp(second)} INFO [loggers.py:123] Engine {engine:03}: Avg prompt throughput: 0.0 tokens/s, "
-        f"Avg generation throughput: {tokens:.1f} tokens/s, Running: {running} reqs, Waiting: 0 reqs"
+        f"Avg generation throughput: {tokens:.1f} tokens/s, Running: {running} reqs, Waiting: 0 reqs, "
+        f"GPU KV cache usage: {cache * bool(running):.1f}%"
     )
 
 
@@ -64,6 +65,8 @@ IDLE_SERVERS = {
     "has only its web server's line": [f"{stamp(1)} INFO:     Application startup complete."],
     "serves from CUDA graphs": [vllm(second, 900, 4) for second in range(5, 900, 10)],
     "gets a long prompt at last": [*BUSY, vllm(35, 0, 0), vllm(880, 0, 1), vllm(890, 5, 1)],
+    "reads one prompt for minutes": [*BUSY, vllm(35, 0, 1, cache=1.8), vllm(345, 9, 0), vllm(355, 0, 0)],
+    "reports while it reads": BUSY + [vllm(second, 0, 1, cache=second / 10) for second in range(35, 900, 10)],
 }
 
 
@@ -83,6 +86,27 @@ STUCK_SERVERS = {
 def test_a_server_with_requests_and_no_tokens_pages(tmp_path, lines):
     (page,) = times(watch(tmp_path, Job().run(30).files, server=lines, until=120), "TrainingIncident")
     assert 90 <= page <= 96
+
+
+def test_a_server_that_hangs_in_a_long_prompt_stalls_after_the_allowance(tmp_path):
+    report = watch(tmp_path, Job().run(30).files, server=[*BUSY, vllm(35, 0, 1, cache=1.8)], until=800)
+    assert times(report, "SilentStall") == [635]
+
+
+def test_a_prompt_that_no_longer_fills_the_cache_is_a_stall(tmp_path):
+    lines = BUSY + [vllm(second, 0, 1, cache=1.8) for second in range(35, 120, 10)]
+    (stall,) = times(watch(tmp_path, Job().run(30).files, server=lines, until=120), "SilentStall")
+    assert stall <= 50
+
+
+def test_a_saved_log_with_vllms_own_stamps_shows_a_hang_and_its_last_work(tmp_path):
+    lines = [
+        f"INFO 03-02 14:{minute:02}:00 " + vllm(0, 900 * (minute < 12), 4).partition(" INFO ")[2]
+        for minute in range(10, 20)
+    ]
+    incident = only(verdict(tmp_path, server=lines))
+    assert [evidence.text for evidence in incident.evidence] == [lines[1]]
+    assert (incident.harm.hang_seconds, incident.harm.redone_seconds) == (480, 0)
 
 
 def test_a_saved_log_with_no_times_still_shows_that_the_job_is_a_server(tmp_path):

@@ -48,6 +48,7 @@ class Course(Struct, dict=True):
     saves: Sequence[Save] = ()
     timesheet: Timesheet = field(default_factory=Timesheet)
     excuse: Excuse | None = None  # what explains its silence, or may
+    served_at: float = 0.0  # when a server last showed work; 0 for any other job
 
     def moved_after(self, time: float) -> bool:
         """Says whether the job was still making progress well after that time."""

@@ -21,6 +21,13 @@ def _link(event: e.Link) -> str:
     return f"{event.host or event.switch} {event.device or event.port}: {state}"
 
 
+def _serving(event: e.Serving) -> str:
+    if event.tokens_per_second is None:
+        return f"{event.server} is running"
+    requests = "" if event.requests is None else f" for {event.requests} requests"
+    return f"{event.server} made {event.tokens_per_second:g} tokens a second{requests}"
+
+
 def _timing(event: e.Timing) -> str:
     return f"{event.op} {event.seq} of {event.comm_id}, rank {event.comm_rank}: {event.duration * 1e6:.0f} us"
 
@@ -34,6 +41,7 @@ _WORDS: dict[type, Callable[[Any], str]] = {
     e.Setup: lambda fact: f"{fact.host or 'NCCL'} {fact.name}: {fact.value}",
     e.Channel: lambda leg: f"{leg.sender} -> {leg.receiver} via {leg.transport}/{leg.device_index}",
     e.Step: lambda step: f"step {step.step}" if step.step is not None else "a step",
+    e.Serving: _serving,
     e.Counter: _counter,
     e.Buffer: lambda queue: f"{queue.switch}:{queue.port} {queue.name} {queue.value}",
     e.Link: _link,

@@ -41,7 +41,7 @@ def course_of(job: Job, now: float, silent_since: float) -> Course:
         progress.last_step is not None, progress.finishing, job.stalled_at,
         until - silent_since if silent_since else 0.0, job.is_alive or job.is_polled, progress.traffic,
         [End(end.event, _moment(end)) for end in job.every_end if isinstance(end.event, e.JobEnd)],
-        progress.pause, progress.paused_at, progress.saves, job.timesheet, job.excuse,
+        progress.pause, progress.paused_at, progress.saves, job.timesheet, job.excuse, progress.served_at,
     )  # fmt: skip
 
 
@@ -183,7 +183,7 @@ class StoredCase(Case):
 
     def last_sign(self) -> Evidence | None:
         job = self.job
-        events: list[e.Event | None] = [job.progress.last_step]
+        events: list[e.Event | None] = [job.progress.last_step, job.progress.activity.served]
         events += [m.last or m.opened for group in job.groups.values() for m in group.members.values()]
         events += [event for series in job.latency.series.values() for event in series.latest.values()]
         events += [line.event for line in job.statuses.values()]

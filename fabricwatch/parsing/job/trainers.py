@@ -129,13 +129,14 @@ def _bar(row: ProgressLine, groups: Groups) -> Maker:
 
 
 def _serving(row: ProgressLine, groups: Groups) -> Maker:
-    engine = groups.get("engine", _NOTHING)
+    engine, cache = groups.get("engine", _NOTHING), groups.get("cache")
     queues = [groups[name] for name in ("running", "waiting") if name in groups]
     rates = [groups[name] for name in ("prompt_rate", "rate") if name in groups]
 
     def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event:
         requests = None if (waiting := _sum(text, queues)) is None else int(waiting)
-        return Serving(time, host, source, line, row.trainer, text[engine], requests, _sum(text, rates))
+        rate, percent = _sum(text, rates), _number(text[cache]) if cache else None
+        return Serving(time, host, source, line, row.trainer, text[engine], requests, rate, percent)
 
     return make
 

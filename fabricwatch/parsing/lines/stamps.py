@@ -18,8 +18,12 @@ FULL = (
 )
 _FULL = re.compile(rf"(?<![\w/.=-]){FULL}", re.ASCII)
 _EPOCH = re.compile(r"(?:^|\[)([12]\d{9})(?:\.(?P<fraction>\d{1,9}))?(?:[\] ]|$)", re.ASCII)
-# PyTorch's fraction comes from the monotonic clock, so it is left out.
-_GLOG = re.compile(rf"(?:^|\[|\s)[IWEF](?P<month>\d\d?)(?P<day>\d\d) {_CLOCK}", re.ASCII)
+# glog's and vLLM's, which follow the level. PyTorch's fraction comes from the monotonic clock, so it is left out.
+_AFTER_LEVEL = re.compile(
+    r"(?:^|\[|\s)(?:[IWEF](?=\d{3})|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) (?=\d\d-))"
+    rf"(?P<month>\d\d?)-?(?P<day>\d\d) {_CLOCK}",
+    re.ASCII,
+)
 _SYSLOG = re.compile(
     rf"\[?(?:\w{{3}} )?(?P<month>{_MONTHS}) +(?P<day>\d\d?) {_CLOCK}(?: (?P<year>\d{{4}})\])?", re.ASCII
 )
@@ -138,7 +142,7 @@ class Stamps:
             month = _MONTHS.index(match["month"]) // 4 + 1
             if match["year"]:
                 return self._stamp(_moment(int(match["year"]), month, match, zone), match)
-        elif match := _GLOG.search(text, 0, _LEAD):
+        elif match := _AFTER_LEVEL.search(text, 0, _LEAD):
             month = int(match["month"])
         else:
             return None
@@ -156,7 +160,7 @@ class Stamps:
 
 def may_hold_stamp(text: str) -> bool:
     """Says whether ``Stamps.find`` may find something in a text with these digits or others. They must all be 1."""
-    return any(pattern.search(text, 0, 256) for pattern in (_FULL, _EPOCH, _GLOG)) or bool(
+    return any(pattern.search(text, 0, 256) for pattern in (_FULL, _EPOCH, _AFTER_LEVEL)) or bool(
         _SYSLOG.match(text)
     )
 
