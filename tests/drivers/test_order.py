@@ -49,6 +49,8 @@ FORWARD = {
     "steps": [f"step {n} | loss 2 | eta 00:00:{59 - n}" for n in range(20)],
     "skewed hosts": [stamped(T + n + 40 * host) for n in range(200) for host in (0, 1, 2)],
     "a crash": TRACEBACK,
+    "a few seconds": [stamped(T + n / 10) for n in range(30)],
+    "a last line in another zone": [*(stamped(T + n) for n in range(40)), stamped(T - 8 * 3600)],
     "start-up": [
         info(text, pid=pid) for pid in (7, 8) for text in ("NET/IB : Using [0]mlx5_0", "c - Init COMPLETE")
     ],

@@ -18,6 +18,7 @@ ENOUGH_OF_TWO_KINDS = 4
 _START_UP_VOTES = 4  # for each process
 _TRACEBACK_VOTES = 8
 _GLANCE = 6
+_FIRST_PART = 24  # one in so many values, at the start, is left out of a trend
 _MAX_STAMPS = 64  # more are no surer, and a tree can have thousands of files
 
 _HAS_TIME = re.compile(r":\d\d:\d\d|\[[12]\d{9}[.\]]", re.ASCII)
@@ -55,11 +56,13 @@ def _runs_forward(lines: Sequence[str], calendar: Calendar) -> bool:
 def _times(lines: Sequence[str], calendar: Calendar) -> list[float]:
     timed, stamps = [line for line in lines if _HAS_TIME.search(line, 0, 128)], Stamps(calendar)
     found = map(stamps.find, timed[:: len(timed) // _MAX_STAMPS + 1])
-    return [stamp.time // 1 for stamp in found if stamp]
+    return [stamp.time for stamp in found if stamp]
 
 
 def _trend(values: Sequence[float]) -> _Votes:
     """Counts new highs and new lows, which jitter between neighbours does not add to."""
+    # A scheduler's line at the very end, in another zone, would leave no room for a new extreme.
+    values = values[len(values) // _FIRST_PART :]
     highs, lows = (len(set(accumulate(values, extreme))) - bool(values) for extreme in (max, min))
     rises = sum((after > before) - (after < before) for before, after in pairwise(values))
     # Files that were joined newest first each set one new low, and rise within themselves.
