@@ -60,7 +60,7 @@ class Blocks:
         if last_line := self.reader.last_line:
             for event in events:
                 event.line = event.line and last_line + 1 - event.line
-        if host := self.reader.host:
+        if host := self.reader.node or self.reader.host:
             for event in events:
                 if isinstance(event, (e.Fault, e.Timeout)):
                     event.host = event.host or host

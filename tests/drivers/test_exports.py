@@ -12,7 +12,7 @@ import pytest
 
 from fabricwatch import events as e
 from fabricwatch.errors import FabricwatchError
-from support.logs import OOM, T, analyse, command, read, verdict
+from support.logs import OOM, T, analyse, command, info, read, verdict
 
 TRACEBACK = ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>', "    main()"]
 
@@ -165,9 +165,10 @@ def test_each_stream_keeps_its_host_its_times_and_its_order(name, tmp_path):
     assert steps(events) == [(n, n) for n in range(1, 6) for _ in (0, 1)]
     assert len({event.source for event in events if isinstance(event, e.Step)}) == 2
     (fault,) = (event for event in events if isinstance(event, e.Fault))
-    assert (fault.time, fault.host, fault.line) == (T + 6.25, "w-1", 9)
+    host = "node-7" if "node-7" in EXPORTS[name] else "w-1"
+    assert (fault.time, fault.host, fault.line) == (T + 6.25, host, 9)
     assert fault.source.startswith(f"{tmp_path}/export/w-1")
-    assert [(cause, hosts) for cause, _, _, hosts in verdict(report)] == [("rank_crashed", ["w-1"])]
+    assert [(cause, hosts) for cause, _, _, hosts in verdict(report)] == [("rank_crashed", [host])]
     assert not any("skipped" in spot for spot in report.blind_spots)
 
 
@@ -242,6 +243,19 @@ def test_followed_json_lines_are_unwrapped_where_they_stand():
 def test_a_host_that_only_relays_lines_is_not_accused(labels, text, tmp_path):
     events, _ = analysed(lines([{"labels": labels, "line": text, "timestamp": ENTRIES[0].iso}]), tmp_path)
     assert [event.host for event in events if isinstance(event, e.Fault)] == [None]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"labels": {"pod": "w-1", "node_name": "node-7"}},
+        {"kubernetes": {"pod_name": "w-1", "host": "node-7"}},
+    ],
+)
+@pytest.mark.parametrize(("before", "host"), [([], "node-7"), ([info("Connected all trees", "w-1")], "w-1")])
+def test_an_error_is_of_the_pods_node_unless_nccl_names_the_pod(labels, before, host, tmp_path):
+    records = [labels | {"line": text, "timestamp": ENTRIES[0].iso} for text in (*before, *TRACEBACK, OOM)]
+    assert analysed(lines(records), tmp_path)[1].incidents[0].culprit.hosts == [host]
 
 
 def test_a_message_of_several_lines_and_a_split_container_record_are_read_whole(tmp_path):

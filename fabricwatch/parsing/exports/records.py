@@ -23,6 +23,7 @@ _NAMES = {
     "pod": "pod podname kubernetespodname k8spodname",
     "namespace": "namespace namespacename kubernetesnamespace kubernetesnamespacename k8snamespacename",
     "host": "hostname hosthostname computegoogleapiscomresourcename nodename node host",
+    "node": "kubernetesnodename k8snodename kuberneteshost",
     "container": "container containername kubernetescontainername k8scontainername",
     "file": "filename logfilepath agentgoogleapiscomlogfilepath",
     "writer": "syslogidentifier systemdunit unit logstreamname logstream taskname instanceid instance app job",
@@ -60,6 +61,7 @@ class Record(NamedTuple):
     time: datetime | None  # without a zone if the export has none
     stream: str  # tells writers apart, as a relative path; empty if the record names none
     host: str | None  # where the writer ran, if that is known
+    node: str | None = None  # the machine, if the host is a pod
 
 
 def line_record(line: str) -> Record | None:
@@ -145,10 +147,11 @@ def _time(text: str) -> datetime | None:
     return None
 
 
-def _origin(found: Mapping[str, str]) -> tuple[str, str | None]:
-    """Gives a record's stream and host."""
+def _origin(found: Mapping[str, str]) -> tuple[str, str | None, str | None]:
+    """Gives a record's stream, host and node."""
+    node = None
     if "pod" in found:
-        place, writer = found["pod"], found.get("container")
+        place, writer, node = found["pod"], found.get("container"), found.get("node") or found.get("host")
     else:
         place, writer = (
             found.get("host", ""),
@@ -159,7 +162,7 @@ def _origin(found: Mapping[str, str]) -> tuple[str, str | None]:
     folder = f"{_label(found['namespace'])}/" if name and "namespace" in found else ""
     # A shipper names its own host for a file, which any node may have written to a shared disk.
     is_shipped = "file" in found and "pod" not in found
-    return folder + name, _label(place) if place and not is_shipped else None
+    return folder + name, _label(place) if place and not is_shipped else None, node and _label(node)
 
 
 @lru_cache(maxsize=4096)

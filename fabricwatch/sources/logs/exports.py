@@ -36,6 +36,7 @@ _PREFIX = 400  # characters in which those are sought
 class _Stream:
     number: int
     host: str | None
+    node: str | None = None  # a pod's machine, unless NCCL knows its processes by the pod's name
     latest: str = ""
     ascent: int = 0  # how much more often its time rose than fell
 
@@ -48,7 +49,9 @@ class _Stream:
             prefix = record.text[:_PREFIX]
             named = _NCCL_HOST.search(prefix) if " NCCL " in prefix else None
             if _RELAYED.search(prefix) or (named and short_host(named[1]) != self.host):
-                self.host = None
+                self.host = self.node = None
+            elif named:
+                self.node = None
 
 
 def split_export(
@@ -75,7 +78,7 @@ def split_export(
                 streams.items(), groupby(ordered, itemgetter(0)), strict=False
             ):
                 log = scratch.keep(_lines(stamp, text) for _, stamp, text in own)
-                log.host = stream.host
+                log.host, log.node = stream.host, stream.node
                 yield log, name or UNNAMED
     except sqlite3.Error as error:
         raise no_room(str(error)) from None
@@ -92,7 +95,8 @@ def _rows(
         if (stream := streams.get(record.stream)) is None:
             if len(streams) >= MAX_STREAMS:
                 raise ValueError(f"the export has more than the limit of {MAX_STREAMS:,} streams")
-            stream = streams[record.stream] = _Stream(len(streams), record.host and short_host(record.host))
+            host, node = (name and short_host(name) for name in (record.host, record.node))
+            stream = streams[record.stream] = _Stream(len(streams), host, node)
         stamp = stamp_of(record.time, zone) if record.time else stream.latest
         stream.note(record, stamp)
         whole.note(record, stamp)

@@ -80,6 +80,7 @@ class FileReader:
     """
 
     host: str | None = None  # where all of it was written, if an export says so
+    node: str | None = None  # the machine that its errors are put down to, if that host is a pod
     last_line: int | None = None  # the number of the line that is read first, if the file is read backwards
     ends_in: str | None = None  # the damage that cut the original short, if this is a copy
     is_text: bool = False  # its head has been looked at, and is that of a log
@@ -124,7 +125,7 @@ class FileReader:
         if self._pipe is not None or not os.path.isfile(self.path):
             return None
         fresh = FileReader(self.path)
-        fresh.host, fresh.ends_in, fresh.keeps = self.host, self.ends_in, self.keeps
+        fresh.host, fresh.node, fresh.ends_in, fresh.keeps = self.host, self.node, self.ends_in, self.keeps
         return fresh
 
     def peek(self, size: int) -> bytes:
