@@ -29,7 +29,9 @@ def slowed_seconds(harm: Harm | None) -> float:
 def _stop(case: Case) -> tuple[float, float]:
     """Returns when the job stopped working, and for how many seconds it held its GPUs after that."""
     course = case.course
-    last_work = max(course.moved and max(course.moved, course.timesheet.resumed_at), course.served_at)
+    last_work = course.moved and max(course.moved, course.timesheet.resumed_at)
+    if course.stalled_at:  # else a server was idle, which is no harm
+        last_work = max(last_work, course.served_at)
     end = max([course.ended_at or 0.0, *(wait.at.time for wait in case.timeouts)])
     if not end and course.stalled_at and (course.is_alive or not any(e.is_fatal for e in case.errors)):
         end = course.now

@@ -109,6 +109,11 @@ def test_a_saved_log_with_vllms_own_stamps_shows_a_hang_and_its_last_work(tmp_pa
     assert (incident.harm.hang_seconds, incident.harm.redone_seconds) == (480, 0)
 
 
+def test_the_time_for_which_a_server_was_idle_before_it_died_is_no_harm(tmp_path):
+    death = f"{stamp(500)} torch.OutOfMemoryError: CUDA out of memory."
+    assert only(verdict(tmp_path, server=[*IDLE_SERVERS["says so once"], death])).harm is None
+
+
 def test_a_saved_log_with_no_times_still_shows_that_the_job_is_a_server(tmp_path):
     lines = [vllm(0, 900, 4).partition("] ")[2]]
     assert is_calm(watch(tmp_path, Job().run(30).run(5, start=200).files, server=lines, until=0))
