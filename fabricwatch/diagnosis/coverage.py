@@ -102,6 +102,8 @@ def job_blind_spots(case: StoredCase, finished: bool) -> Iterator[str]:
     yield from _gaps_of_probes(case, finished)
     if finished and not job.end and not job.failure:
         yield from _loose_ends(case)
+    for fault in [error.event for error in case.errors if error.signature.shows == "not_finite"][:1]:
+        yield f"its latest loss or gradient norm is NaN ({fault.source}:{fault.line}), which no verdict judges"
     for error in [error for error in case.every_error if error.signature.role == "link_down"][:1]:
         if is_outlived(error, case.course):
             fault = error.event

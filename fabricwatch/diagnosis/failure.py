@@ -110,9 +110,8 @@ def failures(case: Case, settled_before: float, earlier: Sequence[Incident] = ()
 
 def _ends_with_a_known_error(case: Case) -> bool:
     """Says whether a file stops at an error that a job might have survived, as a pasted excerpt does."""
-    known = [error for error in case.with_role("setup", "crash") if error.is_own] + case.with_role(
-        "link_down"
-    )
+    known = [error for error in case.with_role("setup", "crash") if error.is_own]
+    known += case.with_role("link_down", "connect")
     if not (case.course.has_steps or case.course.started):
         known += [error for error in case.errors if error.signature.secondhand]  # too early to be a shutdown
     return not case.course.ends and any(error.is_last and not error.steps_since for error in known)

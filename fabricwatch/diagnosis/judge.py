@@ -5,7 +5,8 @@ a fault too. No detector can tell from its own evidence which was first, so each
 these rules decide:
 
 1. Hypotheses about one place merge. A rank's own error explains why it is behind, even if it was printed after
-   its peers' timeouts, and a rank's death explains why its peers got no answer.
+   its peers' timeouts, and a rank's death explains why its peers got no answer. A node's failure explains
+   the GPU errors and crashes on it.
 2. An error that comes later, on a rank that was waiting or was being shut down, is a consequence.
 3. A message that jobs survive never outranks a position, a mismatch, a dead port or a fatal error.
 4. Of the rest, the earliest wins. Where nothing orders them, ``Ground`` does.
@@ -163,7 +164,11 @@ def _merge(case: Case, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
     if lag and any(h.ground in _SCATTERING and not earlier_by_time(lag.onset, h.onset) for h in hypotheses):
         hypotheses, lag = [h for h in hypotheses if h is not lag], None
     deaths = [h for h in hypotheses if h.ground == Ground.FATAL_ERROR]
-    hypotheses = [h for h in hypotheses if not any(_death_explains(death, h) for death in deaths)]
+    hypotheses = [
+        h
+        for h in hypotheses
+        if not any(_death_explains(death, h) or _took_down(death, h) for death in deaths)
+    ]
     hypotheses = _merge_on_one_gpu(hypotheses)
     explanations = [h for h in hypotheses if lag and _explains_lag(case, h, lag)]
     if not lag or not explanations:
@@ -184,6 +189,18 @@ def _death_explains(death: Hypothesis, transfer: Hypothesis) -> bool:
         not transfer.culprit and not (hosts and transfer.unanswered)
     )
     return is_there and not earlier_by_time(transfer.errors[0].at._replace(slack=delay), death.onset)
+
+
+def _took_down(death: Hypothesis, other: Hypothesis) -> bool:
+    """Says whether a node's failure, which is reported late, explains an error that hardware can cause."""
+    if not (death.errors and other.errors and other.ground in _OF_ONE_RANK):
+        return False
+    cause, error = death.errors[0], other.errors[0]
+    if not (cause.signature.hardware and cause.signature.role == "crash" and error.signature.maybe_hardware):
+        return False
+    is_there = bool(death.culprit.hosts) and set(other.culprit.hosts) <= set(death.culprit.hosts)
+    is_placed = bool(other.culprit.hosts) or not other.culprit.ranks
+    return is_there and is_placed and not earlier_by_time(error.at._replace(slack=cause.delay), death.onset)
 
 
 def _merge_on_one_gpu(hypotheses: list[Hypothesis]) -> list[Hypothesis]:

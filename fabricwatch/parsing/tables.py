@@ -61,7 +61,7 @@ class Signature(_Row, kw_only=True):
     exit_status: bool = False  # it says how a process ended, which may have been a shutdown's doing
     delay: Annotated[float, Meta(ge=0)] = 0  # seconds by which the message can follow the fault
     # What a hint is evidence of.
-    shows: Literal["first_exit", "mixed_versions", "unusable_device"] | None = None
+    shows: Literal["first_exit", "mixed_versions", "not_finite", "unusable_device"] | None = None
     settings: list[str] = []  # NCCL's variables to quote beside it
     xids: list[int] = []  # the codes that mean the same when NVML or an exporter reports them
 

@@ -172,8 +172,9 @@ class Recorder:
 
     def _warning(self, event: e.NcclWarning, time: float) -> None:
         if event.pid is None:
-            return
-        job, _ = self.jobs.process(event, event.pid, is_afterword=True)
+            job = self.jobs.of_source(event.source)
+        else:
+            job, _ = self.jobs.process(event, event.pid, is_afterword=True)
         known, source = job.warning, job.sources.get(event.source)
         steps = source.steps if source else 0
         stale = not known or steps > known.steps or 0 < known.time < job.progress.last

@@ -23,6 +23,10 @@ AT_THE_START = (
 SUSPECT_HARDWARE = (
     "Suspect a GPU or the network: read the hosts' kernel logs, NCCL warnings and port counters."
 )
+ON_GLOO = (
+    "A peer never reached this call on Gloo: read the end of the other ranks' output, and look for one that was "
+    "saving, loading or gone. For next time set TORCH_DISTRIBUTED_DEBUG=DETAIL, which names the missing ranks."
+)
 FIRST_COLLECTIVES = 20
 MAX_LEADS = 4
 
@@ -87,7 +91,10 @@ def _told_by(errors: list[Error], summary: str, otherwise: str) -> Hypothesis:
 
 def _gave_up(case: Case) -> Hypothesis | None:
     stuck = case.with_role("stuck")
-    return _told_by(stuck, stuck[0].meaning, _what_to_collect(case)) if stuck else None
+    if not stuck:
+        return None
+    is_gloo = "gloo" in stuck[0].event.text.lower()
+    return _told_by(stuck, stuck[0].meaning, ON_GLOO if is_gloo else _what_to_collect(case))
 
 
 def _all_queued(case: Case) -> Hypothesis | None:
@@ -132,7 +139,9 @@ def _failed(case: Case) -> Hypothesis:
     errors = [error for error in case.with_role("consequence") if error.signature.meaning]
     errors.sort(key=lambda error: (not error.is_fatal, error.signature.secondhand))
     if errors:
-        found = _told_by(errors, f"the job failed: {errors[0].meaning}", next_step)
+        is_sure = end or any(error.is_fatal for error in case.errors) or case.giving_up
+        what = "the job failed" if is_sure else "the output ends with an error"
+        found = _told_by(errors, f"{what}: {errors[0].meaning}", next_step)
     else:
         reason = f", by {end.event.reason}" if end and end.event.reason else ""
         found = _unknown("failed", f"the job failed{reason}", quote_errors(case.errors, 2), next_step)

@@ -72,8 +72,9 @@ class Faults:
         self.explained_at = -LAST_WORDS  # the latest line that gave another reason for an exit
 
     def _match(self, text: str) -> Known | None:
+        """Matches an error's message, which the rows for a logger's ordinary lines must not claim."""
         known = self._table.match(text)
-        return None if known and known[0].name == LOGGED else known
+        return None if known and (known[0].name == LOGGED or known[0].shows == "not_finite") else known
 
     def _noted(self, fault: Fault) -> list[Event]:
         if self._rows[fault.name].role != "hint":

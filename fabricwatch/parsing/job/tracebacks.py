@@ -37,7 +37,8 @@ _HEADER = re.compile(r"(?:╭─+ )?Traceback \(most recent call last\)(?::(?!\\
 _RAY_TASK = re.compile(r"\bray::[\w.<>]+\(\) \(pid=\d+, ip=")
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,512})", line (?P<line>\d{1,9})(?:,? in (?P<function>[\w<>.]+)|$)')
 _BOXED_FRAME = re.compile(r"│ (?P<path>\S{1,512}):(?P<line>\d{1,9}) in (?P<function>[\w<>.]+)")
-_TERMINATE = re.compile(r"terminate called after throwing an instance of '(?:[\w:]*::)?(\w+)")
+# Ranks that abort together cut into this line.
+_TERMINATE = re.compile(r"(?:terminate called after throwing an instance of ')+(?:[\w:]*::)?(\w+)")
 _WHAT = re.compile(r"what\(\): +| thread terminated with exception: ")
 _FATAL = re.compile(r"Fatal Python error: ")
 _SURVIVES = re.compile(
