@@ -33,9 +33,9 @@ from fabricwatch.sight import Sight
 from fabricwatch.state.adoption import adopt
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
-from fabricwatch.state.progress import Silence
 from fabricwatch.state.recorder import Recorder
 from fabricwatch.state.series import Lookup
+from fabricwatch.state.silence import Silence
 from fabricwatch.state.state import State
 from fabricwatch.verdict import Incident, Report
 from fabricwatch.watch import JobWatch

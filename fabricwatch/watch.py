@@ -29,8 +29,8 @@ from fabricwatch.parsing.tables import Signature
 from fabricwatch.sight import Sight
 from fabricwatch.state.alerts import Condition
 from fabricwatch.state.job import Job
-from fabricwatch.state.progress import Silence
 from fabricwatch.state.scheduling import scheduling_of
+from fabricwatch.state.silence import Silence
 from fabricwatch.state.state import State
 from fabricwatch.verdict import Incident
 

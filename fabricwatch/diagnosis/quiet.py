@@ -1,6 +1,6 @@
 """Decides whether something explains a job's silence, so that it is no stall.
 
-``Progress.silence`` goes by times alone. The explanations here also need the job's processes or its ranks'
+``state.silence`` goes by times alone. The explanations here also need the job's processes or its ranks'
 positions, and each has a condition that keeps it from hiding a hang:
 
 - Suspended: all of its processes that are in view are stopped. One stopped among running ones is a fault.
@@ -20,7 +20,7 @@ from fabricwatch.diagnosis.evidence.case import Case
 from fabricwatch.diagnosis.evidence.standings import named, verb
 from fabricwatch.diagnosis.evidence.stored import StoredCase
 from fabricwatch.state.job import Job
-from fabricwatch.state.progress import Silence
+from fabricwatch.state.silence import Silence, silence_of, silence_under_graphs
 
 GRAPHS = (
     "counts of collectives stand still and level, as they do under CUDA graphs, so a hang would not page: "
@@ -52,7 +52,7 @@ def measure(
 ) -> Silence | None:
     """Measures a job's silence against its limit. ``ranks`` is called only once the limit has passed."""
     progress = job.progress
-    if not (silence := progress.silence(now, config, blind_until)):
+    if not (silence := silence_of(progress, now, config, blind_until)):
         return None
     if job.is_suspended:
         return silence._replace(overdue_at=None, excuse="suspended")
@@ -71,7 +71,7 @@ def measure(
     if progress.is_idle_server and ranks().are_level:
         return silence._replace(overdue_at=None, excuse="idle")
     if progress.could_run_graphs and ranks().are_level:
-        return progress.silence_under_graphs(now, config, blind_until)
+        return silence_under_graphs(progress, now, config, blind_until)
     return silence
 
 

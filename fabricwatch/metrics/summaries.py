@@ -24,8 +24,8 @@ from fabricwatch.state.groups import Group, Member
 from fabricwatch.state.job import Job
 from fabricwatch.state.jobs import process_key
 from fabricwatch.state.processes import Process
-from fabricwatch.state.progress import Silence
 from fabricwatch.state.scheduling import scheduling_of
+from fabricwatch.state.silence import Silence
 
 Labels = Mapping[str, str | None]
 Sample = tuple[str, float, Labels]

@@ -23,7 +23,6 @@ from functools import cache
 from itertools import accumulate
 from operator import mul
 from statistics import fmean, median
-from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -48,7 +47,7 @@ _FADE, _FADED = 0.98, 0.01  # per sample, until it is this low
 _LARGEST = 1e9  # keeps sums finite whatever a log claims
 
 
-class _Limit(NamedTuple):
+class _Limit(Struct, frozen=True):
     """A rise counts from ``factor`` times the baseline's upper quartile, and from ``floor`` above it."""
 
     factor: float

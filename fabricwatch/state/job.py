@@ -18,7 +18,8 @@ from fabricwatch.state.drift import Drift
 from fabricwatch.state.groups import Group
 from fabricwatch.state.latency import Latency
 from fabricwatch.state.processes import Process, devices_of
-from fabricwatch.state.progress import Excuse, Progress
+from fabricwatch.state.progress import Progress
+from fabricwatch.state.silence import Excuse
 from fabricwatch.state.step_times import StepTimes
 from fabricwatch.state.timesheet import Timesheet
 from fabricwatch.structs import often_set

@@ -1,17 +1,12 @@
-"""When a job last moved, and how long a silence is normal for it.
+"""When a job last moved, and how long its gaps normally are.
 
-Each signal (collective lines, timing records, step lines, RAS counts, RDMA traffic) learns its own
-normal gap. Silence is measured from the latest beat of any signal, against the tightest limit among
-the signals that were still beating then. So a signal that has gone quiet for good sets no limit.
-
-A bar that moves and a server's tokens restart the silence too, but are no signal: most jobs have them only now
-and then. ``diagnosis.quiet`` adds the explanations that need more than times.
+Each signal (collective lines, timing records, step lines, RAS counts, RDMA traffic) learns its own normal gap.
+``silence`` measures against those.
 """
 
 import math
 import re
 from statistics import median
-from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -22,16 +17,13 @@ from fabricwatch.state.pace import Pace
 from fabricwatch.structs import often_set
 
 RESOLUTION = 0.05  # beats closer than this are one beat
-FEW_MOVES = 8  # of a bar, which do not yet show how long its items can take
 MAX_TRAINERS = 16
 START_UP_CALLS = 100  # by RAS's count, broadcasts aside
 MAX_RECURRING = 256
 KEPT_STEPS, LEARNING_STEPS, BASELINE_STEPS, LATEST_STEPS = 40, 15, 12, 9
 CLEARLY_FASTER = 0.9
 KEPT_SAVES = 8
-LONGEST_RAS_GAP = 2.0
 SAMPLE_JITTER = 0.5
-UNDATED_MULTIPLE, UNDATED_SPARE = 3, 10
 
 # What changes when a line is merely printed again: the time of day, and a bar's clocks and rate.
 _CLOCKS = re.compile(r"\[[\d:]+<.*|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")
@@ -87,16 +79,6 @@ class Save(Struct):
     event: Checkpoint
     began: float
     ended: float | None = None
-
-
-Excuse = Literal["starting", "paused", "finishing", "working", "suspended", "saving", "idle", "graphs"]
-
-
-class Silence(NamedTuple):
-    since: float
-    limit: float
-    overdue_at: float | None  # when it became a stall
-    excuse: Excuse | None = None  # why the limit is not the usual one
 
 
 @often_set
@@ -187,7 +169,7 @@ class Progress(Struct):
         """Ends start-up once calls of any sizes have gone on for a while, with no gap that would be a stall."""
         first, last = self.steady.get(signal, (time, time))
         normal = self.signals[signal].normal
-        first = first if time - last <= self._limit(normal or 0, config) else time
+        first = first if time - last <= self.limit(normal or 0, config) else time
         self.steady[signal] = first, time
         if normal and time - first >= max(a_while(config), config.startup_steps * (self.step_seconds or 0)):
             self.started, self.recurring, self.steady = True, {}, {}
@@ -283,113 +265,14 @@ class Progress(Struct):
         if not self.signals and traffic.idle.beats >= 2 * config.startup_steps:
             self.started = True
 
-    def _limit(self, gap: float, config: StallConfig) -> float:
+    def limit(self, gap: float, config: StallConfig) -> float:
+        """Returns the longest silence that is normal for a signal with this gap."""
         return max(config.floor, config.gap_multiple * max(gap, self.step_seconds or 0))
-
-    def _latest_sign(self, config: StallConfig, under_graphs: bool) -> float:
-        """Returns the time of the latest progress, counting traffic where it can stand in for the logs.
-
-        NCCL prints nothing under CUDA graphs, and a trainer's output may be buffered. So one silent signal is no
-        stall while the NICs carry traffic. If both stop, the logs may still lag behind the counters for a while.
-        If RAS's counts stop, and no graph explains that, the traffic is another job's.
-        """
-        last, together = self.last, self._limit(0, config)
-        stopped = {name for name, pace in self.signals.items() if last - pace.last <= together}
-        stopped -= {"ras"} if under_graphs else set()
-        if stopped <= {"step"} or stopped <= {"collective", "timing"}:
-            excusable = math.inf
-        else:
-            excusable = 0 if "ras" in stopped else config.critical_after
-        return max(last, self.traffic.since) if self.traffic.since <= last + excusable else last
-
-    def _limits(self, latest: float, config: StallConfig) -> dict[str, float]:
-        """Returns the limit of each signal that was still beating at the latest progress."""
-        return {
-            name: limit
-            for name, pace in self.signals.items()
-            if (limit := self._limit_of(name, config)) and latest - pace.last <= limit
-        }
-
-    def _limit_of(self, signal: str, config: StallConfig) -> float | None:
-        """Returns one signal's limit. Step lines and RAS have one before they have shown their own gaps."""
-        gap = self.signals[signal].normal
-        if not gap and signal == "step":
-            gap = (self.step_seconds or 0) * self.steps_per_line
-        elif not gap and signal == "ras":
-            gap = LONGEST_RAS_GAP
-        return self._limit(gap, config) if gap else None
-
-    def _working_limit(self, latest: float, allowance: float, config: StallConfig) -> float:
-        """Returns the limit that a bar or a server sets, if no other progress has clearly followed it. Else 0."""
-        activity = self.activity
-        limit = self._limit(max(activity.gaps, default=0), config)
-        if activity.positions and len(activity.gaps) < FEW_MOVES:
-            limit = max(limit, 2 * a_while(config))
-        # A server's calls go on between two of its reports.
-        lead = limit if activity.requests else config.floor
-        if not activity.moved_at or latest > activity.moved_at + lead:
-            return 0
-        return allowance if activity.is_open_ended else limit
-
-    def _excuse(self, latest: float, allowance: float) -> Excuse | None:
-        """Returns why the job may be silent for the whole allowance."""
-        paused = self.pause is not None or (self.end_is_undated and not self.steps_since_pause)
-        if paused and latest - self.paused_at < allowance:
-            return "paused"
-        return "finishing" if self.is_finishing else None if self.started else "starting"
 
     def is_recent(self, now: float, config: StallConfig) -> bool:
         """Says whether the latest progress is within every limit that ``silence`` could apply."""
         quiet = now - (last := self.last)
-        return bool(last) and (quiet < config.floor or quiet < self._limit(0, config))
-
-    def silence(
-        self, now: float, config: StallConfig, blind_until: float = 0, under_graphs: bool = False
-    ) -> Silence | None:
-        """Measures the present silence against its limit. Returns None while nothing would show a stall."""
-        if not (self.last or self.traffic.since or self.served_at):
-            return None
-        latest = self._latest_sign(config, under_graphs)
-        limits, since = self._limits(latest, config), max(latest, self.paused_at, self.activity.moved_at)
-        longest = max((gap for pace in self.signals.values() for gap in pace.longest()), default=0)
-        allowance = max(config.allowance, self._limit(longest, config))
-        excuse = self._excuse(latest, allowance)
-        working = self._working_limit(latest, allowance, config)
-        # A server's gaps are those between its requests, which set no pace.
-        usual = config.floor if self.is_server else min(limits.values(), default=allowance)
-        limit = max(allowance if excuse else usual, working)
-        deadlines = []
-        # Undated progress that goes on beyond its usual amount may be going on still.
-        if (
-            self.last >= latest - limit
-            and self.undated <= UNDATED_MULTIPLE * self.usual_undated + UNDATED_SPARE
-        ):
-            deadlines.append(max(since, blind_until) + limit)
-        if self.traffic.until and limits.keys() <= {"step"}:
-            quiet = limit if excuse else max(self._limit(self.traffic.idle.normal or 0, config), working)
-            deadline = max(since, self.traffic.until, blind_until) + quiet
-            # Missing samples are no silence.
-            if self.traffic.watched_until >= deadline - RESOLUTION:
-                deadlines.append(deadline)
-            limit = min(limit, quiet)
-        overdue_at = min((deadline for deadline in deadlines if deadline <= now), default=None)
-        is_working = working and self.activity.moved_at > latest - config.floor
-        return Silence(since, limit, overdue_at, "working" if is_working and excuse != "paused" else excuse)
-
-    def silence_under_graphs(self, now: float, config: StallConfig, blind_until: float) -> Silence | None:
-        """Measures a silence in which the counts of calls prove nothing. Any other signal still does."""
-        silence = self.silence(now, config, blind_until, under_graphs=True)
-        if not silence or not silence.overdue_at or self.traffic.until or self.is_server:
-            return silence
-        others = [name for name in self.signals if name not in ("collective", "ras")]
-        limits = (self._limit_of(name, config) or config.allowance for name in others)
-        if now >= silence.since + min(limits, default=math.inf):
-            return silence
-        # A graph is captured within the first few steps. Without RAS, the silence has outlasted start-up's allowance.
-        is_early = "ras" in self.signals and all(
-            pace.last - pace.first < a_while(config) for pace in self.signals.values()
-        )
-        return silence._replace(overdue_at=None if is_early else silence.overdue_at, excuse="graphs")
+        return bool(last) and (quiet < config.floor or quiet < self.limit(0, config))
 
     def absorb(self, other: "Progress") -> None:
         for name, pace in other.signals.items():

@@ -15,7 +15,8 @@ from fabricwatch import events as e
 from fabricwatch.config import StallConfig
 from fabricwatch.diagnosis.evidence.moments import Moment, earlier_by_time, precedes
 from fabricwatch.state.job import FEW_STEPS, LEAST_FEW_SECONDS
-from fabricwatch.state.progress import Excuse, Save, Traffic
+from fabricwatch.state.progress import Save, Traffic
+from fabricwatch.state.silence import Excuse
 from fabricwatch.state.timesheet import Timesheet
 
 LONGEST_SAVE = 600  # seconds of progress after which a save that announced no end is taken to be over
