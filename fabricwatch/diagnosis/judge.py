@@ -305,9 +305,10 @@ def _leads(winner: Hypothesis, losers: list[Hypothesis]) -> list[Lead]:
         is_hardware = loser.owner == "operator" and loser.independent
         is_rival = loser.independent and bool(loser.culprit) and not precedes(winner.onset, loser.onset)
         is_telling = not winner.culprit and error is not None and error.is_own
-        if (is_hardware or is_rival or is_telling) and not (
-            loser.culprit and loser.culprit == winner.culprit
-        ):
+        is_same = loser.culprit == winner.culprit and (
+            bool(loser.culprit) or loser.reason == winner.reason != "exception"
+        )
+        if (is_hardware or is_rival or is_telling) and not is_same:
             named = loser.culprit
             why = f"{loser.incident().without_message().summary}; nothing shows that this is what stopped the job"
             found.append(Lead(named.ranks, named.hosts, named.devices, named.switch_ports, why))

@@ -3,6 +3,7 @@
 import zlib
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from fabricwatch.events import (
     Fault,
@@ -50,6 +51,15 @@ class Recorded(Struct):
     calls: int = 0  # by its process so far
     read_at: float = 0.0  # the engine's time then, for evidence that has none
     repeats: int = 0  # later reports or lines that said the same
+    last_line: int = 0  # of those repeats
+
+    def repeat(self, later: Fault) -> None:
+        """Counts a fault that says the same. If it only completes this one's message, it gives its words."""
+        first, details = self.event, later.details or {}
+        if isinstance(first, Fault) and details.get("replaces") == str(first.line) and "message" in details:
+            self.event = replace(first, details={**(first.details or {}), "message": details["message"]})
+        else:
+            self.repeats, self.last_line = self.repeats + 1, later.line
 
     def following(self, earlier: "Recorded") -> "Recorded":
         """Counts a repeat if this is a later report of the same status, and keeps the time it began."""

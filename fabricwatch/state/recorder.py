@@ -193,7 +193,7 @@ class Recorder:
             (line.steps, line.calls) != (earlier.steps, earlier.calls) or 0 < earlier.time < job.progress.last
         )
         if earlier and not moved:
-            earlier.repeats += 1
+            earlier.repeat(event)
         else:
             _keep(job.faults, key, line)
 

@@ -74,3 +74,45 @@ def test_a_loss_that_stays_nan_is_pointed_out(tmp_path, after, is_said):
 
 def test_an_exception_that_quotes_a_nan_loss_is_still_an_exception(tmp_path):
     assert "loss=nan" in only(verdict(tmp_path, train=traceback(1, "ours.Diverged: loss=nan"))).summary
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("Killed", "SIGKILL"),
+        ("Segmentation fault (core dumped)", "SIGSEGV"),
+        ("Aborted (core dumped)", "SIGABRT"),
+    ],
+)
+def test_the_shells_word_counts_after_a_progress_bar(tmp_path, word, said):
+    bars = [f"epochs:  20%|##   | {n}/15 [1:27:15<5:56:40, 17.41s/it, loss=3.71]" for n in (1, 2, 3)]
+    assert said in only(verdict(tmp_path, train=[*bars[:2], bars[2] + word])).summary
+
+
+def test_a_log_that_ends_with_the_last_of_many_like_errors_is_not_healthy(tmp_path):
+    caught = [
+        "Traceback (most recent call last):",
+        '  File "/usr/lib/python3.8/multiprocessing/queues.py", line 239, in _feed',
+        "OSError: [Errno 28] No space left on device",
+    ]
+    assert only(verdict(tmp_path, train=caught * 20)).reason == "disk_full"
+
+
+def test_a_chained_message_that_goes_on_in_the_next_line_is_read_whole(tmp_path):
+    lines = [
+        *traceback(None, "KeyError: 'size'"), "", "The above exception was the direct cause of the following exception:",
+        "", *traceback(None, "hydra.errors.InstantiationException: Error in call to target 'a.B':"), "No size was given",
+    ]  # fmt: skip
+    assert only(verdict(tmp_path, train=lines)).message == "No size was given"
+
+
+def test_an_error_that_only_announces_another_gives_that_ones_words(tmp_path):
+    outer = "RuntimeError: The actor with name W failed to import on the worker. This may be because of:"
+    lines = [*traceback(None, outer), "", *traceback(None, "ImportError: a.so: undefined symbol: _ZN3c10")]
+    assert "undefined symbol" in only(verdict(tmp_path, train=lines)).summary
+
+
+def test_the_error_of_the_verdict_is_not_also_a_lead(tmp_path):
+    message = "The server socket has failed to listen on any local network address."
+    lines = [f"[E socket.cpp:462] [c10d] {message}", *traceback(None, f"RuntimeError: {message}")]
+    assert only(verdict(tmp_path, train=lines)).leads == []

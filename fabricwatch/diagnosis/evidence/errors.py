@@ -123,6 +123,11 @@ def last_links(errors: list[Error]) -> list[Error]:
             continue
         kept, gone = (earlier, error) if _says_more(earlier, error) else (error, earlier)
         kept.uncaught |= gone.uncaught or (gone.signature.fatal and gone.signature.role == "consequence")
+        if kept is earlier and (kept.detail("message") or "").endswith(":") and error.detail("message"):
+            # Its words only announce the error that it wraps.
+            kept.event = replace(
+                kept.event, details={**(kept.event.details or {}), "message": error.event.text}
+            )
         by_line[error.event.source, str(error.event.line)] = kept
         dropped.add(id(gone))
     return [error for error in errors if id(error) not in dropped]

@@ -133,7 +133,9 @@ class StoredCase(Case):
             )
             source = self.job.sources.get(fault.source)
             errors[-1].is_last = (
-                is_all_read and source is not None and source.lines <= fault.line + LAST_LINES
+                is_all_read
+                and source is not None
+                and source.lines <= max(fault.line, line.last_line) + LAST_LINES
             )
         return errors
 
