@@ -103,11 +103,9 @@ def silence_of(
     usual = config.floor if progress.is_server else min(limits.values(), default=allowance)
     limit = max(allowance if excuse else usual, working)
     deadlines = []
-    # Undated progress that goes on beyond its usual amount may be going on still.
-    if (
-        progress.last >= latest - limit
-        and progress.undated <= UNDATED_MULTIPLE * progress.usual_undated + UNDATED_SPARE
-    ):
+    # Undated progress that goes on beyond its usual amount may be going on still. Without a pace, none is usual.
+    usual_undated = UNDATED_MULTIPLE * progress.usual_undated + (UNDATED_SPARE if limits else 0)
+    if progress.last >= latest - limit and progress.undated <= usual_undated:
         deadlines.append(max(since, blind_until) + limit)
     if progress.traffic.until and limits.keys() <= {"step"}:
         quiet = limit if excuse else max(progress.limit(progress.traffic.idle.normal or 0, config), working)

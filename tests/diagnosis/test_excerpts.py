@@ -116,3 +116,18 @@ def test_the_error_of_the_verdict_is_not_also_a_lead(tmp_path):
     message = "The server socket has failed to listen on any local network address."
     lines = [f"[E socket.cpp:462] [c10d] {message}", *traceback(None, f"RuntimeError: {message}")]
     assert only(verdict(tmp_path, train=lines)).leads == []
+
+
+@pytest.mark.parametrize(("pid", "reason"), [(77, "exception"), (78, "worker_died")])
+def test_a_ray_workers_error_explains_its_death_though_that_is_reported_first(tmp_path, pid, reason):
+    death = "(raylet) A worker died or was killed. Worker IP address: 10.0.0.7 Worker port: 1 Worker PID: 77"
+    caught = [
+        "Traceback (most recent call last):",
+        '  File "/srv/pool.py", line 7, in grow',
+        "RuntimeError: no pool",
+    ]
+    gone = traceback(
+        None, "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task."
+    )
+    lines = [death, *(f"(Worker pid={pid}) {line}" for line in caught), *gone]
+    assert only(verdict(tmp_path, train=lines)).reason == reason

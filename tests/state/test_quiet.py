@@ -139,6 +139,11 @@ def test_an_idle_server_inside_a_trainer_excuses_nothing(tmp_path):
     assert times(report, "TrainingIncident")
 
 
+def test_a_few_undated_steps_are_no_stall_while_the_job_has_no_pace(tmp_path):
+    losses = ["{'loss': 4.87, 'learning_rate': 1e-06, 'epoch': 0.1}"] * 6
+    assert is_calm(verdict(tmp_path, train=[step(1, 1), *losses, f"{stamp(700)} Saving checkpoint to /c"]))
+
+
 # ---- Bars
 
 

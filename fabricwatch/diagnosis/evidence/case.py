@@ -19,6 +19,7 @@ from fabricwatch.diagnosis.evidence.course import Course
 from fabricwatch.diagnosis.evidence.errors import (
     Error,
     Wait,
+    before_own_deaths,
     date_by_exits,
     last_links,
     standing_errors,
@@ -107,7 +108,7 @@ class Case(ABC):
     @cached_property
     def every_error(self) -> list[Error]:
         """Also those that the job outlived."""
-        return last_links(self._errors())
+        return before_own_deaths(last_links(self._errors()))
 
     @cached_property
     def errors(self) -> list[Error]:

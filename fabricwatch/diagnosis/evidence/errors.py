@@ -25,6 +25,7 @@ BUFFERED_STEPS = 300
 # From a process's last words to its launcher's report. torchrun first gives the other ranks 30 seconds to end.
 EXIT_DELAY = 40
 MAX_EXITS = 256
+LATE_LINES = 1000  # by which a dead process's output can follow the report of its death
 MAX_MESSAGE = 240
 _LOGGER_PREFIX = re.compile(r"^(?:\[[^\]]{0,120}\]:? *){1,6}")
 _SAVES = re.compile(r"save|checkpoint")
@@ -142,6 +143,24 @@ def _says_more(earlier: Error, later: Error) -> bool:
     if later.signature.role == "exception" and not later.signature.fatal:
         return row.secondhand or (row.fatal and row.role != "consequence")
     return earlier.is_own and later.signature.secondhand
+
+
+def before_own_deaths(errors: list[Error]) -> list[Error]:
+    """Moves a process's traceback up to the report of its death, which Ray passes on sooner than its output."""
+    deaths = {(e.event.source, e.event.pid): e for e in errors if e.signature.exit_status and e.event.pid}
+
+    def moved(error: Error) -> Error:
+        death = deaths.get((error.event.source, error.event.pid or 0))
+        if not (death and error.is_own and error.detail("traceback")):
+            return error
+        # A restarted container has the same pids again.
+        is_soon = (
+            0 < error.event.line - death.event.line <= LATE_LINES and error.steps_since == death.steps_since
+        )
+        is_same = is_soon and error.event.host in (None, death.event.host)
+        return replace(error, at=death.at, who=death.who, uncaught=True) if is_same else error
+
+    return list(map(moved, errors))
 
 
 def date_by_exits(errors: list[Error], timeouts: list[Wait], course: Course) -> list[Error]:
