@@ -245,7 +245,8 @@ class JobWatch:
         grounds = _Grounds(
             job.revision, bool(job.stalled_at), case.course.has_been_silent_long(stall), job.excuse,
             is_settled or bool(job.end),
-            0 if job.stalled_at else job.progress.last // REVIEW_EVERY, now // 1 if may_outlive else 0,
+            0 if job.stalled_at else max(job.progress.last, job.progress.served_at) // REVIEW_EVERY,
+            now // 1 if may_outlive else 0,
             0 if self._ended_long_ago(job) else self.state.ports.changes,
         )  # fmt: skip
         if grounds == memo.grounds:

@@ -272,7 +272,10 @@ class Progress(Struct):
     def is_recent(self, now: float, config: StallConfig) -> bool:
         """Says whether the latest progress is within every limit that ``silence`` could apply."""
         quiet = now - (last := self.last)
-        return bool(last) and (quiet < config.floor or quiet < self.limit(0, config))
+        if last and (quiet < config.floor or quiet < self.limit(0, config)):
+            return True
+        served_at = self.served_at
+        return bool(served_at) and now - served_at < self.limit(max(self.activity.gaps, default=0), config)
 
     def absorb(self, other: "Progress") -> None:
         for name, pace in other.signals.items():

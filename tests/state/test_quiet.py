@@ -114,6 +114,13 @@ def test_the_time_for_which_a_server_was_idle_before_it_died_is_no_harm(tmp_path
     assert only(verdict(tmp_path, server=[*IDLE_SERVERS["says so once"], death])).harm is None
 
 
+def test_a_server_outlives_an_error_that_it_caught(tmp_path):
+    caught = f"{stamp(26)} torch.OutOfMemoryError: CUDA out of memory."
+    assert is_calm(
+        verdict(tmp_path, server=[*BUSY, caught, *(vllm(at, 900, 4) for at in range(35, 200, 10))])
+    )
+
+
 def test_a_saved_log_with_no_times_still_shows_that_the_job_is_a_server(tmp_path):
     lines = [vllm(0, 900, 4).partition("] ")[2]]
     assert is_calm(watch(tmp_path, Job().run(30).run(5, start=200).files, server=lines, until=0))

@@ -197,7 +197,11 @@ def _is_exit_after(end: Error, error: Error) -> bool:
 
 
 def is_outlived(error: Error, course: Course) -> bool:
-    return error.ran_on or error.steps_since >= OUTLIVING_STEPS or course.moved_after(error.at.time)
+    if error.ran_on or error.steps_since >= OUTLIVING_STEPS or course.moved_after(error.at.time):
+        return True
+    # A server goes on after a bad request. It may also go on without one of its replicas, which is no recovery.
+    is_lasting = error.uncaught or error.signature.hardware or error.signature.exit_status
+    return not is_lasting and 0 < error.at.time < course.served_at - course.few_steps
 
 
 def standing_errors(errors: list[Error], course: Course) -> list[Error]:

@@ -81,6 +81,7 @@ class Stamps:
         self.latest: float | None = None  # of the latest stamp that had a year
         self._latest_local: float | None = None
         self._minute = "", "", 0.0  # the latest full stamp's text up to its minute, its zone, and that time
+        self._yearless_minute: tuple[str, float | None, float] = "", None, 0.0  # likewise, with ``latest``
 
     def find(self, text: str) -> Stamp | None:
         text = text[:256]
@@ -146,13 +147,19 @@ class Stamps:
             month = int(match["month"])
         else:
             return None
+        minute, second = text[match.start("month") : match.end("clock") - 2], int(match["clock"][-2:])
+        if (minute, self.latest) == self._yearless_minute[:2] and second < 60:
+            time = self._latest_local = self._yearless_minute[2] + second
+            return Stamp(time, False, *match.span(), (-1, -1))
         # A job can run on for months after its last full stamp.
         limit = self.latest + 300 * 86400 if self.latest else self._calendar.reference + 2 * 86400
         last_year = datetime.fromtimestamp(limit, UTC).year
         for year in range(last_year, last_year - 5, -1):
             try:
                 if (moment := _moment(year, month, match, zone)).timestamp() <= limit:
-                    return self._stamp(moment, match)
+                    stamp = self._stamp(moment, match)
+                    self._yearless_minute = "" if stamp.repeats else minute, self.latest, stamp.time - second
+                    return stamp
             except ValueError:
                 continue  # 29 February
         return None
