@@ -118,7 +118,7 @@ class Replay:
                 timeline.advance(second, bool(is_late and not any(map(self._is_outcome, run.events[:1]))))
             if second > clock:
                 clock = second
-            if source.is_inspector and all(map(_TIME, run.events)):
+            if source.is_inspector and (not source.lacks_times or all(map(_TIME, run.events))):
                 timeline.merge(run)
             else:
                 timeline.play(run)

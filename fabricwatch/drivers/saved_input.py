@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 
 from fabricwatch import events as e
 from fabricwatch.drivers.blocks import Block
@@ -10,6 +11,7 @@ from fabricwatch.drivers.timeline import Run, Slicer
 from fabricwatch.parsing.job.batches import records_in
 
 MAX_LOOKAHEAD = 20_000
+_TIME = attrgetter("time")
 
 
 class SavedInput:
@@ -19,6 +21,7 @@ class SavedInput:
         self.lines = 0
         self.has_begun = False
         self.is_inspector: bool | None = None
+        self.lacks_times = False  # some of Inspector's records do
         self._done = self._postponed = False
         self.on_block: Callable[[], None] = lambda: None
 
@@ -30,6 +33,8 @@ class SavedInput:
             return events
         if self.is_inspector is None:
             self.is_inspector = type(events[0]) in (e.Timing, e.P2pTiming)
+        # Asked of each run instead, this would fetch records that have left the processor's cache.
+        self.lacks_times |= self.is_inspector and not all(map(_TIME, events))
         if is_dump:
             self.runs += self.slicer.runs([event for event in events if isinstance(event, e.Timing)])
             # Its time is that of its last entry, but it was written when everything else was over.

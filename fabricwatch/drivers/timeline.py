@@ -80,7 +80,8 @@ class Timeline:
 
     def merge(self, run: Run) -> None:
         """Holds a run of Inspector's until its second is over, since the ranks must be seen side by side."""
-        self.advance(run.second)
+        if run.second > self._second:
+            self.advance(run.second)
         self._timings += run.events
         if len(self._timings) > MAX_HELD:
             self.flush()

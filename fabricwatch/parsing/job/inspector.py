@@ -108,27 +108,27 @@ def _unwrapped(size: int) -> int:
 
 def _timings(records: Iterable[_Record], source: str, first: int) -> list[Timing]:
     timings: list[Timing] = []
-    name = host = ""
+    name, host, pid = "", "", 0
     comms: dict[str, str] = {}
     for line, record in enumerate(records, first):
         head, meta = record.header, record.metadata
         if head.rank >= head.n_ranks:
             raise ValueError("Inspector record: rank is not below n_ranks")
-        if meta.hostname != name:
-            name, host = meta.hostname, short_host(meta.hostname)
+        if meta.hostname != name or meta.pid != pid:  # records share these objects
+            name, host, pid = meta.hostname, short_host(meta.hostname), meta.pid
         comm = comms.get(head.id) or comms.setdefault(head.id, _normal_id(head.id))
         time = meta.dump_timestamp_us / 1e6 if meta.dump_timestamp_us else None
         if c := record.coll_perf:
             size = c.coll_msg_size_bytes
             timing = Timing(
-                time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
+                time, host, source, line, pid, comm, head.rank, head.n_ranks, head.nnodes,
                 c.coll, c.coll_sn, size if size < MAX_BYTES else _unwrapped(size), c.coll_exec_time_us / 1e6,
                 c.coll_timing_source, None, None, head.comm_name is not None,
             )  # fmt: skip
         elif p := record.p2p_perf:
             size = p.p2p_msg_size_bytes
             timing = P2pTiming(
-                time, host, source, line, meta.pid, comm, head.rank, head.n_ranks, head.nnodes,
+                time, host, source, line, pid, comm, head.rank, head.n_ranks, head.nnodes,
                 p.p2p, p.p2p_sn, size if size < MAX_BYTES else _unwrapped(size), p.p2p_exec_time_us / 1e6,
                 p.p2p_timing_source, None, p.p2p_peer, True,
             )  # fmt: skip
