@@ -12,7 +12,10 @@ from fabricwatch.sources.logs.inflate import Damaged
 from fabricwatch.sources.node.probe import add_what_the_node_shows
 
 BLOCK = 1 << 16  # its events still fit the processor's cache
-BATCH_BLOCK = 1 << 18  # for COLL records in batches, which cost something for each rank that they hold
+BATCH_BLOCK = (
+    1 << 18
+)  # for records that are read a block at a time, where each block costs as much as dozens of them
+_IN_BULK = (CallBatch, e.Timing)
 
 
 @cache
@@ -44,7 +47,7 @@ class Blocks:
         except Unreadable as error:
             events = self._events.abandon(error.why)
         self._place(events)
-        self._size = BATCH_BLOCK if events and type(events[0]) is CallBatch else BLOCK
+        self._size = BATCH_BLOCK if events and type(events[0]) in _IN_BULK else BLOCK
         if self._events.form is PROBE and events and isinstance(events[-1], e.Probe):
             add_what_the_node_shows(self.reader.path, events[-1])
         return Block(events, self._events.lines, self._events.form is DUMP, self._events.done)
