@@ -55,8 +55,7 @@ class Activity(Struct):
 
     def end_bar(self) -> None:
         """Records that training has gone on, so that no bar sets a limit any longer."""
-        if self.positions:
-            self.positions, self.gaps, self.is_open_ended = [], [], False
+        self.positions, self.gaps, self.is_open_ended = [], [], False
 
     def serve(self, status: Serving, time: float) -> None:
         """Records a server's status."""

@@ -164,21 +164,23 @@ class _Signal(Struct):
     hold: int = 0
 
     def add(self, sample: float, limit: _Limit, witness: list[float] | None = None) -> None:
-        has_score = self.score > 0
-        for scale, window in enumerate(self.windows, 1):
+        has_score, scale = self.score, 0
+        while scale < _SCALES:
+            window, scale = self.windows[scale], scale + 1
             window.push(sample, window.score > _SUSPECT)
             if window.rest:
                 window.rest -= 1
             else:
                 window.score = window.judge(limit, self.windows[scale:], witness)
-            has_score |= window.score > 0
-            window.block.append(sample)
-            if len(window.block) < _BLOCK:
+            has_score = has_score or window.score
+            block = window.block
+            block.append(sample)
+            if len(block) < _BLOCK:
                 break
             # Retries are rare events, whose median would be zero.
-            sample = fmean(window.block) if limit is _RETRIES else median(window.block)
-            window.block.clear()
-            witness = None
+            block.sort()
+            sample = fmean(block) if limit is _RETRIES else (block[_BLOCK // 2 - 1] + block[_BLOCK // 2]) / 2
+            window.block, witness = [], None
         if has_score:
             self._update_score()
 
@@ -215,7 +217,7 @@ class Drift(Struct):
 
     def add_step(self, seconds: float) -> None:
         """Takes one step time, or the mean over a log interval."""
-        if not 0 < seconds < _LARGEST:
+        if not 0.0 < seconds < _LARGEST:
             return
         steps = self.steps.samples
         previous = steps[-1] if steps else None
@@ -224,7 +226,11 @@ class Drift(Struct):
             # Relative and step to step, so a smooth slowdown or a growing batch is no jitter.
             change = (seconds - previous) / seconds if seconds > previous else (previous - seconds) / previous
             self.jitter.add(change, _JITTER, steps)
-        self._count_retries()
+        # Most jobs never report a retry, so their zeros are only counted until the first comes.
+        if self.new_retries or self.retries.windows[0].samples:
+            self._count_retries()
+        else:
+            self.zeros += 1
 
     def add_skew(self, share: float) -> None:
         """Takes the share of one step that ranks spent waiting for the last to arrive."""
@@ -240,10 +246,6 @@ class Drift(Struct):
             self._count_retries()
 
     def _count_retries(self) -> None:
-        # Most jobs never report a retry, so their zeros are only counted until the first comes.
-        if not self.new_retries and not self.retries.windows[0].samples:
-            self.zeros += 1
-            return
         for _ in range(min(self.zeros, _WINDOW * _BLOCK ** (_SCALES - 1))):
             self.retries.add(0.0, _RETRIES)
         self.retries.add(self.new_retries, _RETRIES)

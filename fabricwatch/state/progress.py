@@ -60,7 +60,8 @@ class StepHistory(Struct):
 
     def add(self, time: float, duration: float) -> None:
         self.recent.append((time, duration))
-        del self.recent[:-KEPT_STEPS]
+        if len(self.recent) > KEPT_STEPS:
+            del self.recent[0]
         self.count += 1
         # Only ever lowered, so that it cannot learn from a fault.
         if self.count >= LEARNING_STEPS and (
@@ -196,7 +197,8 @@ class Progress(Struct):
         self.last_step, self.steps_per_line = event, advance if known else 0
         self.beat("step", time)
         self.steps_since_pause += 1
-        self.activity.end_bar()
+        if self.activity.positions:
+            self.activity.end_bar()
         # The line of the step before a save can come just after the save's own.
         if self.pause and (self.steps_since_pause > 1 or (event.step or 0) > (self.pause.step or math.inf)):
             self.pause = None

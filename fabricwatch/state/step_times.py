@@ -154,7 +154,7 @@ class Series(Struct):
             elapsed, shortest = event.observed - previous.observed, SHORTEST_ROUGH_SAMPLE
         else:
             return False
-        if elapsed < 0:
+        if elapsed < 0.0:
             return False  # the clock was set back
         self.elapsed += elapsed
         self.steps += steps

@@ -56,7 +56,7 @@ class Tally(Struct):
 
     def add(self, event: Step, time: float) -> bool:
         """Records a step line. Returns whether it said anything new."""
-        if not (advance := self._advance(event, time > 0)):
+        if not (advance := self._advance(event, time > 0.0)):
             return False
         duration = event.duration or 0.0
         if not self.lines:

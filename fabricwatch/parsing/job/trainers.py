@@ -41,7 +41,7 @@ def _number(text: str) -> float | None:
         value = float(text.replace(",", "") if "," in text else text)
     except ValueError:
         return None
-    return value if 0 <= value < 1e15 else None
+    return value if 0.0 <= value < 1e15 else None
 
 
 def _whole(text: str) -> int | None:
