@@ -12,9 +12,8 @@ from fabricwatch.sources.logs.inflate import Damaged
 from fabricwatch.sources.node.probe import add_what_the_node_shows
 
 BLOCK = 1 << 16  # its events still fit the processor's cache
-BATCH_BLOCK = (
-    1 << 18
-)  # for records that are read a block at a time, where each block costs as much as dozens of them
+# For records that are read in bulk, where starting a block costs as much as reading dozens of them.
+BATCH_BLOCK = 1 << 18
 _IN_BULK = (CallBatch, e.Timing)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from fabricwatch.errors import FabricwatchError
 
 NICENESS = 5  # what the parent does cannot be shared, so it must not wait for a core
-# Seconds. A thread receives the results, in small pieces, and waits this long for the interpreter after each.
+# A thread receives each result in small pieces. After every piece it waits this many seconds for its turn to run.
 SWITCH_INTERVAL = 0.0002
 
 _work: Callable[[int], Any]  # set in each worker

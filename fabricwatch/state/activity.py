@@ -27,9 +27,8 @@ _AT_ZERO = re.compile(r"[0.]+(?![\d.])")
 class Activity(Struct):
     moved_at: float = 0.0
     gaps: list[float] = []  # before the latest moves
-    is_open_ended: bool = (
-        False  # a bar has only just appeared or moved at an unknown time, or a prompt is being read
-    )
+    # A bar has only just appeared or has moved at an unknown time, or a server is reading a prompt.
+    is_open_ended: bool = False
     positions: list[str] = []
     requests: dict[str, int] = {}  # at a server, by engine; empty if the job is no server
     caches: dict[str, float] = {}  # how full each engine's KV cache is
@@ -55,7 +54,8 @@ class Activity(Struct):
 
     def end_bar(self) -> None:
         """Records that training has gone on, so that no bar sets a limit any longer."""
-        self.positions, self.gaps, self.is_open_ended = [], [], False
+        if self.positions:
+            self.positions, self.gaps, self.is_open_ended = [], [], False
 
     def serve(self, status: Serving, time: float) -> None:
         """Records a server's status."""
@@ -72,7 +72,5 @@ class Activity(Struct):
             self.gaps = [REPORT_EVERY] * self.has_requests
             self.is_open_ended = is_reading and not status.tokens_per_second
         elif not self.has_requests or status.requests:
-            self.gaps, self.is_open_ended = (
-                [],
-                False,
-            )  # the report that was awaited has come, and shows no work
+            # The report that was awaited has come, and shows no work.
+            self.gaps, self.is_open_ended = [], False

@@ -3,7 +3,6 @@
 import zlib
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from fabricwatch.events import (
     Fault,
@@ -15,6 +14,7 @@ from fabricwatch.events import (
     Placement,
     Timeout,
 )
+from fabricwatch.parsing.job.faults import reworded
 from fabricwatch.state.drift import Drift
 from fabricwatch.state.groups import Group
 from fabricwatch.state.latency import Latency
@@ -57,7 +57,7 @@ class Recorded(Struct):
         """Counts a fault that says the same. If it only completes this one's message, it gives its words."""
         first, details = self.event, later.details or {}
         if isinstance(first, Fault) and details.get("replaces") == str(first.line) and "message" in details:
-            self.event = replace(first, details={**(first.details or {}), "message": details["message"]})
+            self.event = reworded(first, details["message"])
         else:
             self.repeats, self.last_line = self.repeats + 1, later.line
 

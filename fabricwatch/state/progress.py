@@ -197,8 +197,7 @@ class Progress(Struct):
         self.last_step, self.steps_per_line = event, advance if known else 0
         self.beat("step", time)
         self.steps_since_pause += 1
-        if self.activity.positions:
-            self.activity.end_bar()
+        self.activity.end_bar()
         # The line of the step before a save can come just after the save's own.
         if self.pause and (self.steps_since_pause > 1 or (event.step or 0) > (self.pause.step or math.inf)):
             self.pause = None

@@ -16,6 +16,7 @@ from fabricwatch.diagnosis.evidence.course import Course
 from fabricwatch.diagnosis.evidence.moments import Moment, first_of, precedes
 from fabricwatch.diagnosis.evidence.quotes import quote
 from fabricwatch.diagnosis.evidence.roster import Who
+from fabricwatch.parsing.job.faults import reworded
 from fabricwatch.parsing.tables import Signature, fill
 from fabricwatch.verdict import Evidence
 
@@ -126,9 +127,7 @@ def last_links(errors: list[Error]) -> list[Error]:
         kept.uncaught |= gone.uncaught or (gone.signature.fatal and gone.signature.role == "consequence")
         if kept is earlier and (kept.detail("message") or "").endswith(":") and error.detail("message"):
             # Its words only announce the error that it wraps.
-            kept.event = replace(
-                kept.event, details={**(kept.event.details or {}), "message": error.event.text}
-            )
+            kept.event = reworded(kept.event, error.event.text)
         by_line[error.event.source, str(error.event.line)] = kept
         dropped.add(id(gone))
     return [error for error in errors if id(error) not in dropped]

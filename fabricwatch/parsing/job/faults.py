@@ -47,6 +47,11 @@ def amended(fault: Fault, rank: int | None, **details: str) -> Fault:
     )
 
 
+def reworded(fault: Fault, message: str) -> Fault:
+    """Returns a fault with another message, and all else as it was."""
+    return replace(fault, details={**(fault.details or {}), "message": message})
+
+
 def _fault(known: Known, text: str, writer: Writer, details: dict[str, str], heading: str = "") -> Fault:
     at, pid, rank = writer
     said = printed(heading, text)

@@ -18,7 +18,7 @@ ENOUGH_OF_TWO_KINDS = 4
 _START_UP_VOTES = 4  # for each process
 _TRACEBACK_VOTES = 8
 _GLANCE = 6
-_FIRST_PART = 24  # one in so many values, at the start, is left out of a trend
+_FIRST_PART = 24  # a trend leaves out the first 1/24 of its values
 _MAX_STAMPS = 64  # more are no surer, and a tree can have thousands of files
 
 _HAS_TIME = re.compile(r":\d\d:\d\d|\[[12]\d{9}[.\]]", re.ASCII)
