@@ -30,10 +30,12 @@ from fabricwatch.structs import often_set
 
 _WINDOW = 52
 _BASELINE = 20
+_QUARTILE = _BASELINE * 3 // 4  # the place of the baseline's upper quartile
 _FLAT = 1e-12  # a variance that is only rounding
 _WORTH_A_FIT = 0.5  # of the size that alerts
 _REST = 12  # samples until the next fit, for each whole point that the last was short of being suspect
 _LATEST = 10
+_AHEAD = 3  # samples for which a window may show that it will not be worth a fit
 _SHORTEST_RAMP = 12
 _BLOCK = 6  # samples of one window that make a sample of the next
 _SCALES = 3
@@ -62,10 +64,6 @@ _SKEW = _Limit(factor=2.5, floor=0.04)
 _RETRIES = _Limit(factor=2.0, floor=0.1)
 
 
-def _upper_quartile(samples: list[float]) -> float:
-    return sorted(samples)[len(samples) * 3 // 4]
-
-
 @cache
 def _scales(n: int) -> tuple[list[float], list[float]]:
     """Returns what gives unit variance to a ramp, and to a jump, over the last 1, 2, ... of n values."""
@@ -91,7 +89,7 @@ def _explained(values: Sequence[float]) -> tuple[float, float]:
 
 def _order(samples: list[float]) -> float:
     # Order among ordinary samples is noise, so they all tie.
-    ordinary, ordered = _upper_quartile(samples[:_BASELINE]), sorted(samples)
+    ordinary, ordered = sorted(samples[:_BASELINE])[_QUARTILE], sorted(samples)
     tied = bisect_right(ordered, ordinary)
     ranks = [
         bisect_left(ordered, sample) + bisect_right(ordered, sample) if sample > ordinary else tied
@@ -116,6 +114,7 @@ class _Window(Struct):
     block: list[float] = []  # on its way to the next window
     score: float = 0.0
     rest: int = 0  # samples for which the score stands
+    quiet: float = 0.0  # samples below this cannot change the score, and do not count among those
 
     def push(self, sample: float, keep_baseline: bool) -> None:
         if len(self.samples) >= _WINDOW:
@@ -125,13 +124,18 @@ class _Window(Struct):
     def judge(self, limit: _Limit, coarser: list["_Window"], witness: list[float] | None) -> float:
         if len(self.samples) < _BASELINE + _SHORTEST_RAMP:
             return 0.0
-        recent = sorted(self.samples[-_LATEST:])
-        if (latest := (recent[_LATEST // 2 - 1] + recent[_LATEST // 2]) / 2) < limit.floor / 2:  # the median
-            # It stays that low until half of the samples are higher.
-            self.rest = max(0, bisect_left(recent, limit.floor / 2) - _LATEST // 2 - 1)
+        recent, middle = sorted(self.samples[-_LATEST:]), _LATEST // 2
+        if (latest := (recent[middle - 1] + recent[middle]) / 2) < (low := _WORTH_A_FIT * limit.floor):
+            # The median stays that low until half of the samples are higher.
+            self.rest = max(0, bisect_left(recent, low) - middle - 1)
+            self.quiet = low if recent[middle] < low else 0.0
             return 0.0
-        size = limit.size(latest, _upper_quartile(self.samples[:_BASELINE]))
+        baseline, self.quiet = sorted(self.samples[:_BASELINE]), 0.0
+        size = limit.size(latest, baseline[_QUARTILE])
         if size < _WORTH_A_FIT:  # nearly every call has ended by here
+            # Each new sample can move the median up, and the quartile down, by one place at most.
+            is_far = limit.size(recent[middle + _AHEAD], baseline[_QUARTILE - _AHEAD]) < _WORTH_A_FIT
+            self.rest = _AHEAD if is_far else 0
             return 0.0
         # A signal that wanders by nature must also leave the range that it has had before.
         for depth, window in enumerate(coarser, 1):
@@ -168,11 +172,12 @@ class _Signal(Struct):
         while scale < _SCALES:
             window, scale = self.windows[scale], scale + 1
             window.push(sample, window.score > _SUSPECT)
-            if window.rest:
-                window.rest -= 1
-            else:
-                window.score = window.judge(limit, self.windows[scale:], witness)
-            has_score = has_score or window.score
+            if sample >= window.quiet:
+                if window.rest:
+                    window.rest -= 1
+                else:
+                    window.score = window.judge(limit, self.windows[scale:], witness)
+                has_score = has_score or window.score
             block = window.block
             block.append(sample)
             if len(block) < _BLOCK:

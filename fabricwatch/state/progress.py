@@ -14,6 +14,7 @@ from fabricwatch.config import StallConfig
 from fabricwatch.events import Bar, Checkpoint, Evaluation, Serving, Step
 from fabricwatch.state.activity import Activity
 from fabricwatch.state.pace import Pace
+from fabricwatch.state.step_blocks import StepLines
 from fabricwatch.structs import often_set
 
 RESOLUTION = 0.05  # beats closer than this are one beat
@@ -175,36 +176,42 @@ class Progress(Struct):
         if normal and time - first >= max(a_while(config), config.startup_steps * (self.step_seconds or 0)):
             self.started, self.recurring, self.steady = True, {}, {}
 
-    def step(self, event: Step, time: float, config: StallConfig) -> float | None:
-        """Records a step line. Returns the step's duration, if that says something about the job's speed."""
-        if event.trainer not in self.trainers and len(self.trainers) >= MAX_TRAINERS:
-            return None
-        trainer = self.trainers.get(event.trainer) or self.trainers.setdefault(event.trainer, Trainer())
-        if event.step is not None and event.step == trainer.step:
-            return None  # every rank may print the line
-        known = event.step is not None and trainer.step is not None
-        ahead = (event.step or 0) - (trainer.step or 0) if known else 0
-        advance = ahead if ahead > 1 else 1
-        own_time = event.time or event.observed
-        duration = event.duration
-        # A count that goes back is a new epoch or stage, after a pause.
-        if duration is None and ahead > 0 and own_time and trainer.time and own_time > trainer.time:
-            duration = (own_time - trainer.time) / advance
-        trainer.step, trainer.time, trainer.steps = event.step, own_time, trainer.steps + advance
-        if not self.started:
-            self.started = trainer.steps >= config.startup_steps
-        self.finishing = event.step is not None and event.step == event.total
-        self.last_step, self.steps_per_line = event, advance if known else 0
-        self.beat("step", time)
-        self.steps_since_pause += 1
-        self.activity.end_bar()
-        # The line of the step before a save can come just after the save's own.
-        if self.pause and (self.steps_since_pause > 1 or (event.step or 0) > (self.pause.step or math.inf)):
-            self.pause = None
-        if not duration or self.steps_since_pause <= 1:
-            return None
-        self.history.add(time, duration)
-        return duration
+    def add_steps(self, lines: StepLines, config: StallConfig) -> list[float]:
+        """Records step lines. Returns those of their durations that say something about the job's speed."""
+        if not (trainer := self.trainers.get(name := lines[0][0].trainer)):
+            if len(self.trainers) >= MAX_TRAINERS:
+                return []
+            trainer = self.trainers[name] = Trainer()
+        durations, latest, pace, steps_per_line = [], None, self.signals.get("step"), 0
+        for event, time in lines:
+            step, duration, own_time = event.step, event.duration, event.time or event.observed
+            if step is None or trainer.step is None:
+                steps_per_line = 0
+            elif step > trainer.step:
+                steps_per_line = step - trainer.step
+                if duration is None and own_time and trainer.time and own_time > trainer.time:
+                    duration = (own_time - trainer.time) / steps_per_line
+            elif step < trainer.step:
+                steps_per_line = 1  # a new epoch or stage, after a pause
+            else:
+                continue  # every rank may print the line
+            latest, trainer.step, trainer.time = event, step, own_time
+            trainer.steps += steps_per_line or 1
+            if not (pace and time and time - pace.last < RESOLUTION):
+                self.beat("step", time)
+            self.steps_since_pause += 1
+            # The line of the step before a save can come just after the save's own.
+            if self.pause and (self.steps_since_pause > 1 or (step or 0) > (self.pause.step or math.inf)):
+                self.pause = None
+            if duration and self.steps_since_pause > 1:
+                self.history.add(time, duration)
+                durations.append(duration)
+        if latest:
+            self.started = self.started or trainer.steps >= config.startup_steps
+            self.finishing = latest.step is not None and latest.step == latest.total
+            self.last_step, self.steps_per_line = latest, steps_per_line
+            self.activity.end_bar()
+        return durations
 
     def announce(self, event: Checkpoint | Evaluation, time: float) -> None:
         """Records the beginning or the end of a save or an evaluation."""

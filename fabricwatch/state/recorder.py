@@ -7,7 +7,7 @@ from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.parsing.job.batches import CallBatch
 from fabricwatch.parsing.tables import Tables
-from fabricwatch.state import probes, ranked, stages
+from fabricwatch.state import probes, stages
 from fabricwatch.state.call_recorder import CallRecorder
 from fabricwatch.state.fabric_recorder import FabricRecorder
 from fabricwatch.state.job import CLOSED, GONE, Job, Recorded
@@ -15,13 +15,13 @@ from fabricwatch.state.jobs import Jobs, Membership
 from fabricwatch.state.processes import Process
 from fabricwatch.state.progress import RESOLUTION, START_UP_CALLS
 from fabricwatch.state.state import State
+from fabricwatch.state.step_recorder import StepRecorder
 from fabricwatch.state.timing_recorder import TimingRecorder
 
 MAX_EVIDENCE = 200_000  # of each kind, in one job
 MAX_FACTS = 256
 MAX_UNUSABLE = 100
 MAX_RANK_DIGITS = 9
-AFTER_END = 10  # seconds in which buffered lines may still follow a job's end
 # These differ each time that one error is printed, and must not make it a new one.
 _VOLATILE = ("message", "replaces")
 _KINDS = {kind: str(kind.__struct_config__.tag) for kind in get_args(e.AnyEvent)}
@@ -32,20 +32,20 @@ class Recorder:
         self.state, self.jobs = state, Jobs(state.jobs)
         self.calls = CallRecorder(state, self.jobs, self._moved)
         self.timings = TimingRecorder(state, self.jobs, config, self._moved)
-        self._config, self._latency_config, self._signatures = config, config.latency, tables.signatures
-        self._smoothed = {row.trainer for row in tables.progress.rows if row.smoothed}
+        self._steps = StepRecorder(state, self.jobs, config, tables, self._heard_from)
+        self._config, self._signatures = config, tables.signatures
         self._fabric = FabricRecorder(state, self.jobs, config, tables)
         self._handlers: dict[type[e.Event], Callable[[Any, float], None]] = {
             e.Communicator: self._communicator, e.Setup: self._setup, e.Channel: self._channel,
             e.NcclWarning: self._warning, e.Fault: self._fault, e.Timeout: self._timeout,
             e.GroupStatus: self._status, e.Loss: self._loss, e.AllocatorRetries: self._retries,
-            e.Step: self._step, e.Checkpoint: self._pause, e.Evaluation: self._pause, e.JobEnd: self._end,
+            e.Checkpoint: self._pause, e.Evaluation: self._pause, e.JobEnd: self._end,
             e.Liveness: self._liveness, e.Benchmark: self._benchmark,
             e.Probe: self._probe, e.Bar: self._bar, e.Serving: self._serving, **self._fabric.handlers,
         }  # fmt: skip
 
     def record(self, events: Iterable[e.Event]) -> None:
-        """Records a batch of events. The two kinds that come by the million are recorded in runs."""
+        """Records a batch of events. The kinds that come by the million are recorded in runs."""
         now, seen, rest = self.state.now, self.state.seen, iter(events)
         event = next(rest, None)
         while event is not None:
@@ -54,6 +54,9 @@ class Recorder:
                 if not (time := event.observed) and (time := event.time) and time < now:
                     time = now
                 handler(event, time or 0.0)
+            elif type(event) is e.Step:
+                event = self._steps.record(event, rest)
+                continue
             elif type(event) is e.Collective:
                 event = self.calls.record(event, rest)
                 continue
@@ -263,33 +266,6 @@ class Recorder:
             new, job.retries = 0 if job.retries is None else event.count - job.retries, event.count
         if new > 0:
             job.drift.add_retries(new)
-
-    def _step(self, event: e.Step, time: float) -> None:
-        if event.trainer == e.PROFILER:
-            ranked.record_step(self.jobs, event)
-            return
-        job = self.jobs.of_source(event.source)
-        if job.end and not job.has_only_closed:
-            last = job.progress.trainers.get(event.trainer)
-            starts_over = last is not None and (event.step or 0) < (last.step or 0)
-            if not starts_over and not (job.end.time and time > job.end.time + AFTER_END):
-                return
-            if job.may_go_on and (job.is_alive or job.moves_after_end):
-                job.reopen()
-            else:
-                job = self.jobs.start(event.source)
-        job.sources[event.source].steps += 1
-        self._heard_from(job, time)
-        job.timesheet.step(event, time)
-        duration = job.progress.step(event, time, self._config.stall)
-        job.step_times.add(
-            event, time or self.state.now, event.trainer in self._smoothed, self._latency_config
-        )
-        # Two trainers' lines would count each step twice.
-        is_main = (job.drift_trainer or event.trainer) == event.trainer
-        if duration and is_main and event.trainer not in self._smoothed:
-            job.drift_trainer = event.trainer
-            job.drift.add_step(duration)
 
     def _benchmark(self, event: e.Benchmark, time: float) -> None:
         self.jobs.of_source(event.source).sources[event.source].steps += event.duration is not None

@@ -7,6 +7,9 @@ from fabricwatch.structs import often_set
 
 ROUND_STEPS = 100
 
+# Lines that follow each other, of one source, trainer and total. Each has the time at which it counts, or 0.
+StepLines = list[tuple[Step, float]]
+
 
 class Sample(Struct, array_like=True, gc=False):
     """One line, or several where a line covers too little time to be measured."""

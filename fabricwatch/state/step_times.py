@@ -26,6 +26,7 @@ from fabricwatch.state.step_blocks import (
     Level,
     Sample,
     Spikes,
+    StepLines,
     level_of,
     onset_in,
     recurring_share,
@@ -304,23 +305,24 @@ class StepTimes(Struct):
     save_lines: int = FIRST_SAVE
     incidents: list[Incident] = []  # those that go on, as the diagnosis last found them
 
-    def add(self, event: Step, time: float, is_average: bool, config: LatencyConfig) -> None:
-        """Records a step line. ``is_average`` says that its time is smoothed, as a progress bar's is."""
-        self.lines += 1
-        key = _key(event.source, event.trainer, event.total)
-        series = self.series.get(key) or self._start(key, event, is_average)
-        series.ended = self.lines
-        if self.saving:
-            series.skip, self.saving = series.skip or 1, self.saving - 1
-            self.save_lines = self.save_lines if self.saving else 0
-        if series.add(event, time, config) and (series.spells or self.incidents):
-            self.blocks += 1
+    def add(self, lines: StepLines, now: float, is_average: bool, config: LatencyConfig) -> None:
+        """Records step lines. ``is_average`` says that their times are smoothed, as a progress bar's are."""
+        first = lines[0][0]
+        key = _key(first.source, first.trainer, first.total)
+        series = self.series.get(key) or self._start(key, first, is_average)
+        series.ended = self.lines = self.lines + len(lines)
+        for event, time in lines:
+            if self.saving:
+                series.skip, self.saving = series.skip or 1, self.saving - 1
+                self.save_lines = self.save_lines if self.saving else 0
+            if series.add(event, time or now, config) and (series.spells or self.incidents):
+                self.blocks += 1
 
     def _start(self, key: str, event: Step, is_average: bool) -> Series:
         if len(self.series) >= MAX_SERIES:
             del self.series[min(reversed(self.series), key=lambda name: self.series[name].seconds)]
         trust = 1 if is_average else 4 if event.duration else 2
-        series = self.series[key] = Series(f"{event.trainer}|{event.total}", self.lines, trust=trust)
+        series = self.series[key] = Series(f"{event.trainer}|{event.total}", self.lines + 1, trust=trust)
         return series
 
     def pause(self, event: Checkpoint | Evaluation) -> None:

@@ -14,6 +14,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fabricwatch.events import Checkpoint, Evaluation, Step
+from fabricwatch.state.step_blocks import StepLines
 from fabricwatch.structs import often_set
 
 STRETCH = 5  # seconds
@@ -56,15 +57,21 @@ class Tally(Struct):
 
     def add(self, event: Step, time: float) -> bool:
         """Records a step line. Returns whether it said anything new."""
-        if not (advance := self._advance(event, time > 0.0)):
-            return False
+        step, before = event.step, self.step
+        advance = 1 if step is None or before is None else step - before
+        if advance <= 0:
+            # Every rank may print the line, and one may lag behind another.
+            if not advance or not (time > 0.0 or self.at_total):
+                return False
+            advance = 1
+        self.step, self.at_total = step, step == event.total
         duration = event.duration or 0.0
         if not self.lines:
-            self.first_step, self.opening = event.step, duration
+            self.first_step, self.opening = step, duration
         elif self.since:
             self.steps += advance
             if self.stated is not None:
-                self.stated = self.stated + advance * duration if duration and event.step else None
+                self.stated = self.stated + advance * duration if duration and step else None
         else:
             self.worked += advance * duration
         if self.lines == 1:
@@ -78,15 +85,6 @@ class Tally(Struct):
             if time - self.since >= STRETCH:
                 self._close(time)
         return True
-
-    def _advance(self, event: Step, is_dated: bool) -> int:
-        """Returns how many steps the line adds. Every rank may print it, and one may lag behind another."""
-        step, before = event.step, self.step
-        advance = 1 if step is None or before is None else step - before
-        if not advance or (advance < 0 and not is_dated and not self.at_total):
-            return 0
-        self.step, self.at_total = step, step == event.total
-        return advance if advance > 0 else 1
 
     def _close(self, time: float) -> None:
         if self.since:
@@ -129,20 +127,22 @@ class Timesheet(Struct):
     def seconds_in(self, pause: Pause) -> float:
         return self.timed.get(pause, 0.0) + self.main.excess.get(pause, 0.0)
 
-    def step(self, event: Step, time: float) -> None:
-        # Some trainers print step 0 before they load a checkpoint.
-        if event.step == 0:
-            return
-        if (tally := self.tallies.get(event.trainer)) is None:
-            if len(self.tallies) >= MAX_TALLIES:
-                return
-            tally = self.tallies[event.trainer] = Tally()
-        if not tally.add(event, time):
-            return
-        if self.open:
+    def add_steps(self, lines: StepLines) -> None:
+        tally, has_moved = self.tallies.get(lines[0][0].trainer), False
+        for event, time in lines:
+            # Some trainers print step 0 before they load a checkpoint.
+            if event.step == 0:
+                continue
+            if tally is None:
+                if len(self.tallies) >= MAX_TALLIES:
+                    return
+                tally = self.tallies[event.trainer] = Tally()
+            if tally.add(event, time):
+                has_moved = True
+        if has_moved and self.open:
             self.open = {}
         # A trainer that never says when a save has ended shows it by going on.
-        if tally.being_saved is not None and not self.has_ended_a_save:
+        if has_moved and tally and tally.being_saved is not None and not self.has_ended_a_save:
             tally.saved = tally.being_saved
 
     def announce(self, event: Checkpoint | Evaluation, time: float) -> None:

@@ -58,7 +58,7 @@ def sheet(*lines):
         if what in (Checkpoint, Evaluation):
             found.announce(what(time, None, "log", 1, rest[0], ""), time)
         else:
-            found.step(Step(time, None, "log", 1, "any", what, None, *rest), time)
+            found.add_steps([(Step(time, None, "log", 1, "any", what, None, *rest), time)])
     return found
 
 

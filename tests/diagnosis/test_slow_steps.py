@@ -179,9 +179,8 @@ def test_output_that_comes_in_bursts_is_no_slowdown():
 def test_what_is_remembered_does_not_grow_with_the_log():
     times, sizes = StepTimes(), []
     for n in range(1, 30_001):
-        times.add(
-            Step(None, None, "log", n, "generic", n, n // 3000, 1 + n // 60 % 2), 0, False, LatencyConfig()
-        )
+        step = Step(None, None, "log", n, "generic", n, n // 3000, 1 + n // 60 % 2)
+        times.add([(step, 0)], 0, False, LatencyConfig())
         if n % 3000 == 2999:
             sizes.append(len(msgspec.json.encode(times)))
     assert sizes[-1] < 1.05 * sizes[-3]

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fabricwatch.state import drift as drift_module
 from fabricwatch.state.drift import Drift
 
 SEEDS = range(5)
@@ -135,6 +136,23 @@ def test_the_score_comes_down_at_a_new_steady_level():
 def test_the_speed_of_the_job_does_not_matter():
     samples = step_times(ramp(40))
     assert scores(samples) == pytest.approx(scores([128 * sample for sample in samples]))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("noise", [0, 0.05, 0.2])
+def test_a_calm_window_rests_only_while_its_score_cannot_change(monkeypatch, noise, seed):
+    samples = step_times([noise + level for level in ramp(30, quiet=100)] * 4, seed)
+    monkeypatch.setattr(drift_module, "_REST", 0)  # the rest after a poor fit is a guess
+    rested, judge = scores(samples), drift_module._Window.judge
+
+    def restless(window, *given):
+        score = judge(window, *given)
+        window.rest, window.quiet = 0, 0.0
+        return score
+
+    monkeypatch.setattr(drift_module._Window, "judge", restless)
+    assert scores(samples) == rested
+    assert max(rested) > 0
 
 
 def test_a_snapshot_resumes_exactly():
