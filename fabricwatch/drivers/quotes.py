@@ -5,6 +5,7 @@ Frequent events keep no text, which would double their cost for the sake of the 
 
 from collections.abc import Mapping
 
+from fabricwatch.drivers.blocks import BLOCK
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.masking import mask
 from fabricwatch.parsing.lines.framing import Framer
@@ -45,7 +46,7 @@ def _lines(reader: FileReader, numbers: set[int]) -> dict[int, str]:
     found: dict[int, str] = {}
     try:
         while first <= max(numbers):
-            data = reader.read(1 << 20)
+            data = reader.read(BLOCK)
             text = framer.feed(data, final=not data)
             last = first + text.count("\n")
             if here := [number for number in numbers if first <= number <= last]:

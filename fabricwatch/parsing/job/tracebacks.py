@@ -48,6 +48,7 @@ _SURVIVES = re.compile(
 _DIES = re.compile(
     r"(?<!\S)Process [\w:.-]+:$|Error executing job|-- Process \d+ terminated with the following"
 )
+_OPENINGS = _HEADER, _RAY_TASK, _TERMINATE, _WHAT, _FATAL, _SURVIVES, _DIES  # the first that is found counts
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _ANY_CLASS = re.compile(
     r"(?P<module>(?:[\w<>]+\.)*)(?P<type>[A-Za-z_]\w*)(?:: (?P<message>.*)|:?$)", re.ASCII
@@ -177,15 +178,22 @@ def _begin(reports: list[Report], stage: Stage, before: str) -> Report:
     return reports[-1]
 
 
+@lru_cache(maxsize=256)
+def _opening_in(text: str) -> re.Match[str] | None:
+    return next(filter(None, (pattern.search(text) for pattern in _OPENINGS)), None)
+
+
 def _opening(reports: list[Report], text: str, hooked: bool) -> Place | None:
     """Reads a line that starts a report, or says what kind of traceback will follow."""
-    if match := _HEADER.search(text) or _RAY_TASK.search(text):
+    if not (match := _opening_in(text)):
+        return None
+    if match.re in (_HEADER, _RAY_TASK):
         return _header(reports, text, match, hooked)
-    if match := _TERMINATE.search(text):
+    if match.re is _TERMINATE:
         report = _begin(reports, "terminating", text[: match.start()])
         report.type = match[1]
         return Place("opening", text, report)
-    if match := _WHAT.search(text):
+    if match.re is _WHAT:
         thrown = next((report.type for report in reversed(reports) if report.stage == "terminating"), "")
         found = _find(reports, text)
         if not thrown and found and found[0].dies:
@@ -194,15 +202,13 @@ def _opening(reports: list[Report], text: str, hooked: bool) -> Place | None:
         report = _begin(reports, "message", text[:cut])
         report.type, report.dies = thrown, True
         return Place("abort", text[cut:], report)
-    if match := _FATAL.search(text):
+    if match.re is _FATAL:
         report = _begin(reports, "threads", "")
         report.heading, report.dies = text[: match.start()][-MAX_LEAD:], True
         return Place("fatal", text[match.start() :], report)
-    if match := _SURVIVES.search(text) or _DIES.search(text):
-        report = _begin(reports, "announced", text[: match.start()])
-        report.heading, report.dies = text[:MAX_LEAD], match.re is _DIES
-        return Place("opening", text, report)
-    return None
+    report = _begin(reports, "announced", text[: match.start()])
+    report.heading, report.dies = text[:MAX_LEAD], match.re is _DIES
+    return Place("opening", text, report)
 
 
 def _logged(reports: list[Report], text: str) -> Place | None:

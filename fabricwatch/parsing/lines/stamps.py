@@ -57,8 +57,7 @@ class Layout(msgspec.Struct, gc=False):
     """Where the parts of a full stamp stand in all lines of one shape."""
 
     minute: slice  # all before the seconds
-    second: slice
-    fraction: slice | None
+    seconds: slice  # with their fraction
     zone: slice
     zoned: bool
 
@@ -95,14 +94,12 @@ class Stamps:
     def time_in(self, line: str, layout: Layout) -> float | None:
         """Reads a full stamp whose place is known. Returns None unless it is in the same minute as the last."""
         minute, zone, start = self._minute
-        if (
-            line[layout.minute] != minute
-            or line[layout.zone] != zone
-            or (second := int(line[layout.second])) >= 60
-        ):
+        if line[layout.minute] != minute or line[layout.zone] != zone:
             return None
-        time = self.latest = self._latest_local = start + second
-        return time + float("." + line[layout.fraction]) if layout.fraction else time
+        if (seconds := float(line[layout.seconds].replace(",", "."))) >= 60.0:
+            return None
+        self.latest = self._latest_local = start + seconds // 1.0
+        return start + seconds
 
     def _full(self, text: str) -> Stamp | None:
         match = _FULL.search(text, 0, _LEAD + _LONGEST)
@@ -177,12 +174,9 @@ def layout_in(line: str, start: int) -> Layout | None:
     if not (match := _FULL.search(line[start:], 0, _LEAD + _LONGEST)) or match.start() > _LEAD:
         return None
     end = start + match.end("clock")
-    fraction, zone = (
-        slice(start + match.start(name), start + match.end(name)) if match[name] else None
-        for name in ("fraction", "zone")
-    )
-    minute = slice(start + match.start(), end - 2)
-    return Layout(minute, slice(end - 2, end), fraction, zone or slice(0), bool(zone))
+    seconds = slice(end - 2, start + match.end("fraction") if match["fraction"] else end)
+    zone = slice(start + match.start("zone"), start + match.end("zone")) if match["zone"] else slice(0)
+    return Layout(slice(start + match.start(), end - 2), seconds, zone, bool(match["zone"]))
 
 
 def overhang(before: str, name: str) -> int:
