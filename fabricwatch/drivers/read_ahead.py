@@ -4,25 +4,28 @@ A file stays with one worker, since its parser has state. The worker cuts it int
 process would, so the verdict cannot depend on the number of cores.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple, get_args
 
 import msgspec
 
 from fabricwatch import events as e
-from fabricwatch.drivers.blocks import Block, Blocks
+from fabricwatch.drivers.blocks import BLOCK, Block, Blocks
 from fabricwatch.drivers.workers import Workers, workers
-from fabricwatch.parsing.job.batches import records_in
+from fabricwatch.parsing.job.batches import CallBatch, records_in
 from fabricwatch.parsing.parser import Tally
 
-BATCH_BLOCKS, BATCH_EVENTS = 128, 6144  # a batch ends at either limit
-# Files without times are played first, one after the other, so only reading them far ahead keeps every worker
-# busy. The others are needed together, and reading those far ahead would only hold up the first.
-EVENTS_AHEAD = 1 << 18  # of all files together; twice that if there are very many
-LEAST_BATCHES, MOST_BATCHES = 2, 16  # of one file
+# A batch ends at either limit. The rules cannot start before each file's first batch, so batches are short.
+BATCH_BLOCKS, BATCH_EVENTS = 16, 3072
+LEAST_BATCHES = 2  # that are asked for, of each file
+# The events in one batch of every file together, and also in all that is read further ahead.
+EVENTS_AHEAD = 1 << 18
 LIGHTER = 8  # records of COLL batches that take as much memory as one event
 # Pickling these would cost as much as parsing them, and they come by the million.
 _Bulk = (
@@ -49,6 +52,9 @@ class _Batch(NamedTuple):
 def _pack(block: Block) -> _Packed:
     places = [at for at, event in enumerate(block.events) if type(event) not in _BULK]
     bulk = [event for event in block.events if type(event) in _BULK] if places else block.events
+    for at in places:
+        if type(batch := block.events[at]) is CallBatch and batch.times:
+            batch.times = array("d", batch.times)  # pickled as one piece
     return _Packed(
         msgspec.json.encode(bulk), places, block._replace(events=[block.events[at] for at in places])
     )
@@ -73,33 +79,69 @@ def _parse_batch(files: Sequence[Blocks], tally: Tally, index: int) -> _Batch:
     return _Batch(blocks, files[index].reader.offset, tally, is_dated)
 
 
+class _Lane:
+    """One worker, which parses batches in the order in which they are asked for.
+
+    Files with times are needed side by side, and reading one far ahead would only hold up the others. Files without
+    are played first, one after the other. So the worker reads on in the earliest of those while it is not needed.
+    """
+
+    def __init__(self, worker: Workers, room: int) -> None:
+        self.worker, self.bytes = worker, 0
+        self._room = room  # for batches of files without times
+        self.undated: dict[_Ahead, int] = {}  # about how many batches each has left
+
+    def read_on(self) -> None:
+        room = self._room
+        for file, left in self.undated.items():
+            file.ask(min(left, room))
+            if (room := room - left) <= 0:
+                return
+
+
 class _Ahead:
     """One file's blocks, as its worker sends them."""
 
-    def __init__(self, file: Blocks, index: int, worker: Workers, tally: Tally, deepest: int) -> None:
-        self._file, self._index, self._worker, self._tally = file, index, worker, tally
-        self._asked, self._deepest = deque([worker.start(index)]), deepest
+    def __init__(self, file: Blocks, index: int, lane: _Lane, tally: Tally) -> None:
+        self._reader, self._index, self._lane, self._tally = file.reader, index, lane, tally
+        self._size = file.reader.size() or 0
+        self._asked: deque[Future[_Batch]] = deque()
         self._blocks: deque[_Packed] = deque()
+
+    def ask(self, count: int) -> None:
+        """Sees to it that so many batches are on their way."""
+        while len(self._asked) < count:
+            self._asked.append(self._lane.worker.start(self._index))
 
     def next(self) -> Block:
         if not self._blocks:
-            batch: _Batch = self._asked.popleft().result()
-            while len(self._asked) < (LEAST_BATCHES if batch.is_dated else self._deepest):
-                self._asked.append(self._worker.start(self._index))
-            self._blocks += batch.blocks
-            self._tally.add(batch.tally)
-            self._file.reader.offset = batch.offset  # for the progress bar
+            self._take(self._asked.popleft().result())
         return _unpack(self._blocks.popleft())
+
+    def _take(self, batch: _Batch) -> None:
+        is_last = batch.blocks[-1].others.is_last
+        self.ask(0 if is_last else LEAST_BATCHES)
+        if batch.is_dated or is_last:
+            self._lane.undated.pop(self, None)
+        else:
+            length = max(batch.offset - self._reader.offset, BLOCK)
+            self._lane.undated[self] = max(self._size - batch.offset, 0) // length + 1
+        self._lane.read_on()
+        self._blocks += batch.blocks
+        self._tally.add(batch.tally)
+        self._reader.offset = batch.offset  # for the progress bar too
 
 
 @contextmanager
 def read_ahead(files: Sequence[Blocks], tally: Tally, cores: int) -> Iterator[list[Callable[[], Block]]]:
     """Gives, for each file, a function that returns its next block."""
-    deepest = min(max(EVENTS_AHEAD // (len(files) * BATCH_EVENTS), LEAST_BATCHES), MOST_BATCHES)
     with workers(partial(_parse_batch, files, tally), [1] * min(cores, len(files))) as each:
-        loads, sources = [0] * len(each), {}
+        lanes, sources = [_Lane(worker, EVENTS_AHEAD // BATCH_EVENTS // len(each)) for worker in each], {}
         for index in sorted(range(len(files)), key=lambda index: -(files[index].reader.size() or 0)):
-            least = loads.index(min(loads))
-            loads[least] += files[index].reader.size() or 0
-            sources[index] = _Ahead(files[index], index, each[least], tally, deepest)
-        yield [sources[index].next for index in range(len(files))]
+            lane = min(lanes, key=attrgetter("bytes"))
+            lane.bytes += files[index].reader.size() or 0
+            sources[index] = _Ahead(files[index], index, lane, tally)
+        in_order = [sources[index] for index in range(len(files))]
+        for source in in_order:
+            source.ask(1)
+        yield [source.next for source in in_order]

@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
@@ -19,21 +18,23 @@ from fabricwatch.errors import FabricwatchError
 NICENESS = 5  # what the parent does cannot be shared, so it must not wait for a core
 # A thread receives each result in small pieces. After every piece it waits this many seconds for its turn to run.
 SWITCH_INTERVAL = 0.0002
+PARENT_CHECK = 0.5  # seconds for which a worker may outlive a parent that was killed
 
 _work: Callable[[int], Any]  # set in each worker
 
 
-def _adopt(work: Callable[[int], Any]) -> None:
+def _adopt(work: Callable[[int], Any], parent: int) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     os.nice(NICENESS)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # A timer and not a thread, since glibc locks each allocation once a process has two.
+    signal.signal(signal.SIGALRM, lambda *_: _end_without(parent))
+    signal.setitimer(signal.ITIMER_REAL, PARENT_CHECK, PARENT_CHECK)
 
 
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
+def _end_without(parent: int) -> None:
+    if os.getppid() != parent:
         os._exit(1)
 
 
@@ -46,7 +47,7 @@ class Workers:
 
     def __init__(self, work: Callable[[int], Any], count: int) -> None:
         context = multiprocessing.get_context("fork")
-        self._pool = ProcessPoolExecutor(count, context, _adopt, (work,))
+        self._pool = ProcessPoolExecutor(count, context, _adopt, (work, os.getpid()))
 
     def start(self, task: int) -> "Future[Any]":
         return self._pool.submit(_do, task)

@@ -282,7 +282,8 @@ class Jobs:
                 self._by_process[key] = job
             job = self.merge(job, own)
         self.assign(event.source, job)
-        process.copies.setdefault(member.opened.source, job.lines_by(process))
+        if member.opened.source not in process.copies:
+            process.copies[member.opened.source] = job.lines_by(process)
         process.copies.setdefault(event.source, 0)
 
     def _settle(self, job: Job, process: Process, key: str, event: Communicator) -> Job:
@@ -348,8 +349,9 @@ class Jobs:
             if _FULL_ID.fullmatch(key):
                 self._keep_full_id(key)
         group = job.groups[key]
-        taken = any(known == key for known, _ in process.comms.values())
-        process.several_ranks |= taken
+        # Either side can be in the thousands, so the shorter is searched first.
+        if len(process.comms) <= len(group.members) or any(m.process == name for m in group.members.values()):
+            process.several_ranks |= any(known == key for known, _ in process.comms.values())
         member = group.members[rank] = Member(name)
         process.comms[address] = key, rank
         if nranks > process.world and not process.rank_is_stated:

@@ -93,12 +93,14 @@ class StoredCalls:
 
     def sees_all_of(self, member: Member) -> bool:
         """Says whether a member's log was read from its start, with COLL lines on."""
-        process = self._job.processes[member.process]
+        source = self._job.processes[member.process].source
         # A process that hung before its first call has only its peers' word that COLL lines are on.
-        prints_calls = (
-            member.last or process.source in self._sources_with_calls or self._job.calls_by(process)
-        )
+        prints_calls = member.last or source in self._sources_with_calls or member.process in self._callers
         return bool(member.opened and prints_calls)
+
+    @cached_property
+    def _callers(self) -> set[str]:
+        return {name for name, process in self._job.processes.items() if self._job.calls_by(process)}
 
     @cached_property
     def _sources_with_calls(self) -> set[str]:

@@ -34,7 +34,7 @@ class CallBatch(Event):
     """Records on consecutive lines. Its time is their latest, which is in the same second as their first."""
 
     kinds: list[Kind]
-    times: list[float] | None
+    times: Sequence[float] | None
 
     def event(self, at: int) -> Collective:
         k, time = self.kinds[at], self.times[at] if self.times else None
