@@ -158,10 +158,14 @@ class JobWatch:
 
     def is_over(self, job: Job) -> bool:
         """Says whether the job can rest until something new is heard of it."""
-        left_view = self.sight.clock(job, self.state.now) < self.state.now - AFTERMATH
+        if self.finished:
+            return False
+        if self._ended_long_ago(job):
+            return True
+        if job.failure or self.sight.clock(job, self.state.now) >= self.state.now - AFTERMATH:
+            return False
         # A server's log with no times is about all of its job's run, and has yet to find that job.
-        left_view &= bool(job.last_active or not job.progress.is_server)
-        return not self.finished and (self._ended_long_ago(job) or (left_view and not job.failure))
+        return bool(job.last_active or not job.progress.is_server)
 
     def _is_calm(self, job: Job, memo: _Memo) -> bool:
         """Says whether the job is moving with nothing against it. Nearly always it is, and needs no judging."""

@@ -2,6 +2,8 @@
 
 import pytest
 
+from fabricwatch.state import job as job_module
+from support.logs import info
 from support.scenes import Job, only, stamp, steps, time_passes, timeout, verdict
 
 
@@ -92,3 +94,14 @@ def test_jobs_that_start_side_by_side_in_one_folder_stay_apart(tmp_path):
         tmp_path, one, other, train_x=steps(20, start=6), train_y=steps(90, start=6), clock=time_passes(96)
     )
     assert [(i.job_id, i.culprit.ranks) for i in report.incidents if i.culprit] == [("0x1000", [1])]
+
+
+@pytest.mark.parametrize("walk", ["calls_by", "lines_by"])
+def test_a_process_s_communicators_are_not_gone_through_once_for_each_of_them(tmp_path, monkeypatch, walk):
+    who = "comm 0x55{0:04x} rank 0 nranks 2 cudaDev 0 nvmlDev 0 busId 1b000 commId 0xabc{0:04x}"
+    lines = [info(f"ncclCommInitRank {who.format(number)} - Init COMPLETE") for number in range(200)]
+    walks, real = [], getattr(job_module.Job, walk)
+    monkeypatch.setattr(job_module.Job, walk, lambda *given: walks.append(1) or real(*given))
+    report = verdict(tmp_path, {"job.log": ["starting", *lines], "copy.log": lines})
+    assert len(report.jobs) == 1
+    assert 0 < len(walks) < 10
