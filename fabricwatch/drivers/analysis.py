@@ -76,7 +76,9 @@ class Analysis:
     def _replay(self, paths: Sequence[Path], piped: FileReader | None, emit: Emit) -> None:
         config, given = self._config, Input(piped, STDIN, True) if piped else None
         self._files = saved_readers(expand(paths), self._tables, config.zone, given)
-        found = bundles(self._files, config.zone, lambda file: is_telemetry(file, config, self._tables))
+        found = bundles(
+            self._files, config.zone, lambda file: is_telemetry(file, config, self._tables), self._cores
+        )
         found = found if self._split else [[file for bundle in found for file in bundle]]
         with progress_bar([file.reader for bundle in found for file in bundle]) as advance:
             if len(found) == 1:
@@ -106,7 +108,7 @@ class Analysis:
 
         judged, largest_first = {}, sorted(range(len(found)), key=lambda at: -sizes[at])
         own = largest_first.pop(0) if 2 * max(sizes) > sum(sizes) else None
-        with workers(lambda at: self._judge(found[at], emit, lambda: None), [self._cores]) as (pool,):
+        with workers(lambda at: self._judge(found[at], emit, lambda: None), self._cores) as pool:
             given = [(at, pool.start(at)) for at in largest_first]
             if own is not None:
                 judged[own] = self._judge(found[own], emit, advance, self._cores)

@@ -1,12 +1,14 @@
 """A quick look at a saved file, for the signs of which job it belongs to. Nothing here reads a line's meaning."""
 
 import re
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from datetime import tzinfo
 from typing import Literal
 
 from msgspec import Struct
 
+from fabricwatch.drivers.blocks import keep_freed_blocks
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.events import short_host
 from fabricwatch.parsing.forms import DUMP, HEAD, TRACE, form_of
@@ -17,6 +19,7 @@ from fabricwatch.state import naming
 from fabricwatch.text import decode
 
 SCANNED = 1 << 20  # bytes of each file
+WORTH_SHARING = 32 * SCANNED  # less is looked at before other processes would pay for their start
 MAX_IDS = 256
 ID_DIGITS = 14  # Inspector prints no more of a communicator's id
 MOSTLY = 0.9
@@ -58,7 +61,20 @@ class Fingerprint(Struct):
     head: int = 0  # the same for files that begin alike
 
 
-def fingerprint(file: Input, zone: tzinfo | None) -> Fingerprint:
+def fingerprints(files: Sequence[Input], zone: tzinfo | None, cores: int) -> list[Fingerprint]:
+    """Looks at each file, on all cores if there is much to look at."""
+    keep_freed_blocks()
+    if cores == 1 or sum(min(file.reader.size() or 0, SCANNED) for file in files) < WORTH_SHARING:
+        return [_fingerprint(file, zone) for file in files]
+    from fabricwatch.drivers.lanes import Lanes
+
+    with closing(Lanes(lambda at: _fingerprint(files[at], zone))) as lanes:
+        starts = [lanes.add() for _ in range(cores)]
+        answers = [starts[at % cores](at) for at in range(len(files))]
+        return [lanes.result(answer) for answer in answers]
+
+
+def _fingerprint(file: Input, zone: tzinfo | None) -> Fingerprint:
     data = b""
     with suppress(FabricwatchError):
         if reader := file.reader.reopen():

@@ -15,7 +15,7 @@ from contextlib import suppress
 from datetime import tzinfo
 from itertools import pairwise
 
-from fabricwatch.drivers.fingerprints import Fingerprint, fingerprint
+from fabricwatch.drivers.fingerprints import Fingerprint, fingerprints
 from fabricwatch.errors import FabricwatchError
 from fabricwatch.sources.logs.files import BLOCK, FileReader
 from fabricwatch.sources.logs.inflate import Damaged
@@ -27,12 +27,12 @@ MAX_COMPARED = 8  # files that begin alike, with which another is compared
 
 
 def bundles(
-    files: Sequence[Input], zone: tzinfo | None, is_telemetry: Callable[[Input], bool]
+    files: Sequence[Input], zone: tzinfo | None, is_telemetry: Callable[[Input], bool], cores: int = 1
 ) -> list[list[Input]]:
     """Returns the bundles, each without second copies of a log and with rotated parts oldest first."""
     if len(files) <= 1:
         return [list(files)]
-    prints = [fingerprint(file, zone) for file in files]
+    prints = fingerprints(files, zone, cores)
     links = _Links(files, prints, is_telemetry)
     # Nothing can be known of a pipe before it is read.
     found = (

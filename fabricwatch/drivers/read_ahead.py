@@ -7,8 +7,7 @@ process would, so the verdict cannot depend on the number of cores.
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple, get_args
@@ -17,13 +16,14 @@ import msgspec
 
 from fabricwatch import events as e
 from fabricwatch.drivers.blocks import BLOCK, Block, Blocks
-from fabricwatch.drivers.workers import Workers, workers
+from fabricwatch.drivers.lanes import Answer, Lanes
 from fabricwatch.parsing.job.batches import CallBatch, records_in
 from fabricwatch.parsing.parser import Tally
 
-# A batch ends at either limit. The rules cannot start before each file's first batch, so batches are short.
-BATCH_BLOCKS, BATCH_EVENTS = 16, 3072
-LEAST_BATCHES = 2  # that are asked for, of each file
+# A batch ends at either limit. The rules cannot start before each file's first batch is parsed, and run alone on
+# the last. So a file is also cut into at least so many parts.
+BATCH_BLOCKS, BATCH_EVENTS, PARTS = 16, 3072, 12
+LEAST_BATCHES = 2  # that are asked for, of a file that is being played
 # The events in one batch of every file together, and also in all that is read further ahead.
 EVENTS_AHEAD = 1 << 18
 LIGHTER = 8  # records of COLL batches that take as much memory as one event
@@ -70,24 +70,26 @@ def _unpack(packed: _Packed) -> Block:
 def _parse_batch(files: Sequence[Blocks], tally: Tally, index: int) -> _Batch:
     tally.clear()  # the worker's own copy, which so holds this batch alone
     blocks, wanted = list[_Packed](), min(BATCH_EVENTS, EVENTS_AHEAD // len(files) + 1)
-    is_dated = False
+    file, is_dated = files[index], False
+    end = file.reader.offset + (file.reader.size() or 0) // PARTS
     while wanted > 0 and len(blocks) < BATCH_BLOCKS:
-        block = files[index].next()
-        blocks.append(_pack(block))
+        blocks.append(_pack(block := file.next()))
         is_dated = is_dated or any(event.time for event in block.events)
-        wanted = 0 if block.is_last else wanted - len(block.events) - records_in(block.events) // LIGHTER
-    return _Batch(blocks, files[index].reader.offset, tally, is_dated)
+        wanted -= len(block.events) + records_in(block.events) // LIGHTER
+        if block.is_last or file.reader.offset > end:
+            break
+    return _Batch(blocks, file.reader.offset, tally, is_dated)
 
 
-class _Lane:
-    """One worker, which parses batches in the order in which they are asked for.
+class _Worker:
+    """One process, which parses batches in the order in which they are asked for.
 
     Files with times are needed side by side, and reading one far ahead would only hold up the others. Files without
     are played first, one after the other. So the worker reads on in the earliest of those while it is not needed.
     """
 
-    def __init__(self, worker: Workers, room: int) -> None:
-        self.worker, self.bytes = worker, 0
+    def __init__(self, lanes: Lanes[_Batch], room: int) -> None:
+        self.lanes, self.start, self.bytes = lanes, lanes.add(), 0
         self._room = room  # for batches of files without times
         self.undated: dict[_Ahead, int] = {}  # about how many batches each has left
 
@@ -102,31 +104,35 @@ class _Lane:
 class _Ahead:
     """One file's blocks, as its worker sends them."""
 
-    def __init__(self, file: Blocks, index: int, lane: _Lane, tally: Tally) -> None:
-        self._reader, self._index, self._lane, self._tally = file.reader, index, lane, tally
+    def __init__(self, file: Blocks, index: int, worker: _Worker, tally: Tally) -> None:
+        self._reader, self._index, self._worker, self._tally = file.reader, index, worker, tally
         self._size = file.reader.size() or 0
-        self._asked: deque[Future[_Batch]] = deque()
+        self._asked: deque[Answer] = deque()
         self._blocks: deque[_Packed] = deque()
 
     def ask(self, count: int) -> None:
         """Sees to it that so many batches are on their way."""
         while len(self._asked) < count:
-            self._asked.append(self._lane.worker.start(self._index))
+            self._asked.append(self._worker.start(self._index))
 
     def next(self) -> Block:
+        self._worker.lanes.collect()
         if not self._blocks:
-            self._take(self._asked.popleft().result())
+            self.ask(1)
+            self._take(self._worker.lanes.result(self._asked.popleft()))
         return _unpack(self._blocks.popleft())
 
     def _take(self, batch: _Batch) -> None:
         is_last = batch.blocks[-1].others.is_last
-        self.ask(0 if is_last else LEAST_BATCHES)
+        # Every file's first batch is taken at the start, and one without times then has to wait its turn.
+        if not is_last and (batch.is_dated or self in self._worker.undated):
+            self.ask(LEAST_BATCHES)
         if batch.is_dated or is_last:
-            self._lane.undated.pop(self, None)
+            self._worker.undated.pop(self, None)
         else:
             length = max(batch.offset - self._reader.offset, BLOCK)
-            self._lane.undated[self] = max(self._size - batch.offset, 0) // length + 1
-        self._lane.read_on()
+            self._worker.undated[self] = max(self._size - batch.offset, 0) // length + 1
+        self._worker.read_on()
         self._blocks += batch.blocks
         self._tally.add(batch.tally)
         self._reader.offset = batch.offset  # for the progress bar too
@@ -135,12 +141,13 @@ class _Ahead:
 @contextmanager
 def read_ahead(files: Sequence[Blocks], tally: Tally, cores: int) -> Iterator[list[Callable[[], Block]]]:
     """Gives, for each file, a function that returns its next block."""
-    with workers(partial(_parse_batch, files, tally), [1] * min(cores, len(files))) as each:
-        lanes, sources = [_Lane(worker, EVENTS_AHEAD // BATCH_EVENTS // len(each)) for worker in each], {}
+    count, sources = min(cores, len(files)), {}
+    with closing(Lanes(partial(_parse_batch, files, tally))) as lanes:
+        workers = [_Worker(lanes, EVENTS_AHEAD // BATCH_EVENTS // count) for _ in range(count)]
         for index in sorted(range(len(files)), key=lambda index: -(files[index].reader.size() or 0)):
-            lane = min(lanes, key=attrgetter("bytes"))
-            lane.bytes += files[index].reader.size() or 0
-            sources[index] = _Ahead(files[index], index, lane, tally)
+            worker = min(workers, key=attrgetter("bytes"))
+            worker.bytes += files[index].reader.size() or 0
+            sources[index] = _Ahead(files[index], index, worker, tally)
         in_order = [sources[index] for index in range(len(files))]
         for source in in_order:
             source.ask(1)

@@ -7,8 +7,7 @@ for them: a program that imports fabricwatch may have threads, which a fork woul
 import multiprocessing
 import os
 import signal
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -16,9 +15,8 @@ from typing import Any
 from fabricwatch.errors import FabricwatchError
 
 NICENESS = 5  # what the parent does cannot be shared, so it must not wait for a core
-# A thread receives each result in small pieces. After every piece it waits this many seconds for its turn to run.
-SWITCH_INTERVAL = 0.0002
 PARENT_CHECK = 0.5  # seconds for which a worker may outlive a parent that was killed
+KILLED = "a worker process was killed, perhaps for lack of memory: run again on one core, with 'taskset -c 0'"
 
 _work: Callable[[int], Any]  # set in each worker
 
@@ -26,6 +24,11 @@ _work: Callable[[int], Any]  # set in each worker
 def _adopt(work: Callable[[int], Any], parent: int) -> None:
     global _work
     _work = work
+    become_a_worker(parent)
+
+
+def become_a_worker(parent: int) -> None:
+    """Makes this process give way to its parent, and end with it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     os.nice(NICENESS)
     # A timer and not a thread, since glibc locks each allocation once a process has two.
@@ -54,21 +57,15 @@ class Workers:
 
 
 @contextmanager
-def workers(work: Callable[[int], Any], sizes: Sequence[int]) -> Iterator[list[Workers]]:
-    """Gives a group of workers of each size, and ends them all afterwards."""
+def workers(work: Callable[[int], Any], count: int) -> Iterator[Workers]:
+    """Gives so many workers, and ends them afterwards."""
     others = set(multiprocessing.active_children())
-    groups = [Workers(work, size) for size in sizes]
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(SWITCH_INTERVAL)
+    pool = Workers(work, count)
     try:
-        yield groups
+        yield pool
     except BrokenExecutor:
-        raise FabricwatchError(
-            "a worker process was killed, perhaps for lack of memory: run again on one core, with 'taskset -c 0'"
-        ) from None
+        raise FabricwatchError(KILLED) from None
     finally:
-        sys.setswitchinterval(interval)
         for process in set(multiprocessing.active_children()) - others:
             process.kill()
-        for group in groups:
-            group._pool.shutdown(cancel_futures=True)
+        pool._pool.shutdown(cancel_futures=True)

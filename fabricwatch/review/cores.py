@@ -35,7 +35,7 @@ def _until_one_dies(
 ) -> Iterator[tuple[int, Judged]]:
     """Moves bundles from ``waiting`` to ``under_way``, where those that give no result stay."""
     started: dict[Future[Judged], int] = {}
-    with workers(lambda at: judge.judge(found[at]), [count]) as (pool,), suppress(BrokenExecutor):
+    with workers(lambda at: judge.judge(found[at]), count) as pool, suppress(BrokenExecutor):
         while waiting or started:
             while waiting and len(started) < IN_FLIGHT * count:
                 under_way.add(at := waiting.popleft())

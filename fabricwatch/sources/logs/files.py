@@ -131,7 +131,7 @@ class FileReader:
     def peek(self, size: int) -> bytes:
         """Gives the next bytes and leaves them to be read. Fewer at the end, or before damage."""
         with suppress(Damaged):
-            while len(self._peeked) < size and (data := self._next(max(size, HEAD))):
+            while len(self._peeked) < size and (data := self._next(max(size - len(self._peeked), HEAD))):
                 self._peeked += data
         return self._peeked[:size]
 
