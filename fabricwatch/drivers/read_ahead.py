@@ -8,6 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import copy
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple, get_args
@@ -40,24 +41,23 @@ class _Packed(NamedTuple):
     bulk: bytes
     places: list[int]  # of the other events among all
     others: Block
+    tally: Tally  # of this block alone
 
 
 class _Batch(NamedTuple):
     blocks: list[_Packed]
     offset: int
-    tally: Tally
     is_dated: bool
 
 
-def _pack(block: Block) -> _Packed:
+def _pack(block: Block, tally: Tally) -> _Packed:
     places = [at for at, event in enumerate(block.events) if type(event) not in _BULK]
     bulk = [event for event in block.events if type(event) in _BULK] if places else block.events
     for at in places:
         if type(batch := block.events[at]) is CallBatch and batch.times:
             batch.times = array("d", batch.times)  # pickled as one piece
-    return _Packed(
-        msgspec.json.encode(bulk), places, block._replace(events=[block.events[at] for at in places])
-    )
+    others = block._replace(events=[block.events[at] for at in places])
+    return _Packed(msgspec.json.encode(bulk), places, others, copy(tally))
 
 
 def _unpack(packed: _Packed) -> Block:
@@ -68,17 +68,17 @@ def _unpack(packed: _Packed) -> Block:
 
 
 def _parse_batch(files: Sequence[Blocks], tally: Tally, index: int) -> _Batch:
-    tally.clear()  # the worker's own copy, which so holds this batch alone
     blocks, wanted = list[_Packed](), min(BATCH_EVENTS, EVENTS_AHEAD // len(files) + 1)
     file, is_dated = files[index], False
     end = file.reader.offset + (file.reader.size() or 0) // PARTS
     while wanted > 0 and len(blocks) < BATCH_BLOCKS:
-        blocks.append(_pack(block := file.next()))
+        tally.clear()  # it is the worker's own copy
+        blocks.append(_pack(block := file.next(), tally))
         is_dated = is_dated or any(event.time for event in block.events)
         wanted -= len(block.events) + records_in(block.events) // LIGHTER
         if block.is_last or file.reader.offset > end:
             break
-    return _Batch(blocks, file.reader.offset, tally, is_dated)
+    return _Batch(blocks, file.reader.offset, is_dated)
 
 
 class _Worker:
@@ -120,7 +120,9 @@ class _Ahead:
         if not self._blocks:
             self.ask(1)
             self._take(self._worker.lanes.result(self._asked.popleft()))
-        return _unpack(self._blocks.popleft())
+        packed = self._blocks.popleft()
+        self._tally.add(packed.tally)
+        return _unpack(packed)
 
     def _take(self, batch: _Batch) -> None:
         is_last = batch.blocks[-1].others.is_last
@@ -134,7 +136,6 @@ class _Ahead:
             self._worker.undated[self] = max(self._size - batch.offset, 0) // length + 1
         self._worker.read_on()
         self._blocks += batch.blocks
-        self._tally.add(batch.tally)
         self._reader.offset = batch.offset  # for the progress bar too
 
 

@@ -100,6 +100,21 @@ def test_files_without_times_are_read_ahead_in_their_order_and_within_bounds(tmp
     assert counts[0] + counts[2] == counts[1] + counts[3] == 2 + 16
 
 
+def test_the_first_bad_line_is_that_which_one_core_finds(tmp_path, monkeypatch):
+    for node, place in enumerate([1500, 800]):
+        lines = [f"[{T + n / 100:.6f}] {coll(f'n{node}', number=n)}\n" for n in range(2000)]
+        lines.insert(place, '{"header": oops}\n')
+        (tmp_path / f"slurm-7-node{node}.out").write_text("".join(lines))
+    monkeypatch.setattr(replay, "BUFFERED", 1)
+    monkeypatch.setattr(read_ahead, "PARTS", 1)
+    monkeypatch.setattr(read_ahead, "BATCH_BLOCKS", 100)
+    alone = diagnosis(tmp_path, 1)
+    for name in "WORTH_SHARING", "LARGE_FILE":
+        monkeypatch.setattr(replay, name, 1)
+    assert "node1" in alone[1]["first_bad"]
+    assert diagnosis(tmp_path, 2) == alone
+
+
 def test_files_are_told_apart_alike_on_two_cores(tmp_path, monkeypatch, tasks):
     for seed in range(2):
         simulate("rank_missing", Options(hosts=2, seed=seed)).write(tmp_path / f"run-{'ab'[seed]}" / "job")
