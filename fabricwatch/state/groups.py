@@ -1,6 +1,5 @@
 """What is known about one communicator: its ranks, and the calls that they are compared on."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -11,16 +10,16 @@ from fabricwatch.structs import often_set
 WINDOW = 1024  # calls kept for comparison: NCCL's launch queue lets no rank run further ahead
 
 
-@dataclass(slots=True)
-class Member:
+@often_set
+class Member(Struct):
     """One rank of a communicator."""
 
     process: str
     opened: Communicator | None = None  # its Init line; without it, counts of calls don't compare
     state: Literal["starting", "ready", "closed"] = "ready"
     calls: int = 0  # Send and Recv are counted apart, by peer
-    sent: dict[int, int] = field(default_factory=dict)
-    received: dict[int, int] = field(default_factory=dict)
+    sent: dict[int, int] = {}
+    received: dict[int, int] = {}
     last: Collective | None = None
     number: int = 0  # stands for it in its process's order of calls; 0 until it has called
 
