@@ -124,7 +124,7 @@ def first_alarm(samples: Iterable[Sample]) -> tuple[int | None, int]:
         if sample.retries:
             drift.add_retries(sample.retries)
         if sample.seconds is not None:
-            drift.add_step(sample.seconds)
+            drift.add_steps([sample.seconds])
         if sample.skew is not None:
             drift.add_skew(sample.skew)
         if first is None and drift.score > 1:

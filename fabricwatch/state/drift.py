@@ -18,7 +18,7 @@ hit fewer than a quarter of the steps.
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate
 from operator import mul
@@ -116,11 +116,6 @@ class _Window(Struct):
     rest: int = 0  # samples for which the score stands
     quiet: float = 0.0  # samples below this cannot change the score, and do not count among those
 
-    def push(self, sample: float, keep_baseline: bool) -> None:
-        if len(self.samples) >= _WINDOW:
-            del self.samples[_BASELINE if keep_baseline else 0]
-        self.samples.append(sample)
-
     def judge(self, limit: _Limit, coarser: list["_Window"], witness: list[float] | None) -> float:
         if len(self.samples) < _BASELINE + _SHORTEST_RAMP:
             return 0.0
@@ -171,7 +166,9 @@ class _Signal(Struct):
         has_score, scale = self.score, 0
         while scale < _SCALES:
             window, scale = self.windows[scale], scale + 1
-            window.push(sample, window.score > _SUSPECT)
+            window.samples.append(sample)
+            if len(window.samples) > _WINDOW:
+                del window.samples[_BASELINE if window.score > _SUSPECT else 0]
             if sample >= window.quiet:
                 if window.rest:
                     window.rest -= 1
@@ -220,22 +217,25 @@ class Drift(Struct):
     new_retries: float = 0.0
     zeros: int = 0  # steps without a retry that ``retries`` has not been given
 
-    def add_step(self, seconds: float) -> None:
-        """Takes one step time, or the mean over a log interval."""
-        if not 0.0 < seconds < _LARGEST:
-            return
-        steps = self.steps.samples
-        previous = steps[-1] if steps else None
-        self.steps.push(seconds, self.jitter.windows[0].score > _SUSPECT)
-        if previous is not None:
-            # Relative and step to step, so a smooth slowdown or a growing batch is no jitter.
-            change = (seconds - previous) / seconds if seconds > previous else (previous - seconds) / previous
-            self.jitter.add(change, _JITTER, steps)
-        # Most jobs never report a retry, so their zeros are only counted until the first comes.
-        if self.new_retries or self.retries.windows[0].samples:
-            self._count_retries()
-        else:
-            self.zeros += 1
+    def add_steps(self, durations: Iterable[float]) -> None:
+        """Takes step times, each of one step or the mean over a log interval."""
+        steps, jitter, retries = self.steps.samples, self.jitter, self.retries.windows[0].samples
+        for seconds in durations:
+            if not 0.0 < seconds < _LARGEST:
+                continue
+            steps.append(seconds)
+            if (count := len(steps)) > 1:
+                # Relative and step to step, so a smooth slowdown or a growing batch is no jitter.
+                before = steps[-2]
+                change = (seconds - before) / seconds if seconds > before else (before - seconds) / before
+                if count > _WINDOW:
+                    del steps[_BASELINE if jitter.windows[0].score > _SUSPECT else 0]
+                jitter.add(change, _JITTER, steps)
+            # Most jobs never report a retry, so their zeros are only counted until the first comes.
+            if retries or self.new_retries:
+                self._count_retries()
+            else:
+                self.zeros += 1
 
     def add_skew(self, share: float) -> None:
         """Takes the share of one step that ranks spent waiting for the last to arrive."""

@@ -59,15 +59,19 @@ class StepHistory(Struct):
     baseline: float | None = None
     learned_at: float = 0.0
 
-    def add(self, time: float, duration: float) -> None:
-        self.recent.append((time, duration))
-        if len(self.recent) > KEPT_STEPS:
-            del self.recent[0]
-        self.count += 1
-        # Only ever lowered, so that it cannot learn from a fault.
-        if self.count >= LEARNING_STEPS and (
-            self.baseline is None or duration < CLEARLY_FASTER * self.baseline
-        ):
+    def add(self, steps: list[tuple[float, float]]) -> None:
+        """Takes steps' times and durations."""
+        recent = self.recent
+        for step in steps:
+            recent.append(step)
+            # Only ever lowered, so that it cannot learn from a fault.
+            if self.baseline is None or step[1] < CLEARLY_FASTER * self.baseline:
+                self._learn(step[0])
+        del recent[:-KEPT_STEPS]
+        self.count += len(steps)
+
+    def _learn(self, time: float) -> None:
+        if len(self.recent) >= LEARNING_STEPS:
             usual = median([duration for _, duration in self.recent[-BASELINE_STEPS:]])
             if self.baseline is None or usual < CLEARLY_FASTER * self.baseline:
                 self.baseline, self.learned_at = usual, time
@@ -182,7 +186,7 @@ class Progress(Struct):
             if len(self.trainers) >= MAX_TRAINERS:
                 return []
             trainer = self.trainers[name] = Trainer()
-        durations, latest, pace, steps_per_line = [], None, self.signals.get("step"), 0
+        timed, latest, pace, steps_per_line = [], None, self.signals.get("step"), 0
         for event, time in lines:
             step, duration, own_time = event.step, event.duration, event.time or event.observed
             if step is None or trainer.step is None:
@@ -204,14 +208,14 @@ class Progress(Struct):
             if self.pause and (self.steps_since_pause > 1 or (step or 0) > (self.pause.step or math.inf)):
                 self.pause = None
             if duration and self.steps_since_pause > 1:
-                self.history.add(time, duration)
-                durations.append(duration)
+                timed.append((time, duration))
         if latest:
+            self.history.add(timed)
             self.started = self.started or trainer.steps >= config.startup_steps
             self.finishing = latest.step is not None and latest.step == latest.total
             self.last_step, self.steps_per_line = latest, steps_per_line
             self.activity.end_bar()
-        return durations
+        return [duration for _, duration in timed]
 
     def announce(self, event: Checkpoint | Evaluation, time: float) -> None:
         """Records the beginning or the end of a save or an evaluation."""

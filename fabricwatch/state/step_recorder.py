@@ -86,5 +86,4 @@ class StepRecorder:
         # Two trainers' lines would count each step twice.
         if durations and not is_smoothed and (job.drift_trainer or trainer) == trainer:
             job.drift_trainer = trainer
-            for duration in durations:
-                job.drift.add_step(duration)
+            job.drift.add_steps(durations)

@@ -22,7 +22,11 @@ def step_times(levels, seed=0):
     return [rng.gauss(1, 0.01) + 0.4 * level * rng.uniform(0.2, 1.8) for level in levels]
 
 
-def scores(samples, add=Drift.add_step, drift=None):
+def add_step(drift, seconds):
+    drift.add_steps([seconds])
+
+
+def scores(samples, add=add_step, drift=None):
     drift = drift or Drift()
     seen = []
     for sample in samples:
@@ -34,7 +38,7 @@ def scores(samples, add=Drift.add_step, drift=None):
 def add_retries_and_step(drift, count):
     if count:
         drift.add_retries(count)
-    drift.add_step(1.0)
+    drift.add_steps([1.0])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -104,7 +108,7 @@ def test_a_growing_batch_size_is_no_drift():
 
 
 @pytest.mark.parametrize("memory", [0, 0.9])
-@pytest.mark.parametrize("add", [Drift.add_step, Drift.add_skew])
+@pytest.mark.parametrize("add", [add_step, Drift.add_skew])
 def test_long_noise_stays_quiet(add, memory):
     rng = Random(0)
     value, samples = 0.0, []
@@ -166,7 +170,7 @@ def test_a_snapshot_resumes_exactly():
 def test_memory_is_bounded():
     drift = Drift()
     for seconds in step_times([1] * 5000):
-        drift.add_step(seconds)
+        drift.add_steps([seconds])
         drift.add_skew(seconds / 10)
     assert msgspec.json.encode(drift).count(b",") < 700
 
@@ -176,7 +180,7 @@ def test_any_input_leaves_a_finite_score_and_a_valid_snapshot(samples):
     drift = Drift()
     for seconds, share, count in samples * 8:
         drift.add_retries(count)
-        drift.add_step(seconds)
+        drift.add_steps([seconds])
         drift.add_skew(share)
     assert 0 <= drift.score < math.inf
     assert msgspec.json.decode(msgspec.json.encode(drift), type=Drift) == drift

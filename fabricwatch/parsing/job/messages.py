@@ -265,7 +265,7 @@ class Messages:
     ) -> list[Event] | None:
         """Reads a line that no parser with code of its own can claim, given its place in a traceback."""
         self.catch_up()
-        writer = self._writer(labels, self.tasks.rank(labels), number, outer)
+        writer = self._writer(labels, self.tasks.known_rank(labels), number, outer)
         return self._by_tables(labels, labels.body, place, writer)
 
     def _by_tables(
