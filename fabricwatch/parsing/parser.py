@@ -6,7 +6,8 @@ and takes a short path that the general one has prepared:
 - a COLL record (``job/calls.py``),
 - another record of a known process (``job/repeats.py``),
 - a line that differs from an earlier one only in its digits (the same, and ``job/routines.py``). If it may
-  belong to a traceback or be a fault, only the tracebacks and the tables see it.
+  belong to a traceback or be a fault, only the tracebacks and the tables see it. Where such lines follow each
+  other, what they share is worked out once.
 
 Inspector's records, and runs of whole records in a container runtime's file, are read directly. A short
 path gives the events that the general one would, and is closed while another parser waits for more lines.
@@ -37,6 +38,8 @@ from fabricwatch.parsing.lines.wrappers import (
 from fabricwatch.parsing.tables import Tables
 from fabricwatch.parsing.tool_output import FabricFormats
 from fabricwatch.parsing.word_index import ZEROS
+
+WORTH_FOLLOWING = 4  # lines
 
 
 class Tally:
@@ -162,7 +165,15 @@ class Parser:
         """Reads each line by a short path, or else by the general one."""
         messages, tally, routine_of = self._messages, self._tally, self._routines.by_shape.get
         repeats, outer = self._repeats, self._outer.stamp if self._outer.texts else None
+        # Quick trainers print one shape line after line. After a few, a follower reads the rest.
+        latest, since, shape, follow = None, 0, b"", None
         for number, line in lines:
+            if follow:
+                if line.encode().translate(ZEROS) == shape and (event := follow(line, number)):
+                    events.append(event)
+                    tally.recognised += 1
+                    continue
+                latest = follow = None
             if " NCCL INFO " in line:
                 if number < self._ready_at or not repeats.record(line, number, outer, events):
                     self._general(line, None, number, events)
@@ -176,12 +187,15 @@ class Parser:
                 continue
             elif routine.is_idle:
                 tally.recognised += routine.is_known
-                if routine.lends_year:
-                    messages.unread_stamp = line
+                messages.unread_stamp = line if routine.lends_year else messages.unread_stamp
             elif (is_known := repeats.line(routine, line, number, outer, events)) is None:
                 self._general(line, None, number, events)
             else:
                 tally.recognised += is_known
+                if routine is not latest:
+                    latest, since = routine, number
+                elif number - since == WORTH_FOLLOWING and number >= self._calm_at and not outer:
+                    follow = repeats.follower(routine, line)
 
     def _with_care(self, routine: Routine, line: str, number: int, events: list[Event]) -> bool:
         """Reads a line of a known shape that may be a fault, or part of one. Returns False if it is routine."""

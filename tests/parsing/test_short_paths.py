@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fabricwatch.events import Fault
 from fabricwatch.parsing.job import routines
+from fabricwatch.parsing.job.repeats import Repeats
 from fabricwatch.parsing.parser import Parser, Tally
 from fabricwatch.parsing.tables import ProgressLine
 from fabricwatch.parsing.word_index import Table
@@ -34,6 +35,7 @@ HEADINGS = [
         " time algbw busbw #wrong i_min" * 2,
     )
 ]
+STEP = "iteration 12/ 500 | elapsed time per iteration (ms): 71.5 | lm loss: 2.5"
 WARNINGS = ["NET/IB : Got async event : port error", "Cuda failure 2 'out of memory'", "Something new on 12"]
 
 
@@ -50,7 +52,7 @@ PASSAGES = [
     [LOGGED], [EXIT.format(1)], [LOGGED, EXIT.format(1)], trace(), trace("Boom"), as_text({"MainThread": MAIN}),
     ["  host      : n2", "  rank      : 1 (local_rank: 1)", "  exitcode  : 1 (pid: 7)"],
     ["1772460431", "root@n2:~# ethtool -S eth0", "NIC statistics:", "     rx_prio3_pause: 5", "done"],
-    [ROW] * 3, [ROW[:60], ROW], [LOGGED, ROW, EXIT.format(1)], *([heading, ROW, ROW] for heading in HEADINGS),
+    [STEP] * 12, [LOGGED, *[STEP] * 8, EXIT.format(1)], [ROW] * 3, [ROW[:60], ROW], [LOGGED, ROW, EXIT.format(1)], *([heading, ROW, ROW] for heading in HEADINGS),
     ["Communicators... (0.00s)", "1 job process is considered dead"], ["PEER_DEAD: Process 7 on node n2"],
 ]  # fmt: skip
 CLOCKS = ["", "", "[1772460431.250] ", "2026-03-02 14:07:11,250 ", "[2026-03-02T14:07:11.250+0100] "]
@@ -118,6 +120,21 @@ def test_ordinary_lines_take_them(wrapper, line, monkeypatch):
     lines = [wrapped(Random(0), wrapper, line.format(n, "x" * n)) for n in range(10, 60)]
     events = read(*lines)
     assert len(general) <= 3
+    assert events == by_the_general_path(*lines)
+
+
+@pytest.mark.parametrize("label", ["", " {0}: ", "[rank{0}]: "])
+@pytest.mark.parametrize("clock", ["", "2026-03-02 14:0{0}:{1},250 ", "[2026-03-02T14:0{0}:{1}.250+0100] "])
+def test_a_stream_of_steps_is_followed_across_minutes_and_writers(label, clock, monkeypatch):
+    singly, line = [], Repeats.line
+    monkeypatch.setattr(Repeats, "line", lambda *arguments: singly.append(1) or line(*arguments))
+    lines = [
+        label.format(n // 100) + clock.format(n // 60, f"{n % 60:02}") + STEP.replace("12", str(100 + n))
+        for n in range(300)
+    ]
+    events = read(*lines)
+    assert len(singly) < 50
+    assert [event.step for event in events] == list(range(100, 400))
     assert events == by_the_general_path(*lines)
 
 

@@ -22,6 +22,7 @@ from fabricwatch.parsing.word_index import HEX_ZEROS, ZEROS
 MAX_PREFIXES = 4096
 
 OuterStamp = Callable[[int], Stamp | None] | None  # the stamp of a line's wrapper, by the line's number
+Follower = Callable[[str, int], Event | None]  # from a line and its number; None if it cannot tell
 
 
 def _is_plain(message: str) -> bool:
@@ -96,6 +97,28 @@ class Repeats:
                 events += messages.faults.before(event)
             events.append(event)
         return True
+
+    def follower(self, routine: Routine, line: str) -> Follower | None:
+        """Returns what reads the lines of this shape that come directly after this one, which ``line`` has read.
+
+        Nothing that is known of the source can change between them, so only their own parts are looked at.
+        """
+        length, text, make = routine.labelled, routine.text, routine.make
+        prefix, layout = line[:length], routine.stamp if routine.dated else None
+        labels = self._prefixes.get(prefix) if prefix else Labels("", "")
+        has_doubts = routine.has_doubts or routine.is_row or (routine.dated and not layout)
+        if not (make and labels) or has_doubts or self._messages.faults.logged:
+            return None
+        host, _, rank = self._messages.whose(labels, self._messages.tasks.known_rank(labels))
+        source, time_in = self._source, self._stamps.time_in
+
+        def read(line: str, number: int) -> Event | None:
+            time = None
+            if line[:length] != prefix or (layout and not (time := time_in(line, layout))):
+                return None
+            return make(line[text], time, host, source, number, rank)
+
+        return read
 
     def _is_routine(self, routine: Routine, line: str, text: str) -> bool:
         if not self._has_its_labels(routine, line):

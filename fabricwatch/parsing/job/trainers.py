@@ -26,6 +26,7 @@ MAX_RANK = 10_000_000
 
 _UNITS = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
 _WORK = ("batch", "sequence_length", "tokens", "throughput")
+_DURATIONS = ("seconds", "ms", "rate")
 _NOTHING = slice(0)
 
 Time = float | None
@@ -61,7 +62,7 @@ def _sum(text: str, places: list[slice]) -> float | None:
 
 def _duration(groups: Groups) -> Callable[[str], float | None]:
     """Returns what reads a duration from the first of its three forms that a line gives."""
-    seconds, ms, rate = map(groups.get, ("seconds", "ms", "rate"))
+    seconds, ms, rate = map(groups.get, _DURATIONS)
 
     def read(text: str) -> float | None:
         duration = _number(text[seconds]) if seconds else None
@@ -88,11 +89,12 @@ def _duration(groups: Groups) -> Callable[[str], float | None]:
 
 def _step(row: ProgressLine, groups: Groups) -> Maker:
     trainer, step, total, duration = row.trainer, groups.get("step"), groups.get("total"), _duration(groups)
+    is_timed = not groups.keys().isdisjoint(_DURATIONS)
     work = [(name, groups[name]) for name in _WORK if name in groups]
 
     def make(text: str, time: Time, host: Host, source: str, line: int, rank: Rank) -> Event:
         count, planned = _whole(text[step]) if step else None, _whole(text[total]) if total else None
-        event = Step(time, host, source, line, trainer, count, planned, duration(text))
+        event = Step(time, host, source, line, trainer, count, planned, duration(text) if is_timed else None)
         for name, place in work:
             setattr(event, name, _number(text[place]))
         return event
