@@ -1,6 +1,7 @@
 """What a single line of an error says: its exception, whose it is, and whether it is only quoted."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from fabricwatch.events import short_host
@@ -73,6 +74,7 @@ def is_quoted(text: str, at: int) -> bool:
     return False
 
 
+@lru_cache(maxsize=256)  # all ranks print much the same errors
 def mentioned(text: str) -> re.Match[str] | None:
     """Finds an exception's name and colon, at the start of a line or after a logger's words."""
     return EXCEPTION.match(text) or (

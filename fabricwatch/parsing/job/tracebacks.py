@@ -18,6 +18,7 @@ from ahocorasick_rs import AhoCorasick
 from fabricwatch.events import Fault
 from fabricwatch.parsing.job.error_text import EXCEPTION, is_entry, is_library, is_quoted
 from fabricwatch.parsing.lines.labels import Labels
+from fabricwatch.parsing.lines.stamps import TIME_OF_DAY
 
 # Every line that can open a report holds one of these.
 WORDS = (
@@ -53,10 +54,8 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 _ANY_CLASS = re.compile(
     r"(?P<module>(?:[\w<>]+\.)*)(?P<type>[A-Za-z_]\w*)(?:: (?P<message>.*)|:?$)", re.ASCII
 )
-# How a record of some other writer starts: a bracket, a level, a stamp, a bar or a program's name.
-_NEW_RECORD = re.compile(
-    r"[\[{(]|[IWEF]\d{4} |[A-Z]{4,8}[: ] ?(?![a-z])|[a-z][\w@.-]*: |.*(?:%\||\d\d:\d\d:\d\d)"
-)
+# How a record of some other writer starts: with a bracket, a level or a program's name.
+_NEW_RECORD = re.compile(r"[\[{(]|[IWEF]\d{4} |[A-Z]{4,8}[: ] ?(?![a-z])|[a-z][\w@.-]*: ")
 _HOOK = re.compile(r"\[rank\d+\]: $")
 
 Stage = Literal[
@@ -365,7 +364,7 @@ def _message(report: Report, line: str) -> Place | None:
     report.message_lines += 1
     if not line and report.lacks_message and report.message_lines < MAX_MESSAGE_LINES:
         return None
-    foreign = _NEW_RECORD.match(line) or EXCEPTION.match(line)
+    foreign = _NEW_RECORD.match(line) or "%|" in line or TIME_OF_DAY.search(line) or EXCEPTION.match(line)
     if not line or report.message_lines > MAX_MESSAGE_LINES or (foreign and not _is_awaited(report, line)):
         report.stage = "over"
         return None

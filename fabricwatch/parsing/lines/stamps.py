@@ -12,6 +12,8 @@ import msgspec
 
 _MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
 _CLOCK = r"(?P<clock>\d\d:\d\d:\d\d)"
+# This starts at the colon after the hour, since a pattern with a fixed first letter is found quickly.
+TIME_OF_DAY = re.compile(r":(?<=\d\d:)\d\d:\d\d", re.ASCII)
 FULL = (
     rf"(?P<year>\d{{4}})[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T _]{_CLOCK}(?:[.,](?P<fraction>\d{{1,9}}))?"
     r"(?P<zone>Z| ?[+-]\d\d:?\d\d(?!\d)| UTC)?"
@@ -85,7 +87,7 @@ class Stamps:
     def find(self, text: str) -> Stamp | None:
         text = text[:256]
         try:
-            if text.count(":") < 2:
+            if not TIME_OF_DAY.search(text):
                 return self._epoch(text)
             return self._full(text) or self._epoch(text) or self._yearless(text)
         except (ValueError, OverflowError, OSError):
@@ -200,7 +202,7 @@ def last_seconds(texts: list[str]) -> list[float] | None:
 def first_full_stamp(text: str, zone: tzinfo | None) -> float | None:
     """The first time in the text that has a year, to date other files that have none."""
     try:
-        if match := _FULL.search(text):
+        if TIME_OF_DAY.search(text) and (match := _FULL.search(text)):
             return _moment(int(match["year"]), int(match["month"]), match, zone).timestamp()
     except (ValueError, OverflowError, OSError):
         return None
