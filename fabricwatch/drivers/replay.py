@@ -10,7 +10,7 @@ from operator import attrgetter
 from fabricwatch import events as e
 from fabricwatch.config import Config
 from fabricwatch.drivers.blocks import Blocks, keep_freed_blocks
-from fabricwatch.drivers.saved_input import SavedInput
+from fabricwatch.drivers.saved_input import OUTCOMES, SavedInput
 from fabricwatch.drivers.timeline import Emit, Timeline
 from fabricwatch.engine import Engine
 from fabricwatch.parsing.content import EventReader
@@ -79,7 +79,7 @@ class Replay:
     def _is_outcome(self, event: e.Event) -> bool:
         if isinstance(event, e.Fault):
             return event.name in self._tables.signature and self._tables.signature[event.name].role != "hint"
-        return isinstance(event, (e.Timeout, e.JobEnd, e.GroupStatus))
+        return type(event) in OUTCOMES
 
     def run(self, emit: Emit, on_block: Callable[[], None], cores: int = 1) -> None:
         """Plays all files. With more than one core, worker processes parse the large ones."""

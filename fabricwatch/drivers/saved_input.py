@@ -11,6 +11,7 @@ from fabricwatch.drivers.timeline import Run, Slicer
 from fabricwatch.parsing.job.batches import records_in
 
 MAX_LOOKAHEAD = 20_000
+OUTCOMES = frozenset({e.Fault, e.Timeout, e.JobEnd, e.GroupStatus})  # what may say how a job ended
 _TIME = attrgetter("time")
 
 
@@ -54,7 +55,8 @@ class SavedInput:
     def _place_undated(self, is_outcome: Callable[[e.Event], bool]) -> float:
         """Returns the second of a run that comes before the file's first time."""
         events = self.runs[0].events
-        if (cut := next((at for at, event in enumerate(events) if is_outcome(event)), None)) is None:
+        outcomes = (at for at, event in enumerate(events) if type(event) in OUTCOMES and is_outcome(event))
+        if (cut := next(outcomes, None)) is None:
             return 0
         if cut:
             self.runs[0] = Run(0, events[cut:])
