@@ -4,6 +4,7 @@ A file stays with one worker, since its parser has state. The worker cuts it int
 process would, so the verdict cannot depend on the number of cores.
 """
 
+import struct
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -55,7 +56,8 @@ def _pack(block: Block, tally: Tally) -> _Packed:
     bulk = [event for event in block.events if type(event) in _BULK] if places else block.events
     for at in places:
         if type(batch := block.events[at]) is CallBatch and batch.times:
-            batch.times = array("d", batch.times)  # pickled as one piece
+            # An array is pickled as one piece, and is made from bytes far quicker than from a list.
+            batch.times = array("d", struct.pack(f"{len(batch.times)}d", *batch.times))
     others = block._replace(events=[block.events[at] for at in places])
     return _Packed(msgspec.json.encode(bulk), places, others, copy(tally))
 
