@@ -19,7 +19,7 @@ from fabricwatch.state import naming
 from fabricwatch.text import decode
 
 SCANNED = 1 << 20  # bytes of each file
-WORTH_SHARING = 32 * SCANNED  # less is looked at before other processes would pay for their start
+WORTH_SHARING = 32 * SCANNED  # bytes; less is scanned sooner than workers could start
 MAX_IDS = 256
 ID_DIGITS = 14  # Inspector prints no more of a communicator's id
 MOSTLY = 0.9

@@ -39,6 +39,8 @@ def _serve(work: Callable[[int], object], tasks: Connection, answers: Connection
 
 
 class Answer:
+    """A task's result, which stays pickled until ``Lanes.result`` is asked for it."""
+
     data: bytes | None = None
 
 

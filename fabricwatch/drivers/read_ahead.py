@@ -22,11 +22,12 @@ from fabricwatch.drivers.lanes import Answer, Lanes
 from fabricwatch.parsing.job.batches import CallBatch, records_in
 from fabricwatch.parsing.parser import Tally
 
-# A batch ends at either limit. The rules cannot start before each file's first batch is parsed, and run alone on
-# the last. So a file is also cut into at least so many parts.
-BATCH_BLOCKS, BATCH_EVENTS, PARTS = 16, 3072, 12
+BATCH_BLOCKS, BATCH_EVENTS = 16, 3072  # a batch ends at either limit
+# It also ends after one such part of its file. The rules wait for every file's first batch, and the workers are idle
+# during the last, so no batch should be a large share.
+PARTS = 12
 LEAST_BATCHES = 2  # that are asked for, of a file that is being played
-# The events in one batch of every file together, and also in all that is read further ahead.
+# It bounds the events in one batch of all files together, and again those read ahead in files without times.
 EVENTS_AHEAD = 1 << 18
 LIGHTER = 8  # records of COLL batches that take as much memory as one event
 # Pickling these would cost as much as parsing them, and they come by the million.
@@ -96,6 +97,7 @@ class _Worker:
         self.undated: dict[_Ahead, int] = {}  # about how many batches each has left
 
     def read_on(self) -> None:
+        """Asks for batches of the files without times, in their order, as far as there is room."""
         room = self._room
         for file, left in self.undated.items():
             file.ask(min(left, room))

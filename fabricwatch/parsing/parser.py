@@ -39,7 +39,7 @@ from fabricwatch.parsing.tables import Tables
 from fabricwatch.parsing.tool_output import FabricFormats
 from fabricwatch.parsing.word_index import ZEROS
 
-WORTH_FOLLOWING = 4  # lines
+WORTH_FOLLOWING = 4  # lines of one shape, after which more are likely enough to prepare for
 
 
 class Tally:

@@ -35,7 +35,7 @@ _FLAT = 1e-12  # a variance that is only rounding
 _WORTH_A_FIT = 0.5  # of the size that alerts
 _REST = 12  # samples until the next fit, for each whole point that the last was short of being suspect
 _LATEST = 10
-_AHEAD = 3  # samples for which a window may show that it will not be worth a fit
+_AHEAD = 3  # samples for which a window rests if that many cannot make it worth a fit
 _SHORTEST_RAMP = 12
 _BLOCK = 6  # samples of one window that make a sample of the next
 _SCALES = 3
@@ -114,7 +114,7 @@ class _Window(Struct):
     block: list[float] = []  # on its way to the next window
     score: float = 0.0
     rest: int = 0  # samples for which the score stands
-    quiet: float = 0.0  # samples below this cannot change the score, and do not count among those
+    quiet: float = 0.0  # a sample below this cannot change the score, so it uses up none of the rest
 
     def judge(self, limit: _Limit, coarser: list["_Window"], witness: list[float] | None) -> float:
         if len(self.samples) < _BASELINE + _SHORTEST_RAMP:

@@ -349,7 +349,7 @@ class Jobs:
             if _FULL_ID.fullmatch(key):
                 self._keep_full_id(key)
         group = job.groups[key]
-        # Either side can be in the thousands, so the shorter is searched first.
+        # Is the process in this group already? Where the group has few members, they rule that out sooner.
         if len(process.comms) <= len(group.members) or any(m.process == name for m in group.members.values()):
             process.several_ranks |= any(known == key for known, _ in process.comms.values())
         member = group.members[rank] = Member(name)

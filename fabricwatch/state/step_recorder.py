@@ -60,7 +60,7 @@ class StepRecorder:
         return other
 
     def _add_after_end(self, job: Job, lines: StepLines) -> None:
-        """Drops the lines that were only buffered. From the first that was not, the job goes on or a new one does."""
+        """Records steps that follow a job's end. Buffered ones are dropped; others reopen it or start a new job."""
         last, ended = job.progress.trainers.get(lines[0][0].trainer), job.end and job.end.time
         for at, (event, time) in enumerate(lines):
             starts_over = last is not None and (event.step or 0) < (last.step or 0)

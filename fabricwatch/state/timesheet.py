@@ -128,6 +128,7 @@ class Timesheet(Struct):
         return self.timed.get(pause, 0.0) + self.main.excess.get(pause, 0.0)
 
     def add_steps(self, lines: StepLines) -> None:
+        """Adds step lines to their trainer's tally."""
         tally, has_moved = self.tallies.get(lines[0][0].trainer), False
         for event, time in lines:
             # Some trainers print step 0 before they load a checkpoint.

@@ -99,9 +99,10 @@ class Repeats:
         return True
 
     def follower(self, routine: Routine, line: str) -> Follower | None:
-        """Returns what reads the lines of this shape that come directly after this one, which ``line`` has read.
+        """Returns a quick reader for the lines of this shape that come directly after this one.
 
-        Nothing that is known of the source can change between them, so only their own parts are looked at.
+        The given line must just have been read. Nothing that is known of the source can change between such
+        lines, so only their own parts are looked at.
         """
         length, text, make = routine.labelled, routine.text, routine.make
         prefix, layout = line[:length], routine.stamp if routine.dated else None

@@ -77,7 +77,7 @@ def _duration(groups: Groups) -> Callable[[str], float | None]:
     scale = 1.0 if seconds else 1000.0
 
     def read_plain(text: str) -> float | None:
-        """Takes a third of the time where the first form is a plain number, as it nearly always is."""
+        """Reads the first form directly if it is a plain number, as it nearly always is."""
         try:
             duration = float(text[first]) / scale
         except ValueError:
